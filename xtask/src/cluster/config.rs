@@ -1,0 +1,168 @@
+//! Each server's configuration files and command line.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use serde_json::{Map, Value, json};
+
+use super::{ACCESS_KEY, CLUSTER_NAME, Certificates, Node, Options, SECRET_KEY, Tls};
+use crate::Server;
+use crate::jvm::{Jvm, QUICK_START};
+
+const MIB: u64 = 1 << 20;
+
+/// What the servers of one cluster have in common.
+pub(super) struct Config<'a> {
+    pub(super) options: &'a Options,
+    pub(super) jvm: &'a Jvm,
+    pub(super) name_server: &'a str,
+    pub(super) certificates: Option<&'a Certificates>,
+}
+
+/// Settings in the order written; a later one overrides an earlier one of the same name.
+type Settings = Vec<(String, Value)>;
+
+impl Config<'_> {
+    /// Writes a server's files into `home` and returns the command that starts it.
+    pub(super) fn install(&self, node: Node, port: u16, home: &Path) -> Result<Command> {
+        let options = self.options;
+        let mut command = self.jvm.command(home, self.name_server, "INFO")?;
+        command.arg(format!("-javaagent:{}", self.jvm.jar.display()));
+        if options.benchmark {
+            command.args(["-XX:+UseParallelGC", "-Xmx2g"]);
+        } else {
+            command.args(QUICK_START).args(["-Xms128m", "-Xmx768m"]);
+        }
+        if let Some(certificates) = self.certificates {
+            command.args(certificates.client_flags());
+            command.args(certificates.server_flags(options.tls == Tls::Mutual));
+        }
+        let (class, flags, text): (&str, &[&str], String) = match node {
+            Node::NameServer => {
+                let own = json!({ "listenPort": port, "bindAddress": "127.0.0.1" });
+                ("namesrv.NamesrvStartup", &["-c"], properties(settings(own)))
+            }
+            Node::Broker(_) | Node::Slave => {
+                ("broker.BrokerStartup", &["-c"], properties(self.broker(node, port)))
+            }
+            Node::Proxy => {
+                let object = Value::Object(Map::from_iter(self.proxy(port)));
+                ("proxy.ProxyStartup", &["-pm", "cluster", "-pc"], object.to_string())
+            }
+        };
+        let file = home.join("conf/server.conf");
+        fs::write(&file, text)?;
+        if options.acl && options.server == Server::V4 {
+            let account =
+                format!("accessKey: {ACCESS_KEY}\n  secretKey: {SECRET_KEY}\n  admin: true");
+            fs::write(home.join("conf/plain_acl.yml"), format!("accounts:\n- {account}\n"))?;
+        }
+        command.arg(format!("org.apache.rocketmq.{class}")).args(flags).arg(file);
+        Ok(command)
+    }
+
+    /// The store needs no setting: it goes under `user.home`.
+    fn broker(&self, node: Node, port: u16) -> Settings {
+        let options = self.options;
+        let mut all = settings(json!({
+            "brokerClusterName": CLUSTER_NAME,
+            "brokerName": if node == Node::Slave { Node::Broker(0) } else { node }.to_string(),
+            "namesrvAddr": self.name_server,
+            "bindAddress": "127.0.0.1",
+            "brokerIP1": "127.0.0.1",
+            "brokerIP2": "127.0.0.1",
+            "listenPort": port,
+            "haListenPort": port + 1,
+        }));
+        if !options.benchmark {
+            all.extend(settings(json!({
+                "mappedFileSizeCommitLog": 64 * MIB,
+                "mappedFileSizeTimerLog": 4 * MIB,
+                "mappedFileSizeConsumeQueue": 600_000,
+                "maxHashSlotNum": 100_000,
+                "maxIndexNum": 400_000,
+            })));
+        }
+        match (options.acl, options.server) {
+            (false, _) => {}
+            (true, Server::V4) => all.push(("aclEnable".into(), true.into())),
+            (true, _) => all.extend(acl_2(
+                "auth.authentication.provider.LocalAuthenticationMetadataProvider",
+                "auth.authorization.provider.LocalAuthorizationMetadataProvider",
+            )),
+        }
+        all.extend(options.properties.iter().map(|(name, value)| (name.clone(), json!(value))));
+        if node == Node::Slave {
+            all.extend(settings(json!({ "brokerId": 1, "brokerRole": "SLAVE" })));
+        }
+        all
+    }
+
+    fn proxy(&self, port: u16) -> Settings {
+        let mut all = settings(json!({
+            "rocketMQClusterName": CLUSTER_NAME,
+            "namesrvAddr": self.name_server,
+            "localServeAddr": "127.0.0.1",
+            "remotingAccessAddr": "127.0.0.1",
+            "remotingListenPort": port,
+            "grpcServerPort": port + 1,
+        }));
+        if let Some(certificates) = self.certificates {
+            all.extend(settings(json!({
+                "tlsTestModeEnable": false,
+                "tlsCertPath": certificates.server_cert,
+                "tlsKeyPath": certificates.server_key,
+            })));
+        }
+        if self.options.acl {
+            all.push(("enableAclRpcHookForClusterMode".into(), true.into()));
+            all.extend(acl_2(
+                "proxy.auth.ProxyAuthenticationMetadataProvider",
+                "proxy.auth.ProxyAuthorizationMetadataProvider",
+            ));
+        }
+        all
+    }
+}
+
+/// A broker creates its own account as a super user, so that one serves as our admin.
+fn acl_2(users: &str, rules: &str) -> Settings {
+    let account = json!({ "accessKey": ACCESS_KEY, "secretKey": SECRET_KEY });
+    settings(json!({
+        "authenticationEnabled": true,
+        "authorizationEnabled": true,
+        "authenticationMetadataProvider": format!("org.apache.rocketmq.{users}"),
+        "authorizationMetadataProvider": format!("org.apache.rocketmq.{rules}"),
+        "innerClientAuthenticationCredentials": account.to_string(),
+    }))
+}
+
+fn settings(object: Value) -> Settings {
+    object.as_object().cloned().into_iter().flatten().collect()
+}
+
+/// A Java properties file, which is Latin-1 text with backslash escapes.
+fn properties(settings: Settings) -> String {
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte) if byte.is_ascii_graphic() && byte != b'\\' => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    let line = |(name, value): (String, Value)| {
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        format!("{name}={}\n", text.encode_utf16().map(escape).collect::<String>())
+    };
+    settings.into_iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn property_values_stay_on_their_line() {
+        let text = properties(settings(json!({ "a": "1s 杭\\\nb=2", "c": 3 })));
+        assert_eq!(text, "a=1s\\u0020\\u676d\\u005c\\u000ab=2\nc=3\n");
+    }
+}

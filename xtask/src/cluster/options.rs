@@ -1,0 +1,89 @@
+//! What kind of cluster to start.
+
+use crate::Server;
+
+/// The name of every cluster.
+pub const CLUSTER_NAME: &str = "DefaultCluster";
+/// The admin account's access key when [`Options::acl`] is on.
+pub const ACCESS_KEY: &str = "test-admin";
+/// The admin account's made-up secret key when [`Options::acl`] is on.
+pub const SECRET_KEY: &str = "test-admin-secret";
+
+/// Whether the servers insist on TLS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tls {
+    /// RocketMQ's default: plain text, or TLS with a throwaway self-signed certificate.
+    Optional,
+    /// Every server refuses plain text.
+    Enforcing,
+    /// As `Enforcing`, and clients must show a certificate from the cluster's CA.
+    Mutual,
+}
+
+/// Settings for [`Cluster::start`](crate::Cluster::start).
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub(super) server: Server,
+    pub(super) brokers: usize,
+    pub(super) slave: bool,
+    pub(super) properties: Vec<(String, String)>,
+    pub(super) acl: bool,
+    pub(super) tls: Tls,
+    pub(super) benchmark: bool,
+}
+
+impl Options {
+    /// A name server and two masters, with RocketMQ's defaults but small files and heaps.
+    pub fn new(server: Server) -> Self {
+        Self {
+            server,
+            brokers: 2,
+            slave: false,
+            properties: Vec::new(),
+            acl: false,
+            tls: Tls::Optional,
+            benchmark: false,
+        }
+    }
+
+    /// The number of masters, from 1 to 26: `broker-a`, `broker-b` and so on.
+    pub fn brokers(self, brokers: usize) -> Self {
+        Self { brokers, ..self }
+    }
+
+    /// Adds a slave of `broker-a`.
+    pub fn slave(self) -> Self {
+        Self { slave: true, ..self }
+    }
+
+    /// Sets a property on every broker; the last value wins. `brokerRole` spares the slave.
+    pub fn property(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+        self.properties.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Checks transactions every second, and turns on trace, recall and SQL filters.
+    pub fn for_tests(self) -> Self {
+        self.property("transactionCheckInterval", 1000)
+            .property("transactionTimeOut", 1000)
+            .property("traceTopicEnable", true)
+            .property("recallMessageEnable", true)
+            .property("enablePropertyFilter", true)
+    }
+
+    /// Turns on ACL 1.0 on 4.9, or ACL 2.0 authentication and authorization on 5.x and the
+    /// proxy, with one admin account: [`ACCESS_KEY`] and [`SECRET_KEY`].
+    pub fn acl(self) -> Self {
+        Self { acl: true, ..self }
+    }
+
+    /// Sets the TLS mode of all servers; see [`Cluster::certificates`](crate::Cluster::certificates).
+    pub fn tls(self, tls: Tls) -> Self {
+        Self { tls, ..self }
+    }
+
+    /// Uses the full JIT compiler, larger heaps and store files of the usual size.
+    pub fn benchmark(self) -> Self {
+        Self { benchmark: true, ..self }
+    }
+}

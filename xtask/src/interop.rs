@@ -1,0 +1,79 @@
+//! The suite that runs on real servers, and how its tests find them.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::ValueEnum;
+
+use crate::java::Java;
+use crate::{Cluster, Options, Server, cargo};
+
+const SERVER: &str = "RKTMQ_SERVER";
+const NAME_SERVER: &str = "RKTMQ_NAMESRV";
+const ADMIN_NAME_SERVER: &str = "RKTMQ_ADMIN_NAMESRV";
+
+/// The cluster that `cargo xtask interop` started for this test run.
+#[derive(Clone, Debug)]
+pub struct Target {
+    /// The kind of cluster.
+    pub server: Server,
+    /// The name server address for clients: the proxy's, if there is one.
+    pub name_server: String,
+    /// The real name server's address.
+    pub admin_name_server: String,
+}
+
+impl Target {
+    /// Reads `RKTMQ_SERVER`, `RKTMQ_NAMESRV` and `RKTMQ_ADMIN_NAMESRV`.
+    pub fn from_env() -> Result<Self> {
+        let variable = |name: &str| {
+            std::env::var(name).with_context(|| format!("no {name}: run `cargo xtask interop`"))
+        };
+        Ok(Self {
+            server: Server::from_str(&variable(SERVER)?, false)
+                .map_err(|error| anyhow!("{SERVER} must be 4.9, 5 or proxy: {error}"))?,
+            name_server: variable(NAME_SERVER)?,
+            admin_name_server: variable(ADMIN_NAME_SERVER)?,
+        })
+    }
+
+    /// The official Java client, and `mqadmin`, on the real name server.
+    pub fn java(&self) -> Java {
+        Java::new(self.server, &self.admin_name_server)
+    }
+}
+
+/// Runs the suite on a fresh cluster of each kind, going on after a failure.
+/// `test_args` go to the test binary.
+pub fn run(servers: &[Server], test_args: &[String]) -> Result<()> {
+    ensure!(suite().arg("--no-run").status()?.success(), "the interop suite does not build");
+    let mut failed: Vec<String> = Vec::new();
+    for &server in servers {
+        eprintln!("Interop on server {server} (RocketMQ {})", server.version());
+        if let Err(error) = run_on(server, test_args) {
+            eprintln!("{error:#}");
+            failed.push(server.to_string());
+        }
+    }
+    ensure!(failed.is_empty(), "interop failed on: {}", failed.join(", "));
+    Ok(())
+}
+
+fn run_on(server: Server, test_args: &[String]) -> Result<()> {
+    let cluster = Cluster::start(Options::new(server).for_tests())?;
+    let status = suite()
+        .args(["--", "--include-ignored"])
+        .args(test_args)
+        .env(SERVER, server.to_string())
+        .env(NAME_SERVER, cluster.name_server())
+        .env(ADMIN_NAME_SERVER, cluster.admin_name_server())
+        .status()?;
+    ensure!(status.success(), "the suite failed on server {server} ({status})");
+    Ok(())
+}
+
+fn suite() -> Command {
+    let mut command = cargo();
+    command.args(["test", "-p", "interop", "--all-features", "--test", "suite"]);
+    command
+}

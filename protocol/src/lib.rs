@@ -1,1 +1,63 @@
-//! Wire format.
+//! Apache RocketMQ's remoting wire format, for 4.9 and 5.x. No I/O and no async runtime.
+//!
+//! A [`Frame`] is one request or response. The types in [`header`], [`heartbeat`] and [`route`]
+//! and [`SendRequest`] are typed views of what a frame carries.
+//!
+//! ```
+//! use rktmq_protocol::{Frame, IdGenerator, Message, Prepared, Queue, SendRequest};
+//! use rktmq_protocol::bytes::BytesMut;
+//!
+//! let now_ms = 1_800_000_000_000;
+//! let message = Message::new("orders", "paid").tag("payment").key("order-42");
+//! let message = Prepared::new(message, IdGenerator::new().next(now_ms));
+//! let queue = Queue::new("broker-a", 0);
+//! let request = SendRequest::new("order-service", &queue, now_ms, [&message])?;
+//!
+//! let mut wire = BytesMut::new();
+//! Frame::request(&request).encode(&mut wire)?;
+//!
+//! let frame = Frame::decode(&mut wire)?.expect("the frame is whole");
+//! assert_eq!(frame.parse::<SendRequest>()?.topic, "orders");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The features `lz4` and `zstd` add those [`Compression`] formats to zlib.
+
+pub mod batch;
+mod code;
+mod compression;
+mod delay;
+mod error;
+mod fields;
+mod frame;
+pub mod header;
+pub mod heartbeat;
+mod id;
+mod json;
+mod message;
+pub mod name;
+mod order;
+mod payload;
+mod prepared;
+pub mod property;
+mod reader;
+pub mod route;
+mod send;
+mod stored;
+
+pub use bytes;
+pub use code::{Language, RequestCode, ResponseCode, Version};
+pub use compression::Compression;
+pub use delay::{DelayLevel, RecallHandle};
+pub use error::{DecodeError, InvalidInput};
+pub use fields::Fields;
+pub use frame::{Encoding, Frame};
+pub use id::{IdGenerator, MessageId, OffsetId};
+pub use message::Message;
+pub use order::OrderKey;
+pub use payload::{Payload, Request};
+pub use prepared::Prepared;
+pub use property::Properties;
+pub use route::Queue;
+pub use send::{SendForm, SendRequest};
+pub use stored::{StoredMessage, sys_flag};

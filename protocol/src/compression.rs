@@ -1,0 +1,113 @@
+//! Body compression, in the containers that the Java consumer reads.
+
+use std::io::{self, Read, Write};
+
+use bytes::Bytes;
+
+use crate::{DecodeError, sys_flag};
+
+/// A format for compressed bodies. Consumers need Java client 4.9.4 or newer for all but zlib.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compression {
+    /// zlib, which every client reads.
+    Zlib,
+    /// An LZ4 frame of independent blocks.
+    #[cfg(feature = "lz4")]
+    Lz4,
+    /// A zstd frame.
+    #[cfg(feature = "zstd")]
+    Zstd,
+}
+
+impl Compression {
+    /// The [`sys_flag`] bits of a body in this format.
+    pub fn sys_flag(self) -> i32 {
+        sys_flag::COMPRESSED
+            | match self {
+                Self::Zlib => 0x300,
+                #[cfg(feature = "lz4")]
+                Self::Lz4 => 0x100,
+                #[cfg(feature = "zstd")]
+                Self::Zstd => 0x200,
+            }
+    }
+
+    /// The compressed body, if that is smaller.
+    pub fn compress(self, body: &[u8]) -> Option<Bytes> {
+        let mut packed = self.pack(body).ok().filter(|packed| packed.len() < body.len())?;
+        packed.shrink_to_fit();
+        Some(packed.into())
+    }
+
+    /// A quick guess, from a sample, at whether `body` is already compressed or encrypted.
+    /// Finding that out by compressing would cost far more than sending it.
+    pub fn looks_futile(body: &[u8]) -> bool {
+        const RUNS: usize = 32;
+        const RUN_BYTES: usize = 32;
+        const SAMPLE: u32 = (RUNS * RUN_BYTES) as u32;
+        if body.len() < SAMPLE as usize {
+            return false;
+        }
+        let mut counts = [0u32; 256];
+        for part in body.chunks_exact(body.len() / RUNS).take(RUNS) {
+            part[..RUN_BYTES].iter().for_each(|&byte| counts[usize::from(byte)] += 1);
+        }
+        // Two random bytes are equal once in 256 times; allow a third more than that.
+        let equal_pairs: u32 = counts.iter().map(|count| count * count.saturating_sub(1)).sum();
+        equal_pairs < SAMPLE * SAMPLE / 192
+    }
+
+    /// Undoes the compression that `sys_flag` names, if any, giving at most `limit` bytes.
+    pub fn decompress(sys_flag: i32, body: &Bytes, limit: usize) -> Result<Bytes, DecodeError> {
+        if sys_flag & sys_flag::COMPRESSED == 0 {
+            return Ok(body.clone());
+        }
+        let mut plain = Vec::new();
+        unpacker(sys_flag & sys_flag::CODEC_MASK, body)
+            .and_then(|reader| {
+                reader.take((limit as u64).saturating_add(1)).read_to_end(&mut plain)
+            })
+            .map_err(|error| DecodeError::new(format_args!("cannot decompress a body: {error}")))?;
+        if plain.len() > limit {
+            return Err(DecodeError::new(format_args!(
+                "a body decompresses to over {limit} bytes"
+            )));
+        }
+        Ok(plain.into())
+    }
+
+    fn pack(self, body: &[u8]) -> io::Result<Vec<u8>> {
+        match self {
+            Self::Zlib => {
+                let mut out =
+                    flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
+                out.write_all(body)?;
+                out.finish()
+            }
+            #[cfg(feature = "lz4")]
+            Self::Lz4 => {
+                let mut out = lz4_flex::frame::FrameEncoder::new(Vec::new());
+                out.write_all(body)?;
+                Ok(out.finish()?)
+            }
+            #[cfg(feature = "zstd")]
+            Self::Zstd => zstd::bulk::compress(body, zstd::DEFAULT_COMPRESSION_LEVEL),
+        }
+    }
+}
+
+fn unpacker(codec: i32, body: &[u8]) -> io::Result<Box<dyn Read + '_>> {
+    match codec {
+        0 | 0x300 => Ok(Box::new(flate2::bufread::ZlibDecoder::new(body))),
+        #[cfg(feature = "lz4")]
+        0x100 => Ok(Box::new(lz4_flex::frame::FrameDecoder::new(body))),
+        #[cfg(not(feature = "lz4"))]
+        0x100 => Err(io::Error::other("it is LZ4; turn on the feature `lz4`")),
+        #[cfg(feature = "zstd")]
+        0x200 => Ok(Box::new(zstd::Decoder::with_buffer(body)?)),
+        #[cfg(not(feature = "zstd"))]
+        0x200 => Err(io::Error::other("it is zstd; turn on the feature `zstd`")),
+        _ => Err(io::Error::other(format!("its format {codec:#x} is unknown"))),
+    }
+}

@@ -1,0 +1,307 @@
+//! A message as a user builds it.
+
+use std::fmt::{self, Display};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bytes::Bytes;
+
+use crate::error::quoted;
+use crate::property::{self, DELAYS, KEYS, TAGS, UNIQ_KEY};
+use crate::{DelayLevel, InvalidInput, OrderKey, Properties, Queue, name};
+
+const MAX_ID_BYTES: usize = 128;
+const MAX_ORDER_KEY_BYTES: usize = 1024;
+/// A broker adds a delay to its clock without a check, and delivers at once if that overflows.
+const MAX_TIMER_MS: u128 = i64::MAX as u128 / 2;
+
+/// A message to send.
+///
+/// Building never fails. The first mistake is kept, and [`validate`](Self::validate) and every
+/// send report it.
+///
+/// ```
+/// use rktmq_protocol::Message;
+///
+/// let message = Message::new("orders", "paid").tag("payment").key("order-42").property("region", "eu");
+/// assert_eq!(message.properties().get("region"), Some("eu"));
+/// assert_eq!(message.key("two words").validate().unwrap_err().field(), "key");
+/// ```
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Message {
+    /// The topic, then the properties in wire form: one allocation, and nothing to encode later.
+    text: String,
+    topic_end: usize,
+    body: Bytes,
+    flag: i32,
+    order_key: Option<OrderKey>,
+    queue: Option<Box<Queue>>,
+    has_id: bool,
+    /// A broker acts on one of the properties.
+    interpreted: bool,
+    mistake: Option<Box<InvalidInput>>,
+}
+
+impl Message {
+    /// The largest body, before compression.
+    pub const MAX_BODY_BYTES: usize = 4 << 20;
+    /// The most bytes of names, values and separators. The rest of a broker's 32,767 is left
+    /// for the properties that are added on the way.
+    pub const MAX_PROPERTY_BYTES: usize = 31 << 10;
+
+    /// A message for `topic`, with a body of 1 byte to 4 MiB.
+    pub fn new(topic: impl AsRef<str>, body: impl Into<Bytes>) -> Self {
+        let topic = topic.as_ref();
+        let mut text = String::with_capacity(topic.len() + 64);
+        text.push_str(topic);
+        Self { text, topic_end: topic.len(), body: body.into(), ..Self::default() }
+    }
+
+    /// Sets the tag, which consumers filter by.
+    pub fn tag(mut self, tag: impl AsRef<str>) -> Self {
+        if self.accepts("tag", tag.as_ref()) {
+            self.put("tag", TAGS, tag.as_ref());
+        }
+        self
+    }
+
+    /// Adds a key, by which the message can be looked up. It cannot hold a space.
+    pub fn key(mut self, key: impl AsRef<str>) -> Self {
+        let key = key.as_ref();
+        if key.contains(' ') {
+            self.refuse(
+                "key",
+                format_args!("{} has a space, where brokers split keys", quoted(key)),
+            );
+        } else if self.accepts("key", key) {
+            match self.find(KEYS).map(|keys| format!("{keys} {key}")) {
+                Some(keys) => self.put("key", KEYS, &keys),
+                None => self.put("key", KEYS, key),
+            }
+        }
+        self
+    }
+
+    /// Sets a property of the user's own. [Reserved](property::is_reserved) names are refused.
+    pub fn property(mut self, name: impl AsRef<str>, value: impl AsRef<str>) -> Self {
+        self.set_property(name.as_ref(), value.as_ref());
+        self
+    }
+
+    /// As [`property`](Self::property), in place.
+    pub fn set_property(&mut self, name: &str, value: &str) {
+        if property::is_reserved(name) {
+            self.refuse(Named(name), "RocketMQ reserves this name");
+        } else if self.accepts("property name", name) && self.accepts(Named(name), value) {
+            self.interpreted |= property::is_interpreted(name);
+            self.put(Named(name), name, value);
+        }
+    }
+
+    /// Sets a property that a broker acts on, reserved or not. For building features such as
+    /// transactions; the message then travels alone.
+    pub fn system_property(mut self, name: &str, value: &str) -> Self {
+        if name == UNIQ_KEY {
+            return self.id(value);
+        }
+        if self.accepts("property name", name) && self.accepts(Named(name), value) {
+            self.interpreted = true;
+            self.put(Named(name), name, value);
+        }
+        self
+    }
+
+    /// Sets the id, of up to 128 printable ASCII characters, in place of a fresh one for each
+    /// send. Brokers do not drop duplicates; consumers can, by id.
+    pub fn id(mut self, id: impl AsRef<str>) -> Self {
+        let id = id.as_ref();
+        if (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(|b| b.is_ascii_graphic()) {
+            self.put("id", UNIQ_KEY, id);
+            self.has_id = true;
+        } else {
+            let rule = "printable ASCII characters without spaces";
+            self.refuse("id", format_args!("{} is not 1 to {MAX_ID_BYTES} {rule}", quoted(id)));
+        }
+        self
+    }
+
+    /// Sets a number that RocketMQ passes on to consumers untouched.
+    pub fn flag(self, flag: i32) -> Self {
+        Self { flag, ..self }
+    }
+
+    /// Keeps this message in order with others of the same key, of up to 1,024 bytes.
+    pub fn order_key(mut self, key: impl Into<OrderKey>) -> Self {
+        let key = key.into();
+        if key.as_str().len() > MAX_ORDER_KEY_BYTES {
+            self.refuse("order key", format_args!("it is over {MAX_ORDER_KEY_BYTES} bytes"));
+        } else if self.accepts("order key", key.as_str()) {
+            self.order_key = Some(key);
+        }
+        self
+    }
+
+    /// Sends to this queue and no other.
+    pub fn queue(self, queue: Queue) -> Self {
+        Self { queue: Some(Box::new(queue)), ..self }
+    }
+
+    /// Delays delivery by one of the broker's levels. Replaces any other delay.
+    pub fn delay_level(mut self, level: DelayLevel) -> Self {
+        if level.0 == 0 || level.0 > i32::MAX as u32 {
+            self.refuse("delay level", format_args!("{} is not from 1 to {}", level.0, i32::MAX));
+            return self;
+        }
+        self.delayed(property::DELAY, level.0.into())
+    }
+
+    /// Delivers this long after the broker gets the message. Replaces any other delay.
+    ///
+    /// Needs 5.x. By default brokers allow 3 days, and round the time down to a second.
+    pub fn deliver_after(self, delay: Duration) -> Self {
+        self.delayed(property::TIMER_DELAY_MS, delay.as_millis())
+    }
+
+    /// Delivers at this time, or at once if it has passed. Otherwise as
+    /// [`deliver_after`](Self::deliver_after).
+    pub fn deliver_at(self, time: SystemTime) -> Self {
+        let since_epoch = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+        self.delayed(property::TIMER_DELIVER_MS, since_epoch.as_millis())
+    }
+
+    /// The topic.
+    pub fn topic(&self) -> &str {
+        &self.text[..self.topic_end]
+    }
+
+    /// The body.
+    pub fn body(&self) -> &Bytes {
+        &self.body
+    }
+
+    /// The tag, the keys and all other properties.
+    pub fn properties(&self) -> Properties<'_> {
+        Properties::new(&self.text[self.topic_end..])
+    }
+
+    /// What [`flag`](Self::flag) set.
+    pub fn user_flag(&self) -> i32 {
+        self.flag
+    }
+
+    /// What [`order_key`](Self::order_key) set.
+    pub fn ordered_by(&self) -> Option<&OrderKey> {
+        self.order_key.as_ref()
+    }
+
+    /// What [`queue`](Self::queue) set.
+    pub fn chosen_queue(&self) -> Option<&Queue> {
+        self.queue.as_deref()
+    }
+
+    /// What [`id`](Self::id) set.
+    pub fn chosen_id(&self) -> Option<&str> {
+        self.has_id.then(|| self.properties().id()).flatten()
+    }
+
+    /// Whether there is a delay level or a timer.
+    pub fn is_delayed(&self) -> bool {
+        DELAYS.iter().any(|name| self.system(name).is_some())
+    }
+
+    /// Whether there is a timer, which a 4.x broker would ignore.
+    pub fn has_timer(&self) -> bool {
+        DELAYS[1..].iter().any(|name| self.system(name).is_some())
+    }
+
+    /// Reports the first mistake in the topic, the body or what was set since.
+    pub fn validate(&self) -> Result<(), InvalidInput> {
+        name::check_writable_topic(self.topic())?;
+        self.validate_content()
+    }
+
+    pub(crate) fn validate_content(&self) -> Result<(), InvalidInput> {
+        match self.body.len() {
+            0 => Err(InvalidInput::new("body", "it is empty")),
+            size if size > Self::MAX_BODY_BYTES => Err(InvalidInput::new(
+                "body",
+                format_args!("{size} bytes are over the 4 MiB limit"),
+            )),
+            _ => self.mistake.as_deref().cloned().map_or(Ok(()), Err),
+        }
+    }
+
+    pub(crate) fn is_interpreted(&self) -> bool {
+        self.interpreted
+    }
+
+    /// A property that a broker acts on; most messages have none to look through.
+    pub(crate) fn system(&self, name: &str) -> Option<&str> {
+        self.interpreted.then(|| self.properties().get(name)).flatten()
+    }
+
+    fn delayed(mut self, name: &str, value: u128) -> Self {
+        if value > MAX_TIMER_MS {
+            self.refuse("timer", "it is too far in the future");
+            return self;
+        }
+        DELAYS.iter().for_each(|other| self.put("delay", other, ""));
+        self.system_property(name, &value.to_string())
+    }
+
+    /// As `properties().get`, but without splitting them when the name is nowhere.
+    fn find(&self, name: &str) -> Option<&str> {
+        let properties = self.properties();
+        properties.as_str().contains(name).then(|| properties.get(name)).flatten()
+    }
+
+    fn put(&mut self, field: impl Display, name: &str, value: &str) {
+        if self.find(name).is_some() {
+            let others = self.properties().with(name, "");
+            self.text.replace_range(self.topic_end.., &others);
+        }
+        let size = self.text.len() - self.topic_end + name.len() + value.len() + 2;
+        if size > Self::MAX_PROPERTY_BYTES && !value.is_empty() {
+            let limit = Self::MAX_PROPERTY_BYTES;
+            self.refuse(field, format_args!("properties would be {size} bytes, over {limit}"));
+        } else {
+            property::append(&mut self.text, name, value);
+        }
+    }
+
+    fn accepts(&mut self, field: impl Display, text: &str) -> bool {
+        let problem = if text.is_empty() {
+            "it is empty"
+        } else if text.bytes().any(|byte| byte == 1 || byte == 2) {
+            "it holds byte 0x01 or 0x02, which separate properties"
+        } else {
+            return true;
+        };
+        self.refuse(field, problem);
+        false
+    }
+
+    fn refuse(&mut self, field: impl Display, problem: impl Display) {
+        self.mistake.get_or_insert_with(|| Box::new(InvalidInput::new(field, problem)));
+    }
+}
+
+/// A property's name in an error, formatted only if there is one.
+struct Named<'a>(&'a str);
+
+impl Display for Named<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "property {}", quoted(self.0))
+    }
+}
+
+/// Shows the body's size only: bodies are large, and often private.
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Message")
+            .field("topic", &self.topic())
+            .field("body_bytes", &self.body.len())
+            .field("properties", &self.properties())
+            .field("order_key", &self.order_key.as_ref().map(OrderKey::as_str))
+            .finish_non_exhaustive()
+    }
+}

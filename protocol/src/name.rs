@@ -1,0 +1,71 @@
+//! The rules for topic and group names.
+
+use crate::InvalidInput;
+use crate::error::quoted;
+
+/// The topic whose route stands in for one that brokers will create at its first message.
+pub const AUTO_CREATE_TOPIC: &str = "TBW102";
+/// The topic for trace records.
+pub const TRACE_TOPIC: &str = "RMQ_SYS_TRACE_TOPIC";
+/// Follows a cluster's name in the name of its reply topic.
+pub const REPLY_TOPIC_SUFFIX: &str = "_REPLY_TOPIC";
+/// Precedes a consumer group's name in the name of its retry topic.
+pub const RETRY_PREFIX: &str = "%RETRY%";
+/// Precedes a consumer group's name in the name of its dead letter topic.
+pub const DLQ_PREFIX: &str = "%DLQ%";
+
+/// Topics that only brokers write to.
+const INTERNAL_TOPICS: [&str; 8] = [
+    "SCHEDULE_TOPIC_XXXX",
+    "RMQ_SYS_TRANS_HALF_TOPIC",
+    "RMQ_SYS_TRANS_OP_HALF_TOPIC",
+    "RMQ_SYS_ROCKSDB_TRANS_HALF_TOPIC",
+    "RMQ_SYS_ROCKSDB_TRANS_OP_HALF_TOPIC",
+    "TRANS_CHECK_MAX_TIME_TOPIC",
+    "SELF_TEST_TOPIC",
+    "OFFSET_MOVED_EVENT",
+];
+
+/// Whether RocketMQ owns this topic. Such a topic has no namespace.
+pub fn is_system_topic(topic: &str) -> bool {
+    INTERNAL_TOPICS.contains(&topic)
+        || [AUTO_CREATE_TOPIC, TRACE_TOPIC, "BenchmarkTest", "CHECKPOINT_TOPIC"].contains(&topic)
+        || topic.starts_with("rmq_sys_")
+}
+
+/// Checks that a topic can exist: 1 to 127 of `A-Z a-z 0-9 % | _ -`.
+pub fn check_topic(topic: &str) -> Result<(), InvalidInput> {
+    check("topic", topic, 127)
+}
+
+/// Checks that clients may send to a topic.
+pub fn check_writable_topic(topic: &str) -> Result<(), InvalidInput> {
+    if INTERNAL_TOPICS.contains(&topic) {
+        return Err(InvalidInput::new("topic", format_args!("{topic} is reserved for brokers")));
+    }
+    check_topic(topic)
+}
+
+/// Checks a group: 1 to 255 of `A-Z a-z 0-9 % | _ -`, and not a default of the Java client.
+pub fn check_group(group: &str) -> Result<(), InvalidInput> {
+    if ["DEFAULT_PRODUCER", "DEFAULT_CONSUMER"].contains(&group) {
+        let problem = format_args!("{group} is reserved; name the group after the service");
+        return Err(InvalidInput::new("group", problem));
+    }
+    check("group", group, 255)
+}
+
+fn check(field: &str, name: &str, limit: usize) -> Result<(), InvalidInput> {
+    let allowed =
+        |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'%' | b'|' | b'_' | b'-');
+    let problem = if name.is_empty() {
+        "it is empty".to_owned()
+    } else if name.len() > limit {
+        format!("{} is longer than {limit} bytes", quoted(name))
+    } else if !name.bytes().all(allowed) {
+        format!("{} may hold only A-Z, a-z, 0-9, %, |, _ and -", quoted(name))
+    } else {
+        return Ok(());
+    };
+    Err(InvalidInput::new(field, problem))
+}

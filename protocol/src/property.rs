@@ -1,0 +1,147 @@
+//! Message properties, and the names that RocketMQ gives a meaning.
+
+use std::fmt;
+
+pub(crate) const NAME_END: char = '\u{1}';
+pub(crate) const VALUE_END: char = '\u{2}';
+
+/// The tag.
+pub const TAGS: &str = "TAGS";
+/// The keys, joined by spaces.
+pub const KEYS: &str = "KEYS";
+/// The message id.
+pub const UNIQ_KEY: &str = "UNIQ_KEY";
+/// The delay level.
+pub const DELAY: &str = "DELAY";
+/// A timer, in seconds from when the broker gets the message.
+pub const TIMER_DELAY_SEC: &str = "TIMER_DELAY_SEC";
+/// A timer, in milliseconds from when the broker gets the message.
+pub const TIMER_DELAY_MS: &str = "TIMER_DELAY_MS";
+/// A timer, in epoch milliseconds.
+pub const TIMER_DELIVER_MS: &str = "TIMER_DELIVER_MS";
+/// `true` on a half message.
+pub const TRAN_MSG: &str = "TRAN_MSG";
+/// The producer group that answers checks for a half message.
+pub const PGROUP: &str = "PGROUP";
+/// How often a half message has been checked.
+pub const TRANSACTION_CHECK_TIMES: &str = "TRANSACTION_CHECK_TIMES";
+/// The order key, which FIFO topics need.
+pub const SHARDING_KEY: &str = "__SHARDINGKEY";
+/// The cluster that stored the message.
+pub const CLUSTER: &str = "CLUSTER";
+/// The namespace.
+pub const INSTANCE_ID: &str = "INSTANCE_ID";
+/// Pairs a reply with its request.
+pub const CORRELATION_ID: &str = "CORRELATION_ID";
+/// The id of the client that waits for the reply.
+pub const REPLY_TO_CLIENT: &str = "REPLY_TO_CLIENT";
+/// How long that client waits, in milliseconds.
+pub const TTL: &str = "TTL";
+/// `reply` on a reply.
+pub const MSG_TYPE: &str = "MSG_TYPE";
+
+pub(crate) const DELAYS: [&str; 4] = [DELAY, TIMER_DELAY_SEC, TIMER_DELAY_MS, TIMER_DELIVER_MS];
+
+/// Whether RocketMQ or this crate sets the property, so that users may not.
+pub fn is_reserved(name: &str) -> bool {
+    #[rustfmt::skip]
+    let listed = matches!(
+        name,
+        TAGS | KEYS | UNIQ_KEY | DELAY | TRAN_MSG | PGROUP | TRANSACTION_CHECK_TIMES | SHARDING_KEY
+            | CLUSTER | INSTANCE_ID | CORRELATION_ID | REPLY_TO_CLIENT | TTL | MSG_TYPE
+            | "WAIT" | "REAL_TOPIC" | "REAL_QID" | "RETRY_TOPIC" | "MIN_OFFSET" | "MAX_OFFSET"
+            | "BUYER_ID" | "ORIGIN_MESSAGE_ID" | "ORIGIN_GROUP" | "TRANSFER_FLAG"
+            | "CORRECTION_FLAG" | "MQ2_FLAG" | "RECONSUME_TIME" | "MAX_RECONSUME_TIMES"
+            | "CONSUME_START_TIME" | "MSG_REGION" | "TRACE_ON" | "ARRIVE_TIME" | "PUSH_REPLY_TIME"
+            | "TRAN_PREPARED_QUEUE_OFFSET" | "TRANS_OFFSET" | "POP_CK" | "POP_CK_OFFSET"
+            | "1ST_POP_TIME" | "DUP_INFO" | "EXTEND_UNIQ_INFO" | "INNER_MULTI_QUEUE_OFFSET"
+            | "INNER_NUM" | "INNER_BASE" | "BORN_TIMESTAMP" | "__BORNHOST" | "__CRC32#"
+            | "__transactionId__"
+    );
+    listed || ["TIMER_", "DLQ_ORIGIN_", "__RMQ."].iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Whether a broker may act on a property that users may set. It would not, inside a batch.
+/// Newer brokers and cloud services mark theirs with a leading underscore.
+pub(crate) fn is_interpreted(name: &str) -> bool {
+    name.starts_with('_')
+        || matches!(name, "CHECK_IMMUNITY_TIME_IN_SECONDS" | "INNER_MULTI_DISPATCH")
+}
+
+/// A view of properties in wire form: name, `0x01`, value, `0x02`, and so on.
+///
+/// ```
+/// let properties = rktmq_protocol::Properties::new("TAGS\u{1}paid\u{2}KEYS\u{1}a b\u{2}");
+/// assert_eq!(properties.tag(), Some("paid"));
+/// assert!(properties.keys().eq(["a", "b"]));
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Properties<'a>(&'a str);
+
+impl<'a> Properties<'a> {
+    /// Reads `wire` as servers do: entries without a name or a value are skipped.
+    pub fn new(wire: &'a str) -> Self {
+        Self(wire)
+    }
+
+    /// The wire form.
+    pub fn as_str(self) -> &'a str {
+        self.0
+    }
+
+    /// Every name with its value, reserved ones included.
+    pub fn iter(self) -> impl DoubleEndedIterator<Item = (&'a str, &'a str)> {
+        let entries = self.0.split(VALUE_END).filter_map(|entry| entry.split_once(NAME_END));
+        entries.filter(|(name, value)| !name.is_empty() && !value.is_empty())
+    }
+
+    /// The properties that are not [reserved](is_reserved).
+    pub fn user(self) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.iter().filter(|(name, _)| !is_reserved(name))
+    }
+
+    /// The value under `name`; the last, if there are several.
+    pub fn get(self, name: &str) -> Option<&'a str> {
+        self.iter().rfind(|entry| entry.0 == name).map(|entry| entry.1)
+    }
+
+    /// The tag.
+    pub fn tag(self) -> Option<&'a str> {
+        self.get(TAGS)
+    }
+
+    /// The keys.
+    pub fn keys(self) -> impl Iterator<Item = &'a str> {
+        self.get(KEYS).unwrap_or("").split(' ').filter(|key| !key.is_empty())
+    }
+
+    /// The message id. A [`Message`](crate::Message) has one only if the user gave it.
+    pub fn id(self) -> Option<&'a str> {
+        self.get(UNIQ_KEY)
+    }
+
+    /// The wire form with `name` set to `value`, or without it if `value` is empty.
+    /// Neither is checked for separators.
+    pub fn with(self, name: &str, value: &str) -> String {
+        let mut wire = String::with_capacity(self.0.len() + name.len() + value.len() + 3);
+        self.iter().filter(|entry| entry.0 != name).for_each(|(n, v)| append(&mut wire, n, v));
+        append(&mut wire, name, value);
+        wire
+    }
+}
+
+impl fmt::Debug for Properties<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.iter()).finish()
+    }
+}
+
+/// Always ends with the separator: brokers before 4.9.3 append to a batch member's without one.
+pub(crate) fn append(wire: &mut String, name: &str, value: &str) {
+    if !value.is_empty() {
+        wire.push_str(name);
+        wire.push(NAME_END);
+        wire.push_str(value);
+        wire.push(VALUE_END);
+    }
+}

@@ -1,6 +1,7 @@
 //! The suite that runs on real servers, and how its tests find them.
 
 use std::process::Command;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
@@ -37,9 +38,12 @@ impl Target {
         })
     }
 
-    /// The official Java client, and `mqadmin`, on the real name server.
+    /// The official Java client, and `mqadmin`, on the real name server. All tests in this
+    /// process share its JVMs.
     pub fn java(&self) -> Java {
-        Java::new(self.server, &self.admin_name_server)
+        static SHARED: [OnceLock<Java>; Server::ALL.len()] = [const { OnceLock::new() }; _];
+        let java = SHARED[self.server as usize].get_or_init(|| Java::new(self.server, ""));
+        java.clone().name_server(&self.admin_name_server)
     }
 }
 

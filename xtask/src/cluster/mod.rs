@@ -59,6 +59,7 @@ impl fmt::Display for Node {
 pub struct Cluster {
     options: Options,
     certificates: Option<Certificates>,
+    java: Java,
     /// The name server first, any proxy last. Declared, and so dropped, before their folder.
     processes: Vec<Process>,
     scratch: Scratch,
@@ -98,13 +99,20 @@ impl Cluster {
             name_server: &ports[0].address(),
             certificates: certificates.as_ref(),
         };
+        let mut java = Java::new(options.server, config.name_server);
+        if options.acl {
+            java = java.acl(ACCESS_KEY, SECRET_KEY);
+        }
+        if let Some(certificates) = &certificates {
+            java = java.tls(certificates);
+        }
         let mut processes = Vec::new();
         for (node, ports) in nodes.into_iter().zip(ports) {
             let home = scratch.path().join(node.to_string());
             let command = config.install(node, ports.main, &home)?;
             processes.push(Process::new(node, ports, command, home.with_extension("log")));
         }
-        Ok(Self { options, certificates, processes, scratch })
+        Ok(Self { options, certificates, java, processes, scratch })
     }
 
     /// The kind of cluster.
@@ -150,19 +158,12 @@ impl Cluster {
     /// The official Java client on the real name server, with this cluster's keys and
     /// certificates. [`Java::name_server`] sends it through the proxy instead.
     pub fn java(&self) -> Java {
-        let mut java = Java::new(self.server(), self.admin_name_server());
-        if self.options.acl {
-            java = java.acl(ACCESS_KEY, SECRET_KEY);
-        }
-        if let Some(certificates) = &self.certificates {
-            java = java.tls(certificates);
-        }
-        java
+        self.java.clone()
     }
 
     /// Runs `mqadmin`; see [`Java::admin`].
     pub fn admin(&self, args: &[&str]) -> Result<String> {
-        self.java().admin(args)
+        self.java.admin(args)
     }
 
     /// Ends a server with SIGKILL.

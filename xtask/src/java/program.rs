@@ -1,20 +1,34 @@
-//! A running client JVM.
+//! A JVM that runs `xtask/java/Peer.java`.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Stdio};
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
+use super::Java;
+use crate::Certificates;
 use crate::cluster::Scratch;
-use crate::command::spawn;
+use crate::command::{spawn, tail};
+use crate::jvm::{Jvm, QUICK_START};
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(120);
 const ERRORS: &str = "stderr";
 
-/// Dropping it kills the JVM and removes its home folder.
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Answer<T> {
+    Item(T),
+    Error(String),
+    Done,
+}
+
+/// Dropping it kills the JVM, which also halts by itself when this process ends.
 #[derive(Debug)]
 pub(super) struct Program {
     child: Child,
@@ -23,44 +37,42 @@ pub(super) struct Program {
 }
 
 impl Program {
-    pub(super) fn start(mut command: Command, home: Scratch) -> Result<Self> {
+    pub(super) fn start(java: &Java) -> Result<Self> {
+        let home = Scratch::new()?;
+        let jvm = Jvm::prepare(java.server)?;
+        let mut command = jvm.command(home.path(), &java.name_server, "OFF")?;
+        command.args(QUICK_START).args(["-Xms64m", "-Xmx1g"]);
+        command.args(java.certificates.iter().flat_map(Certificates::client_flags)).arg("Peer");
         let errors = File::create(home.path().join(ERRORS))?;
         let mut child = spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors))?;
         let output = BufReader::new(child.stdout.take().expect("standard output is piped"));
         let (sender, lines) = mpsc::channel();
         std::thread::spawn(move || {
-            let mut lines = output.split(b'\n').map_while(Result::ok);
-            lines.try_for_each(|line| sender.send(String::from_utf8_lossy(&line).into_owned()))
+            output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
         });
         Ok(Self { child, lines, home })
     }
 
-    /// The next line of output, or `None` once the program has ended well.
-    pub(super) fn line(&mut self) -> Result<Option<String>> {
-        match self.lines.recv_timeout(SILENCE_LIMIT) {
-            Ok(line) => Ok(Some(line)),
-            Err(RecvTimeoutError::Timeout) => bail!("the Java client hangs:\n{}", self.errors()),
-            Err(RecvTimeoutError::Disconnected) => {
-                let status = self.child.wait()?;
-                ensure!(status.success(), "the Java client failed ({status}):\n{}", self.errors());
-                Ok(None)
+    /// Makes a call and collects its items. After an error the JVM must not be used again.
+    pub(super) fn call<T: DeserializeOwned>(&mut self, call: &Value) -> Result<Vec<T>> {
+        let input = self.child.stdin.as_mut().expect("standard input is piped");
+        let sent = input.write_all(format!("{call}\n").as_bytes());
+        sent.with_context(|| self.failure())?;
+        let mut items = Vec::new();
+        loop {
+            let line = self.lines.recv_timeout(SILENCE_LIMIT).with_context(|| self.failure())?;
+            let answer = serde_json::from_str(&line);
+            match answer.with_context(|| format!("the Java client said: {line:.500}"))? {
+                Answer::Item(item) => items.push(item),
+                Answer::Error(error) => bail!("the Java client failed: {error}"),
+                Answer::Done => return Ok(items),
             }
         }
     }
 
-    /// Closes the input and returns the rest of the output.
-    pub(super) fn finish(&mut self) -> Result<String> {
-        self.child.stdin = None;
-        let mut output = String::new();
-        while let Some(line) = self.line()? {
-            output.extend([&line, "\n"]);
-        }
-        Ok(output)
-    }
-
-    pub(super) fn errors(&self) -> String {
-        let bytes = fs::read(self.home.path().join(ERRORS)).unwrap_or_default();
-        String::from_utf8_lossy(&bytes).into_owned()
+    fn failure(&self) -> String {
+        let errors = fs::read(self.home.path().join(ERRORS)).unwrap_or_default();
+        format!("the Java client ended or hangs:\n{}", tail(&String::from_utf8_lossy(&errors)))
     }
 }
 

@@ -1,0 +1,102 @@
+import com.google.gson.Gson;
+import java.io.BufferedOutputStream;
+import java.io.BufferedReader;
+import java.io.ByteArrayOutputStream;
+import java.io.InputStreamReader;
+import java.io.PrintStream;
+import java.util.List;
+import java.util.Map;
+import java.util.stream.IntStream;
+import org.apache.rocketmq.client.producer.selector.SelectMessageQueueByHash;
+import org.apache.rocketmq.client.trace.TraceDataEncoder;
+import org.apache.rocketmq.common.MixAll;
+import org.apache.rocketmq.common.message.MessageQueue;
+import org.apache.rocketmq.tools.command.MQAdminStartup;
+
+/**
+ * The official client behind JSON lines; src/java is the other side. It serves one call at a time,
+ * answering with any number of "item" lines and then "done" or an "error".
+ *
+ * <p>This compiles against 4.9 and 5.x alike: `var` hides the classes that moved between them.
+ */
+public final class Peer {
+    private static final Gson JSON = new Gson().newBuilder().disableHtmlEscaping().create();
+    private static final PrintStream ANSWERS = new PrintStream(new BufferedOutputStream(System.out, 1 << 16));
+    /** What RocketMQ has printed during this call. */
+    private static final ByteArrayOutputStream PRINTED = new ByteArrayOutputStream();
+
+    public static void main(String[] args) throws Exception {
+        PrintStream errors = System.err;
+        System.setOut(new PrintStream(PRINTED));
+        System.setErr(System.out);
+        // mqadmin exits when it is misused.
+        Runtime.getRuntime().addShutdownHook(new Thread(() -> errors.print(PRINTED)));
+
+        var calls = new BufferedReader(new InputStreamReader(System.in));
+        for (String line; (line = calls.readLine()) != null; ) {
+            PRINTED.reset();
+            try {
+                try (Call call = JSON.fromJson(line, Call.class)) {
+                    serve(call);
+                }
+                ANSWERS.println("\"done\"");
+            } catch (Throwable error) {
+                ANSWERS.println(JSON.toJson(Map.of("error", causes(error))));
+            }
+            ANSWERS.flush();
+        }
+        Runtime.getRuntime().halt(0);
+    }
+
+    static void emit(Object item) {
+        ANSWERS.println(JSON.toJson(Map.of("item", item)));
+    }
+
+    private static void serve(Call call) throws Exception {
+        System.setProperty(MixAll.NAMESRV_ADDR_PROPERTY, call.nameServer);
+        switch (call.op) {
+            case "admin" -> admin(call);
+            case "hash" -> hash(call);
+            case "trace" -> trace(call);
+            case "read" -> Reading.read(call);
+            case "query" -> Reading.query(call);
+            case "connections" -> Reading.connections(call);
+            case "send" -> Sending.send(call);
+            case "request" -> Sending.request(call);
+            case "respond" -> Sending.respond(call);
+            case "answered" -> Sending.stopResponding();
+            default -> throw new IllegalArgumentException("no such call: " + call.op);
+        }
+    }
+
+    private static void admin(Call call) {
+        MQAdminStartup.main0(call.args, call.signer());
+        String output = PRINTED.toString();
+        // It reports a failure only by printing.
+        if (List.of("\tat org.apache.rocketmq.", "usage: mqadmin", "The sub command").stream().anyMatch(output::contains)) {
+            throw new IllegalStateException("mqadmin " + String.join(" ", call.args) + ":\n" + output);
+        }
+        emit(output);
+    }
+
+    private static void hash(Call call) {
+        var queues = IntStream.range(0, call.queues).mapToObj(id -> new MessageQueue("t", "b", id)).toList();
+        for (Call.HashKey key : call.hashKeys) {
+            emit(new SelectMessageQueueByHash().select(queues, null, key.value()).getQueueId());
+        }
+    }
+
+    private static void trace(Call call) {
+        for (var context : TraceDataEncoder.decoderFromTraceDataString(call.text)) {
+            for (var bean : context.getTraceBeans()) {
+                var record = JSON.toJsonTree(context).getAsJsonObject();
+                JSON.toJsonTree(bean).getAsJsonObject().entrySet().forEach(f -> record.add(f.getKey(), f.getValue()));
+                emit(record);
+            }
+        }
+    }
+
+    private static String causes(Throwable error) {
+        return error + (error.getCause() == null ? "" : "\ncaused by " + causes(error.getCause()));
+    }
+}

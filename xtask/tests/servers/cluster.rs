@@ -1,0 +1,81 @@
+use std::net::TcpStream;
+
+use anyhow::Result;
+use xtask::java::{Java, Outgoing};
+use xtask::{ACCESS_KEY, Certificates, Node, Options, SECRET_KEY, Server, Tls};
+
+use crate::{create_topic, start};
+
+crate::on_every_server!(survives_faults, enforces_acl, enforces_tls, enforces_mutual_tls);
+
+fn send(java: &Java) -> Result<()> {
+    java.send(&[Outgoing::new("orders", "x")]).map(drop)
+}
+
+fn survives_faults(server: Server) -> Result<()> {
+    let options = Options::new(server).brokers(1).slave().benchmark();
+    let mut cluster = start(options.property("registerNameServerPeriod", 10_000))?;
+    create_topic(&cluster, "orders")?;
+    assert!(cluster.admin(&["clusterList"])?.contains(&cluster.address(Node::Slave)?));
+    let java = cluster.java().name_server(cluster.name_server());
+    send(&java)?;
+
+    let (node, address) = (Node::Broker(0), cluster.brokers().remove(0));
+    cluster.freeze(node)?;
+    assert!(cluster.admin(&["getBrokerConfig", "-b", &address]).is_err());
+    cluster.thaw(node)?;
+    assert!(cluster.admin(&["getBrokerConfig", "-b", &address])?.contains("10000"));
+
+    cluster.kill(node)?;
+    assert!(TcpStream::connect(&address).is_err());
+    cluster.restart(node)?;
+    cluster.restart(Node::NameServer)?;
+    cluster.wait_registered()?;
+    assert_eq!(cluster.java().read("orders", 1)?.len(), 1);
+
+    let folder = cluster.folder().to_owned();
+    drop(cluster);
+    assert!(TcpStream::connect(&address).is_err() && !folder.exists());
+    Ok(())
+}
+
+fn enforces_acl(server: Server) -> Result<()> {
+    let cluster = start(Options::new(server).brokers(1).acl())?;
+    create_topic(&cluster, "orders")?;
+    let unsigned = Java::new(server, cluster.name_server());
+    let signed = cluster.java().name_server(cluster.name_server());
+    send(&signed)?;
+    for refused in [
+        unsigned,
+        signed.clone().acl(ACCESS_KEY, "wrong"),
+        signed.clone().acl("nobody", SECRET_KEY),
+    ] {
+        eprintln!("{:#}", send(&refused).unwrap_err());
+    }
+    assert_eq!(signed.read("orders", 1)?.len(), 1);
+    Ok(())
+}
+
+fn enforces_tls(server: Server) -> Result<()> {
+    tls(server, Tls::Enforcing)
+}
+
+fn enforces_mutual_tls(server: Server) -> Result<()> {
+    tls(server, Tls::Mutual)
+}
+
+fn tls(server: Server, mode: Tls) -> Result<()> {
+    let cluster = start(Options::new(server).brokers(1).tls(mode))?;
+    create_topic(&cluster, "orders")?;
+    let java = cluster.java().name_server(cluster.name_server());
+    send(&java)?;
+    assert_eq!(java.read("orders", 1)?.len(), 1);
+
+    let good = cluster.certificates().unwrap().clone();
+    assert!(send(&Java::new(server, cluster.name_server())).is_err(), "plain text");
+    let wrong_ca = Certificates { ca: good.other_ca.clone(), ..good.clone() };
+    assert!(send(&java.clone().tls(&wrong_ca)).is_err(), "wrong CA");
+    let anonymous = Certificates { client_cert: "".into(), client_key: "".into(), ..good };
+    assert_eq!(send(&java.tls(&anonymous)).is_ok(), mode == Tls::Enforcing, "no certificate");
+    Ok(())
+}

@@ -4,6 +4,8 @@ import java.io.BufferedReader;
 import java.io.ByteArrayOutputStream;
 import java.io.InputStreamReader;
 import java.io.PrintStream;
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.util.List;
 import java.util.Map;
 import java.util.stream.IntStream;
@@ -69,8 +71,11 @@ public final class Peer {
         }
     }
 
-    private static void admin(Call call) {
-        MQAdminStartup.main0(call.args, call.signer());
+    private static void admin(Call call) throws Exception {
+        // 4.9 takes its keys from this file alone. JSON is valid YAML.
+        var keys = call.accessKey == null ? Map.of() : Map.of("accessKey", call.accessKey, "secretKey", call.secretKey);
+        Files.writeString(Path.of("conf/tools.yml"), JSON.toJson(keys));
+        MQAdminStartup.main(call.args);
         String output = PRINTED.toString();
         // It reports a failure only by printing.
         if (List.of("\tat org.apache.rocketmq.", "usage: mqadmin", "The sub command").stream().anyMatch(output::contains)) {

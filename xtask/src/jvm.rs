@@ -115,7 +115,9 @@ fn resolve(server: Server, pom: &Path) -> Result<String> {
     if server != Server::V4 {
         maven.arg("-Pproxy");
     }
-    run(&mut maven).with_context(|| format!("cannot resolve RocketMQ {version}"))?;
+    run(&mut maven).with_context(|| {
+        format!("cannot resolve RocketMQ {version} (it needs Maven and JDK 17 or newer)")
+    })?;
     Ok(fs::read_to_string(file)?)
 }
 

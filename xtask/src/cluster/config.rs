@@ -12,6 +12,9 @@ use crate::Server;
 use crate::jvm::{Jvm, QUICK_START};
 
 const MIB: u64 = 1 << 20;
+const NAME_SERVER: &str = "org.apache.rocketmq.namesrv.NamesrvStartup";
+const BROKER: &str = "org.apache.rocketmq.broker.BrokerStartup";
+const PROXY: &str = "org.apache.rocketmq.proxy.ProxyStartup";
 
 /// What the servers of one cluster have in common.
 pub(super) struct Config<'a> {
@@ -29,11 +32,14 @@ impl Config<'_> {
     pub(super) fn install(&self, node: Node, port: u16, home: &Path) -> Result<Command> {
         let options = self.options;
         let mut command = self.jvm.command(home, self.name_server, "INFO")?;
-        command.arg(format!("-javaagent:{}", self.jvm.jar.display()));
+        command.arg(format!("-javaagent:{}=server", self.jvm.jar.display()));
         if options.benchmark {
             command.args(["-XX:+UseParallelGC", "-Xmx2g"]);
         } else {
             command.args(QUICK_START).args(["-Xms128m", "-Xmx768m"]);
+        }
+        if options.tls == Tls::Off {
+            command.arg("-Dtls.server.mode=disabled");
         }
         if let Some(certificates) = self.certificates {
             command.args(certificates.client_flags());
@@ -42,14 +48,15 @@ impl Config<'_> {
         let (class, flags, text): (&str, &[&str], String) = match node {
             Node::NameServer => {
                 let own = json!({ "listenPort": port, "bindAddress": "127.0.0.1" });
-                ("namesrv.NamesrvStartup", &["-c"], properties(settings(own)))
+                (NAME_SERVER, &["-c"], properties(settings(own)))
             }
             Node::Broker(_) | Node::Slave => {
-                ("broker.BrokerStartup", &["-c"], properties(self.broker(node, port)))
+                let class = if options.server == Server::V4 { BROKER } else { "PromptBroker" };
+                (class, &["-c"], properties(self.broker(node, port)))
             }
             Node::Proxy => {
                 let object = Value::Object(Map::from_iter(self.proxy(port)));
-                ("proxy.ProxyStartup", &["-pm", "cluster", "-pc"], object.to_string())
+                (PROXY, &["-pm", "cluster", "-pc"], object.to_string())
             }
         };
         let file = home.join("conf/server.conf");
@@ -59,7 +66,7 @@ impl Config<'_> {
                 format!("accessKey: {ACCESS_KEY}\n  secretKey: {SECRET_KEY}\n  admin: true");
             fs::write(home.join("conf/plain_acl.yml"), format!("accounts:\n- {account}\n"))?;
         }
-        command.arg(format!("org.apache.rocketmq.{class}")).args(flags).arg(file);
+        command.arg(class).args(flags).arg(file);
         Ok(command)
     }
 

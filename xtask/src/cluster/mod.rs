@@ -85,7 +85,7 @@ impl Cluster {
     fn install(options: Options) -> Result<Self> {
         let jvm = Jvm::prepare(options.server)?;
         let scratch = Scratch::new()?;
-        let certificates = (options.tls != Tls::Optional)
+        let certificates = matches!(options.tls, Tls::Enforcing | Tls::Mutual)
             .then(|| Certificates::create(&scratch.path().join("tls")))
             .transpose()?;
         let mut nodes = vec![Node::NameServer];

@@ -12,8 +12,10 @@ pub const SECRET_KEY: &str = "test-admin-secret";
 /// Whether the servers insist on TLS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tls {
+    /// Plain text only. Our default, as it spares each server seconds of making keys.
+    Off,
     /// RocketMQ's default: plain text, or TLS with a throwaway self-signed certificate.
-    Optional,
+    Permissive,
     /// Every server refuses plain text.
     Enforcing,
     /// As `Enforcing`, and clients must show a certificate from the cluster's CA.
@@ -33,7 +35,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// A name server and two masters, with RocketMQ's defaults but small files and heaps.
+    /// A name server and two masters, with RocketMQ's defaults but small files and heaps, and no TLS.
     pub fn new(server: Server) -> Self {
         Self {
             server,
@@ -41,7 +43,7 @@ impl Options {
             slave: false,
             properties: Vec::new(),
             acl: false,
-            tls: Tls::Optional,
+            tls: Tls::Off,
             benchmark: false,
         }
     }

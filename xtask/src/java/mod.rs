@@ -68,9 +68,6 @@ impl Java {
     }
 
     /// Runs `mqadmin` and returns what it printed. The name server is already set.
-    ///
-    /// Find messages with [`query_id`](Self::query_id) instead: `mqadmin` may read an id as a
-    /// broker's address and dial it.
     pub fn admin(&self, args: &[&str]) -> Result<String> {
         self.one(json!({ "op": "admin", "args": args }))
     }

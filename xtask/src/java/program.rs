@@ -41,6 +41,7 @@ impl Program {
         let home = Scratch::new()?;
         let jvm = Jvm::prepare(java.server)?;
         let mut command = jvm.command(home.path(), &java.name_server, "OFF")?;
+        command.arg(format!("-javaagent:{}", jvm.jar.display()));
         command.args(QUICK_START).args(["-Xms64m", "-Xmx1g"]);
         command.args(java.certificates.iter().flat_map(Certificates::client_flags)).arg("Peer");
         let errors = File::create(home.path().join(ERRORS))?;

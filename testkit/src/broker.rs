@@ -1,0 +1,219 @@
+//! A broker's requests, other than sends and transactions.
+
+use std::time::Duration;
+
+use rktmq_protocol::header::{
+    CreateTopic, DeleteTopicInBroker, GetMinOffset, OffsetResponse, PullMessage, PullResponse,
+    QueryMessage, SearchOffset, UnregisterClient, ViewMessage,
+};
+use rktmq_protocol::heartbeat::Heartbeat;
+use rktmq_protocol::route::perm;
+use rktmq_protocol::{Frame, Payload, RequestCode, ResponseCode, StoredMessage, name};
+use tokio::time::Instant;
+
+use crate::dispatch::{Handled, Refusal, Step, is_send, success};
+use crate::world::{Peer, Role, Topic, World};
+
+const MESSAGE_TYPES: [&str; 6] = ["NORMAL", "FIFO", "DELAY", "TRANSACTION", "MIXED", "UNSPECIFIED"];
+
+impl World {
+    /// `peer` is a connection to `node`, or to the proxy that forwards the request.
+    pub(crate) fn as_broker(&mut self, node: usize, peer: Peer, request: &Frame) -> Handled {
+        let master = self.nodes[node].master;
+        match request.request_code() {
+            code if is_send(code) => self.send(node, peer, request),
+            RequestCode::END_TRANSACTION => self.end_transaction(node, request, request.parse()?),
+            RequestCode::RECALL_MESSAGE if self.nodes[node].is_5x() => self.recall(master, request),
+            RequestCode::HEART_BEAT => self.heartbeat(peer, request),
+            RequestCode::UNREGISTER_CLIENT => self.unregister_client(peer, request),
+            RequestCode::UPDATE_AND_CREATE_TOPIC => self.create_topic(master, request),
+            RequestCode::DELETE_TOPIC_IN_BROKER => {
+                self.delete_topic(master, &request.parse::<DeleteTopicInBroker>()?.topic);
+                success(request, &())
+            }
+            RequestCode::PULL_MESSAGE => self.pull(master, request),
+            code @ (RequestCode::GET_MIN_OFFSET | RequestCode::GET_MAX_OFFSET) => {
+                let GetMinOffset { topic, queue_id, .. } = request.parse()?;
+                let (min, max) = self.log.bounds(master, &topic, queue_id);
+                let offset = if code == RequestCode::GET_MIN_OFFSET { min } else { max };
+                success(request, &OffsetResponse { offset })
+            }
+            RequestCode::SEARCH_OFFSET_BY_TIMESTAMP => self.search(master, request),
+            RequestCode::QUERY_MESSAGE => self.query(master, request),
+            RequestCode::VIEW_MESSAGE_BY_ID => {
+                let offset = request.parse::<ViewMessage>()?.commit_log_offset;
+                let message = self.log.get(master, offset).ok_or_else(|| {
+                    Refusal::system(format!("can not find message by the offset, {offset}"))
+                })?;
+                success(request, &vec![message.clone()])
+            }
+            _ => Err(Refusal::unsupported(request)),
+        }
+    }
+
+    /// Groups that a later heartbeat leaves out stay until they are unregistered.
+    pub(crate) fn heartbeat(&mut self, peer: Peer, request: &Frame) -> Handled {
+        let heartbeat: Heartbeat = request.parse()?;
+        for consumer in &heartbeat.consumers {
+            let topic = format!("{}{}", name::RETRY_PREFIX, consumer.group);
+            let node = &self.nodes[peer.node];
+            if node.role == Role::Master && !node.topics.contains_key(&topic) {
+                self.put_topic(peer.node, &topic, Topic::new(1));
+            }
+        }
+        if let Some(link) = self.link(peer) {
+            (link.client_id, link.last_heartbeat) = (heartbeat.client_id, Instant::now());
+            link.producers.extend(heartbeat.producers.into_iter().map(|data| data.group));
+            link.consumers.extend(heartbeat.consumers.into_iter().map(|data| data.group));
+        }
+        success(request, &())
+    }
+
+    pub(crate) fn unregister_client(&mut self, peer: Peer, request: &Frame) -> Handled {
+        let UnregisterClient { producer_group, consumer_group, .. } = request.parse()?;
+        if let Some(link) = self.link(peer) {
+            link.producers.remove(&producer_group.unwrap_or_default());
+            link.consumers.remove(&consumer_group.unwrap_or_default());
+        }
+        success(request, &())
+    }
+
+    pub(crate) fn bad_parameter(&self, node: usize, remark: impl Into<String>) -> Refusal {
+        if self.nodes[node].is_5x() {
+            return Refusal::new(ResponseCode::INVALID_PARAMETER, remark);
+        }
+        Refusal::system(remark)
+    }
+
+    pub(crate) fn check_topic_name(&self, node: usize, topic: &str) -> Result<(), Refusal> {
+        let remark = match topic.len() {
+            0..=127 => "contains illegal characters, allowing only ^[%|a-zA-Z0-9_-]+$",
+            _ => "is longer than topic max length.",
+        };
+        name::check_topic(topic)
+            .map_err(|_| self.bad_parameter(node, format!("The specified topic {remark}")))
+    }
+
+    pub(crate) fn put_topic(&mut self, master: usize, name: &str, topic: Topic) {
+        self.nodes[master].topics.insert(name.into(), topic);
+        if self.nodes[master].running {
+            self.register(master);
+        }
+    }
+
+    /// The route stays until the topic is deleted from the name servers too.
+    pub(crate) fn delete_topic(&mut self, master: usize, topic: &str) {
+        self.nodes[master].topics.remove(topic);
+        self.log.delete_topic(master, topic);
+    }
+
+    fn create_topic(&mut self, master: usize, request: &Frame) -> Handled {
+        let CreateTopic { topic, read_queues, write_queues, perm, attributes, .. } =
+            request.parse()?;
+        self.check_topic_name(master, &topic)?;
+        if name::is_system_topic(&topic) {
+            let remark = format!("The topic[{topic}] is conflict with system topic.");
+            return Err(self.bad_parameter(master, remark));
+        }
+        let node = &self.nodes[master];
+        let attributes = attributes.filter(|_| node.is_5x()).unwrap_or_default();
+        let given = attributes.split(',').find_map(|change| change.strip_prefix("+message.type="));
+        let message_type = given.or(node.topics.get(&topic).map(|old| &*old.message_type));
+        let message_type = message_type.unwrap_or("NORMAL").to_owned();
+        if !MESSAGE_TYPES.contains(&&*message_type) {
+            return Err(Refusal::system(format!("value is not in set: {MESSAGE_TYPES:?}")));
+        }
+        self.put_topic(master, &topic, Topic { read_queues, write_queues, perm, message_type });
+        success(request, &())
+    }
+
+    fn pull(&self, master: usize, request: &Frame) -> Handled {
+        let pull: PullMessage = request.parse()?;
+        let (name, queue, from) = (&pull.topic, pull.queue_id, pull.queue_offset);
+        let topic = self.nodes[master].topics.get(name).ok_or_else(|| no_such_topic(name))?;
+        if topic.perm & perm::READ == 0 {
+            let remark = format!("the topic[{name}] pulling message is forbidden");
+            return Err(Refusal(ResponseCode::NO_PERMISSION, remark));
+        } else if queue >= topic.read_queues {
+            return Err(self.bad_parameter(master, format!("queueId[{queue}] is illegal")));
+        }
+        let (min_offset, max_offset) = self.log.bounds(master, name, queue);
+        let stored = self.log.read(master, name, queue, from);
+        let mut messages = up_to(pull.max_messages.clamp(1, 32), 256 << 10, stored);
+        let (code, next_offset) = if !(min_offset..=max_offset).contains(&from) {
+            messages.clear();
+            (ResponseCode::PULL_OFFSET_MOVED, from.clamp(min_offset, max_offset))
+        } else if messages.is_empty() {
+            (ResponseCode::PULL_NOT_FOUND, from)
+        } else {
+            (ResponseCode::SUCCESS, from + messages.len() as i64)
+        };
+        let ended = PullResponse {
+            next_offset,
+            min_offset,
+            max_offset,
+            suggested_broker_id: Some(0),
+            ..PullResponse::default()
+        };
+        let mut response = request.response(code, &ended);
+        messages.write(&mut response);
+        if code == ResponseCode::PULL_NOT_FOUND && pull.sys_flag & 2 != 0 {
+            let limit = Duration::from_millis(pull.suspend_ms.max(0) as u64);
+            return Ok(Step::Suspend(limit, response));
+        }
+        Ok(Step::Answer(response))
+    }
+
+    fn search(&self, master: usize, request: &Frame) -> Handled {
+        let SearchOffset { topic, queue_id, timestamp, boundary, .. } = request.parse()?;
+        let (min, max) = self.log.bounds(master, &topic, queue_id);
+        let times = self.log.read(master, &topic, queue_id, min).map(|m| m.store_timestamp);
+        let offset = if !self.nodes[master].is_5x() {
+            // 4.9 gives the message that is nearest in time, even an earlier one.
+            times.zip(min..).min_by_key(|(time, _)| time.abs_diff(timestamp)).map_or(max, |m| m.1)
+        } else if boundary.is_some_and(|boundary| boundary.eq_ignore_ascii_case("upper")) {
+            (min + times.take_while(|&time| time <= timestamp).count() as i64 - 1).max(0)
+        } else {
+            min + times.take_while(|&time| time < timestamp).count() as i64
+        };
+        success(request, &OffsetResponse { offset })
+    }
+
+    fn query(&self, master: usize, request: &Frame) -> Handled {
+        let query: QueryMessage = request.parse()?;
+        let records = self.log.since(0).filter(|record| record.master == master);
+        let matching = records.map(|record| &record.message).filter(|message| {
+            message.topic == query.topic
+                && (query.begin_timestamp..=query.end_timestamp).contains(&message.store_timestamp)
+                && message.properties().keys().chain([message.id()]).any(|key| key == query.key)
+        });
+        let found = up_to(query.max_messages.min(64), Frame::MAX_BYTES / 2, matching);
+        if found.is_empty() {
+            let remark = "can not find message, maybe time range not correct";
+            return Err(Refusal::new(ResponseCode::QUERY_NOT_FOUND, remark));
+        }
+        let mut response = request.response(ResponseCode::SUCCESS, &found);
+        response.fields.set("indexLastUpdateTimestamp", &self.now_ms().to_string());
+        response.fields.set("indexLastUpdatePhyoffset", "0");
+        Ok(Step::Answer(response))
+    }
+}
+
+pub(crate) fn no_such_topic(topic: &str) -> Refusal {
+    let remark = format!("topic[{topic}] not exist, apply first please!");
+    Refusal(ResponseCode::TOPIC_NOT_EXIST, remark)
+}
+
+/// The first message always fits.
+fn up_to<'a>(
+    count: u32,
+    bytes: usize,
+    messages: impl Iterator<Item = &'a StoredMessage>,
+) -> Vec<StoredMessage> {
+    let mut total = 0;
+    let fitting = messages.take(count as usize).enumerate().take_while(|(index, message)| {
+        total += message.body.len() + message.wire_properties.len();
+        *index == 0 || total <= bytes
+    });
+    fitting.map(|(_, message)| message.clone()).collect()
+}

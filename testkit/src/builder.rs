@@ -1,0 +1,159 @@
+//! The shape and the settings of a cluster.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+use std::{fmt, io};
+
+use rktmq_protocol::Version;
+
+use crate::Cluster;
+
+/// Settings for a [`Cluster`]. The default is one name server and two 5.x masters on loopback.
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    pub(crate) name_servers: usize,
+    pub(crate) brokers: usize,
+    pub(crate) slaves: bool,
+    pub(crate) proxy: bool,
+    pub(crate) version: Version,
+    pub(crate) in_memory: bool,
+    pub(crate) port: u16,
+    pub(crate) auto_create: bool,
+    pub(crate) recall: bool,
+    pub(crate) topics: Vec<(String, u32)>,
+    pub(crate) accounts: BTreeMap<String, String>,
+    pub(crate) idle_timeout: Duration,
+    pub(crate) max_checks: u32,
+    pub(crate) check_interval: Option<Duration>,
+    pub(crate) retention: Option<usize>,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self {
+            name_servers: 1,
+            brokers: 2,
+            slaves: false,
+            proxy: false,
+            version: Version::V5_3_3,
+            in_memory: false,
+            port: 0,
+            auto_create: true,
+            recall: false,
+            topics: Vec::new(),
+            accounts: BTreeMap::new(),
+            idle_timeout: Duration::from_secs(120),
+            max_checks: 15,
+            check_interval: None,
+            retention: None,
+        }
+    }
+}
+
+impl Builder {
+    /// The number of name servers.
+    pub fn name_servers(self, name_servers: usize) -> Self {
+        Self { name_servers, ..self }
+    }
+
+    /// The number of masters, named `broker-a`, `broker-b` and so on.
+    pub fn brokers(self, brokers: usize) -> Self {
+        Self { brokers, ..self }
+    }
+
+    /// Gives each master a slave, which serves reads and refuses writes.
+    pub fn slaves(self) -> Self {
+        Self { slaves: true, ..self }
+    }
+
+    /// Puts a 5.x proxy in front, and makes [`Cluster::name_server`] its address.
+    ///
+    /// It checks each send against the topic's [type](Cluster::create_typed_topic), so topics must
+    /// exist first. It drops the end of a transaction unless it has just relayed a check for it.
+    pub fn proxy(self) -> Self {
+        Self { proxy: true, ..self }
+    }
+
+    /// The release that the servers act as, such as [`Version::V4_9_8`].
+    pub fn version(self, version: Version) -> Self {
+        Self { version, ..self }
+    }
+
+    /// Uses pipes in place of sockets, so the client needs [`Cluster::transport`]. On a
+    /// current-thread runtime with paused time, the cluster then does the same in every run.
+    pub fn in_memory(self) -> Self {
+        Self { in_memory: true, ..self }
+    }
+
+    /// The port of the first address in [`Cluster::name_server`]. The system picks all others.
+    pub fn port(self, port: u16) -> Self {
+        Self { port, ..self }
+    }
+
+    /// Whether a broker creates a topic at the first message that it gets for it; on by default.
+    /// The other brokers do not learn of the topic.
+    pub fn auto_create(self, auto_create: bool) -> Self {
+        Self { auto_create, ..self }
+    }
+
+    /// Whether 5.x brokers let timer messages be recalled; off by default, as on real ones.
+    pub fn recall(self, recall: bool) -> Self {
+        Self { recall, ..self }
+    }
+
+    /// Starts with this topic on every master, with `queues` queues on each.
+    pub fn topic(mut self, topic: &str, queues: u32) -> Self {
+        self.topics.push((topic.into(), queues));
+        self
+    }
+
+    /// Adds an account. With any, brokers and the proxy verify the signature of every request.
+    pub fn account(mut self, access_key: &str, secret_key: &str) -> Self {
+        self.accounts.insert(access_key.into(), secret_key.into());
+        self
+    }
+
+    /// How long a connection may send nothing before it is closed; 120 s by default.
+    pub fn idle_timeout(self, idle_timeout: Duration) -> Self {
+        Self { idle_timeout, ..self }
+    }
+
+    /// How often a half message is checked before it is discarded; 15 by default.
+    pub fn max_checks(self, max_checks: u32) -> Self {
+        Self { max_checks, ..self }
+    }
+
+    /// Checks half messages of 6 s and older at this interval. By default only
+    /// [`Cluster::check_transactions`] does.
+    pub fn check_interval(self, interval: Duration) -> Self {
+        Self { check_interval: Some(interval), ..self }
+    }
+
+    /// For a cluster that runs for long: keeps about `bytes` of the newest messages, counting
+    /// delayed and half ones, and records no [requests](crate::Server::requests).
+    pub fn retention(self, bytes: usize) -> Self {
+        Self { retention: Some(bytes), ..self }
+    }
+
+    /// Starts the servers on the current runtime. Fails if a port cannot be bound, or if there is
+    /// no name server.
+    pub async fn start(self) -> io::Result<Cluster> {
+        if self.name_servers == 0 {
+            let problem = "a cluster needs a name server";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        }
+        Cluster::launch(self)
+    }
+}
+
+/// Leaves out the accounts.
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("name_servers", &self.name_servers)
+            .field("brokers", &self.brokers)
+            .field("version", &self.version)
+            .finish_non_exhaustive()
+    }
+}

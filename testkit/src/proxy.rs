@@ -1,0 +1,113 @@
+//! The remoting port of the 5.x proxy.
+
+use std::time::Duration;
+
+use rktmq_protocol::header::{CheckTransaction, EndTransaction, GetRoute};
+use rktmq_protocol::property::{DELAY, SHARDING_KEY};
+use rktmq_protocol::property::{TIMER_DELAY_MS, TIMER_DELAY_SEC, TIMER_DELIVER_MS};
+use rktmq_protocol::{Frame, Properties, RequestCode, ResponseCode, SendRequest, name};
+use tokio::time::Instant;
+
+use crate::dispatch::{Handled, Refusal, is_send, success};
+use crate::name_server::answer_route;
+use crate::send::is_half;
+use crate::world::{Peer, Role, World};
+
+/// How long the proxy remembers a check that it has passed on.
+const RELAY_EXPIRY: Duration = Duration::from_secs(30);
+
+impl World {
+    pub(crate) fn as_proxy(&mut self, peer: Peer, request: &Frame) -> Handled {
+        let handle = match request.request_code() {
+            RequestCode::GET_ROUTEINFO_BY_TOPIC => Self::route_to_proxy,
+            RequestCode::HEART_BEAT => Self::heartbeat,
+            RequestCode::UNREGISTER_CLIENT => Self::unregister_client,
+            RequestCode::END_TRANSACTION => Self::end_if_relayed,
+            RequestCode::SEND_MESSAGE
+            | RequestCode::SEND_MESSAGE_V2
+            | RequestCode::SEND_BATCH_MESSAGE
+            | RequestCode::RECALL_MESSAGE
+            | RequestCode::PULL_MESSAGE
+            | RequestCode::SEARCH_OFFSET_BY_TIMESTAMP
+            | RequestCode::GET_MIN_OFFSET
+            | RequestCode::GET_MAX_OFFSET => Self::forward,
+            _ => return Err(Refusal::unsupported(request)),
+        };
+        self.authenticate(peer.node, request)?;
+        handle(self, peer, request)
+    }
+
+    fn route_to_proxy(&mut self, peer: Peer, request: &Frame) -> Handled {
+        let (topic, proxy) = (request.parse::<GetRoute>()?.topic, &self.nodes[peer.node]);
+        let mut route = self.nodes.iter().find_map(|node| node.registry.route(&topic));
+        if let Some(route) = &mut route {
+            (route.order_conf, route.mappings) = (None, None);
+            let addresses = route.brokers.iter_mut().flat_map(|data| data.addresses.values_mut());
+            addresses.for_each(|address| *address = proxy.route_address());
+        }
+        answer_route(request, proxy.version, &topic, route)
+    }
+
+    fn forward(&mut self, peer: Peer, request: &Frame) -> Handled {
+        let code = request.request_code();
+        if is_send(code) {
+            self.check_type(&request.parse()?)?;
+        }
+        let field = if is_send(code) && code != RequestCode::SEND_MESSAGE { "n" } else { "bname" };
+        let name = request.fields.get(field).ok_or_else(|| {
+            Refusal::new(ResponseCode::VERSION_NOT_SUPPORTED, "Request doesn't have field bname")
+        })?;
+        let mut masters = self.with_role(Role::Master).into_iter();
+        match masters.find(|&node| self.nodes[node].name == name && self.nodes[node].running) {
+            Some(master) => self.as_broker(master, peer, request),
+            None => Err(Refusal::system(format!("connect to {name} failed"))),
+        }
+    }
+
+    /// Of a batch, the proxy sees only the envelope.
+    fn check_type(&self, send: &SendRequest) -> Result<(), Refusal> {
+        let properties = Properties::new(send.properties.as_deref().unwrap_or(""));
+        let has = |name| properties.get(name).is_some();
+        let actual = if is_half(properties) {
+            "TRANSACTION"
+        } else if [DELAY, TIMER_DELAY_SEC, TIMER_DELAY_MS, TIMER_DELIVER_MS].into_iter().any(has) {
+            "DELAY"
+        } else if has(SHARDING_KEY) {
+            "FIFO"
+        } else {
+            "NORMAL"
+        };
+        let topic = self.nodes.iter().find_map(|node| node.topics.get(&*send.topic));
+        let expected = topic.map_or("UNSPECIFIED", |topic| &topic.message_type);
+        let is_exempt = [name::RETRY_PREFIX, name::DLQ_PREFIX].map(|p| send.topic.starts_with(p));
+        if expected == actual || expected == "MIXED" || is_exempt.contains(&true) {
+            return Ok(());
+        }
+        let remark = format!(
+            "TopicMessageType validate failed, the expected type is {expected}, \
+             but actual type is {actual}"
+        );
+        Err(Refusal(ResponseCode::MESSAGE_ILLEGAL, remark))
+    }
+
+    pub(crate) fn relay(&mut self, group: &str, master: usize, check: CheckTransaction) {
+        self.relayed.retain(|_, (since, ..)| since.elapsed() < RELAY_EXPIRY);
+        let key = (group.into(), check.transaction_id.clone().unwrap_or_default());
+        self.relayed.insert(key, (Instant::now(), master, check));
+    }
+
+    /// Ignores the offsets that the client gives, and answers with success whatever happens.
+    fn end_if_relayed(&mut self, _: Peer, request: &Frame) -> Handled {
+        let end: EndTransaction = request.parse()?;
+        let key = (end.producer_group.clone(), end.transaction_id.clone().unwrap_or_default());
+        if let Some((since, master, check)) = self.relayed.remove(&key)
+            && since.elapsed() < RELAY_EXPIRY
+            && self.nodes[master].running
+        {
+            let CheckTransaction { queue_offset, commit_log_offset, .. } = check;
+            let end = EndTransaction { queue_offset, commit_log_offset, ..end };
+            let _ = self.end_transaction(master, request, end);
+        }
+        success(request, &())
+    }
+}

@@ -1,0 +1,277 @@
+//! Handles on single servers.
+
+use std::collections::BTreeSet;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{fmt, io};
+
+use rktmq_protocol::route::{TopicRoute, perm};
+use rktmq_protocol::{Frame, RequestCode, StoredMessage, Version};
+use rktmq_remoting::Address;
+
+use crate::Fault;
+use crate::cluster::as_consumed;
+use crate::dispatch::is_send;
+use crate::world::{Chore, Link, Node, Role, Shared, Topic};
+
+/// How often brokers register with name servers.
+const REGISTRATION_INTERVAL: Duration = Duration::from_secs(30);
+
+/// A name server, a broker or the proxy.
+#[derive(Clone)]
+pub struct Server {
+    pub(crate) shared: Shared,
+    pub(crate) node: usize,
+}
+
+/// A master or a slave. It is also a [`Server`].
+#[derive(Clone, Debug)]
+pub struct Broker(pub(crate) Server);
+
+/// A name server. It is also a [`Server`].
+#[derive(Clone, Debug)]
+pub struct NameServer(pub(crate) Server);
+
+impl Server {
+    /// Its name, such as `broker-a`. A slave has its master's.
+    pub fn name(&self) -> String {
+        self.with(|node| node.name.clone())
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> Address {
+        self.with(|node| node.socket.into())
+    }
+
+    /// Makes it act as another release than the cluster's.
+    pub fn set_version(&self, version: Version) {
+        self.with(|node| node.version = version);
+    }
+
+    /// Applies these faults to its next sends of any form, one to each request.
+    pub fn fail_sends(&self, faults: impl IntoIterator<Item = Fault>) {
+        let faults: Vec<_> = faults.into_iter().map(|fault| (None, fault)).collect();
+        self.with(|node| node.faults.extend(faults));
+    }
+
+    /// Applies these faults to its next requests with this code, one to each.
+    pub fn fail_requests(&self, code: RequestCode, faults: impl IntoIterator<Item = Fault>) {
+        let faults: Vec<_> = faults.into_iter().map(|fault| (Some(code), fault)).collect();
+        self.with(|node| node.faults.extend(faults));
+    }
+
+    /// Asks `script` about each request that no listed fault applies to; `None` lets it through.
+    /// Replaces the script before.
+    pub fn script(&self, script: impl FnMut(&Frame) -> Option<Fault> + Send + 'static) {
+        self.with(|node| node.script.replace(Arc::new(Mutex::new(script))));
+    }
+
+    /// A [`script`](Self::script) that is asked only about sends.
+    pub fn script_sends(&self, mut script: impl FnMut(&Frame) -> Option<Fault> + Send + 'static) {
+        self.script(move |request| is_send(request.request_code()).then(|| script(request))?);
+    }
+
+    /// Forgets its script and its listed faults.
+    pub fn clear_faults(&self) {
+        self.with(|node| (std::mem::take(&mut node.faults), node.script.take()));
+    }
+
+    /// Closes its connections. It goes on accepting new ones.
+    pub fn disconnect(&self) {
+        self.with(|node| node.links.clear());
+    }
+
+    /// Suspends it: it accepts connections, reads and writes nothing, and stays in the routes.
+    pub fn freeze(&self) {
+        self.with(|node| node.frozen = true);
+    }
+
+    /// Ends a freeze. It then serves what was sent meanwhile, even on connections since closed.
+    pub fn thaw(&self) {
+        self.with(|node| node.frozen = false);
+        self.shared.lock().changed.notify_waiters();
+    }
+
+    /// Kills it. Its connections close, new ones are refused, and a broker leaves the routes.
+    pub fn stop(&self) {
+        self.with(|node| {
+            (node.running, node.frozen, node.listener) = (false, false, None);
+            node.links.clear();
+            node.tasks.abort_all();
+        });
+        self.shared.lock().unregister(self.node);
+    }
+
+    /// Stops it if it runs, and starts it on the same address. Fails if that port has been taken.
+    ///
+    /// A broker keeps its topics and messages. A name server is empty until the brokers register:
+    /// after 30 s, when their topics change, or on [`Broker::register`].
+    pub fn restart(&self) -> io::Result<()> {
+        self.stop();
+        self.shared.listen(self.node)?;
+        let mut world = self.shared.lock();
+        match world.nodes[self.node].role {
+            Role::Master | Role::Slave => world.register(self.node),
+            Role::NameServer => {
+                world.nodes[self.node].registry = Default::default();
+                world.schedule(REGISTRATION_INTERVAL, Chore::Register(self.node));
+            }
+            Role::Proxy => world.relayed.clear(),
+        }
+        Ok(())
+    }
+
+    /// The requests that it has read, oldest first, those that met a fault included.
+    pub fn requests(&self) -> Vec<Frame> {
+        self.with(|node| node.requests.clone())
+    }
+
+    /// Those of its [`requests`](Self::requests) that have this code.
+    pub fn requests_of(&self, code: RequestCode) -> Vec<Frame> {
+        self.requests_where(|other| other == code)
+    }
+
+    /// Those of its [`requests`](Self::requests) that are sends of any form.
+    pub fn sends(&self) -> Vec<Frame> {
+        self.requests_where(is_send)
+    }
+
+    /// How many connections it has now.
+    pub fn connections(&self) -> usize {
+        self.with(|node| node.links.len())
+    }
+
+    /// How many connections it has ever accepted.
+    pub fn connections_accepted(&self) -> usize {
+        self.with(|node| node.accepted)
+    }
+
+    /// The producer groups that heartbeats have registered on its open connections, sorted.
+    pub fn producer_groups(&self) -> Vec<String> {
+        self.groups(|link| &link.producers)
+    }
+
+    /// The consumer groups that heartbeats have registered on its open connections, sorted.
+    pub fn consumer_groups(&self) -> Vec<String> {
+        self.groups(|link| &link.consumers)
+    }
+
+    fn groups(&self, table: impl Fn(&Link) -> &BTreeSet<String>) -> Vec<String> {
+        let groups: BTreeSet<_> =
+            self.with(|node| node.links.values().flat_map(table).cloned().collect());
+        groups.into_iter().collect()
+    }
+
+    fn requests_where(&self, wanted: impl Fn(RequestCode) -> bool) -> Vec<Frame> {
+        let is_wanted = |request: &&Frame| wanted(request.request_code());
+        self.with(|node| node.requests.iter().filter(is_wanted).cloned().collect())
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut Node) -> T) -> T {
+        action(&mut self.shared.lock().nodes[self.node])
+    }
+}
+
+impl Broker {
+    /// The topic's messages on this broker, as [`Cluster::messages`](crate::Cluster::messages).
+    pub fn messages(&self, topic: &str) -> Vec<StoredMessage> {
+        let (master, world) = (self.master(), self.shared.lock());
+        let records = world.log.since(0).filter(|r| r.master == master && r.message.topic == topic);
+        records.map(as_consumed).collect()
+    }
+
+    /// The names of its topics, sorted.
+    pub fn topics(&self) -> Vec<String> {
+        let master = self.master();
+        self.shared.lock().nodes[master].topics.keys().cloned().collect()
+    }
+
+    /// Creates a topic on this broker alone, or replaces its settings.
+    pub fn create_topic(&self, topic: &str, queues: u32) {
+        let master = self.master();
+        self.shared.lock().put_topic(master, topic, Topic::new(queues));
+    }
+
+    /// Deletes a topic and its messages from this broker, and the broker from the topic's route.
+    pub fn delete_topic(&self, topic: &str) {
+        let (master, name, mut world) = (self.master(), self.name(), self.shared.lock());
+        world.delete_topic(master, topic);
+        for node in &mut world.nodes {
+            node.registry.remove_queues(&name, |other| other == topic);
+        }
+    }
+
+    /// Marks a topic's queues as read-only in routes, or as writable again. Like a real broker,
+    /// it stores what it is sent all the same.
+    ///
+    /// # Panics
+    /// If it does not have the topic.
+    pub fn set_read_only(&self, topic: &str, read_only: bool) {
+        let (master, mut world) = (self.master(), self.shared.lock());
+        let old = world.nodes[master].topics.get(topic).expect("the broker has the topic").clone();
+        let perm = if read_only { old.perm & !perm::WRITE } else { old.perm | perm::WRITE };
+        world.put_topic(master, topic, Topic { perm, ..old });
+    }
+
+    /// Registers under another address than the one it listens on, as a wrong `brokerIP1` does.
+    pub fn advertise(&self, address: &str) {
+        self.with(|node| node.advertised = Some(address.into()));
+        self.register();
+    }
+
+    /// Enters the routes now. After [`stop`](Server::stop), that stages a death that the name
+    /// servers have not noticed.
+    pub fn register(&self) {
+        self.shared.lock().register(self.node);
+    }
+
+    /// Leaves the routes, and goes on serving.
+    pub fn unregister(&self) {
+        self.shared.lock().unregister(self.node);
+    }
+
+    fn master(&self) -> usize {
+        self.with(|node| node.master)
+    }
+}
+
+impl NameServer {
+    /// The route that it would give now.
+    pub fn route(&self, topic: &str) -> Option<TopicRoute> {
+        self.with(|node| node.registry.route(topic))
+    }
+
+    /// Makes it give this route, whatever brokers register; `None` says that there is no such
+    /// topic. Stages name servers that disagree, order topics and static topics.
+    pub fn set_route(&self, topic: &str, route: Option<TopicRoute>) {
+        self.with(|node| node.registry.overrides.insert(topic.into(), route));
+    }
+
+    /// Undoes [`set_route`](Self::set_route).
+    pub fn reset_route(&self, topic: &str) {
+        self.with(|node| node.registry.overrides.remove(topic));
+    }
+}
+
+impl Deref for Broker {
+    type Target = Server;
+
+    fn deref(&self) -> &Server {
+        &self.0
+    }
+}
+
+impl Deref for NameServer {
+    type Target = Server;
+
+    fn deref(&self) -> &Server {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", self.name(), self.address())
+    }
+}

@@ -37,15 +37,16 @@ public final class Peer {
         var calls = new BufferedReader(new InputStreamReader(System.in));
         for (String line; (line = calls.readLine()) != null; ) {
             PRINTED.reset();
+            Call call = JSON.fromJson(line, Call.class);
             try {
-                try (Call call = JSON.fromJson(line, Call.class)) {
-                    serve(call);
-                }
+                serve(call);
                 ANSWERS.println("\"done\"");
             } catch (Throwable error) {
                 ANSWERS.println(JSON.toJson(Map.of("error", causes(error))));
             }
             ANSWERS.flush();
+            // A 5.x client often takes 3 s to shut down.
+            new Thread(call::close).start();
         }
         Runtime.getRuntime().halt(0);
     }

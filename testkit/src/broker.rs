@@ -62,18 +62,25 @@ impl World {
             }
         }
         if let Some(link) = self.link(peer) {
-            (link.client_id, link.last_heartbeat) = (heartbeat.client_id, Instant::now());
+            (link.client_id, link.last_heartbeat) = (heartbeat.client_id.clone(), Instant::now());
+            let groups = link.producers.len();
             link.producers.extend(heartbeat.producers.into_iter().map(|data| data.group));
             link.consumers.extend(heartbeat.consumers.into_iter().map(|data| data.group));
+            // Only joining a producer group anew opens the way for replies; leaving any closes it.
+            if link.producers.len() > groups {
+                self.nodes[peer.node].reply_links.insert(heartbeat.client_id, peer.link);
+            }
         }
         success(request, &())
     }
 
     pub(crate) fn unregister_client(&mut self, peer: Peer, request: &Frame) -> Handled {
-        let UnregisterClient { producer_group, consumer_group, .. } = request.parse()?;
+        let UnregisterClient { client_id, producer_group, consumer_group } = request.parse()?;
         if let Some(link) = self.link(peer) {
-            link.producers.remove(&producer_group.unwrap_or_default());
             link.consumers.remove(&consumer_group.unwrap_or_default());
+            if link.producers.remove(&producer_group.unwrap_or_default()) {
+                self.nodes[peer.node].reply_links.remove(&client_id);
+            }
         }
         success(request, &())
     }

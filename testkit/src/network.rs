@@ -94,7 +94,7 @@ impl Shared {
                 () = shared.write(node, writer, frames) => {}
                 _ = shared.read(peer, reader) => {}
             }
-            shared.lock().nodes[node].links.remove(&peer.link);
+            shared.lock().nodes[node].close(peer.link);
         });
     }
 
@@ -186,7 +186,7 @@ impl Shared {
             }
             (Ending::Hang | Ending::StopReading, _) => None,
             (Ending::Disconnect, _) => {
-                self.lock().nodes[peer.node].links.remove(&peer.link);
+                self.lock().nodes[peer.node].close(peer.link);
                 None
             }
         };

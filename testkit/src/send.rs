@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 
 use crate::broker::no_such_topic;
 use crate::dispatch::{Handled, Refusal, Step, success};
-use crate::world::{CLUSTER_NAME, Chore, Peer, Role, Topic, World};
+use crate::world::{CLUSTER_NAME, Chore, Node, Peer, Role, Topic, World};
 
 pub(crate) const HALF_TOPIC: &str = "RMQ_SYS_TRANS_HALF_TOPIC";
 pub(crate) const LEVEL_TOPIC: &str = "SCHEDULE_TOPIC_XXXX";
@@ -227,8 +227,8 @@ impl World {
         push.fields.set("reconsumeTimes", &message.reconsume_times.to_string());
         (push.opaque, push.body) = (self.next_number() as i32, send.body.clone());
 
-        let mut links = self.nodes[node].links.iter_mut();
-        let found = links.rfind(|(_, link)| link.client_id == client && !link.producers.is_empty());
+        let Node { links, reply_links, .. } = &mut self.nodes[node];
+        let found = reply_links.get(client).and_then(|id| Some((id, links.get_mut(id)?)));
         let (&id, link) = found.ok_or_else(|| {
             Refusal::system(format!("push reply message fail, channel of <{client}> not found."))
         })?;

@@ -75,6 +75,8 @@ pub(crate) struct Node {
     pub(crate) listener: Option<TcpListener>,
     pub(crate) tasks: JoinSet<()>,
     pub(crate) links: BTreeMap<u64, Link>,
+    /// The link for each client's replies.
+    pub(crate) reply_links: BTreeMap<String, u64>,
     pub(crate) accepted: usize,
     pub(crate) requests: Vec<Frame>,
     /// Faults for the next requests with a code; without one, for the next sends.
@@ -212,6 +214,7 @@ impl World {
             listener: None,
             tasks: JoinSet::new(),
             links: BTreeMap::new(),
+            reply_links: BTreeMap::new(),
             accepted: 0,
             requests: Vec::new(),
             faults: VecDeque::new(),
@@ -280,6 +283,13 @@ impl Node {
 
     pub(crate) fn route_address(&self) -> String {
         self.advertised.clone().unwrap_or_else(|| self.socket.to_string())
+    }
+
+    /// A client loses its replies with any of its connections, even if it has a newer one.
+    pub(crate) fn close(&mut self, link: u64) {
+        if let Some(link) = self.links.remove(&link).filter(|link| !link.producers.is_empty()) {
+            self.reply_links.remove(&link.client_id);
+        }
     }
 
     /// Sends a frame as this server, if the connection is still there.

@@ -184,6 +184,8 @@ headers! {
         max_offset: i64 = "maxOffset",
         /// The replica to ask next.
         suggested_broker_id: Option<i64> = "suggestWhichBrokerId",
+        /// In a static topic, what to add to each message's queue offset.
+        offset_delta: Option<i64> = "offsetDelta",
     }
 
     /// Asks for a queue's first position.

@@ -1,0 +1,175 @@
+//! Errors that name their cause and its remedy.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use rktmq_protocol::{DecodeError, Frame, InvalidInput, ResponseCode};
+use rktmq_remoting::Address;
+
+use crate::TopicReport;
+
+/// The cause of a failure, for the client and for what is built on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A value was refused before it reached the wire.
+    Invalid,
+    /// No name server answered.
+    NameServerUnreachable,
+    /// The topic does not exist.
+    TopicNotFound,
+    /// None of the topic's queues may be written.
+    TopicReadOnly,
+    /// The topic's brokers have no master.
+    NoMaster,
+    /// A server's answer could not be read.
+    BrokenResponse,
+    /// No connection could be made to an address from a route.
+    BrokerUnreachable,
+    /// The connection ended before the answer came.
+    ConnectionLost,
+    /// The time ran out.
+    Timeout,
+    /// The server is overloaded.
+    Busy,
+    /// The server refused the credentials, or what they were used for.
+    Denied,
+    /// The server cannot do this: a timer on 4.x, or topic admin through the proxy.
+    Unsupported,
+    /// The broker found the message illegal.
+    Illegal,
+    /// The server answered with another error; see [`Error::code`].
+    Server,
+    /// An interceptor refused the message.
+    Intercepted,
+    /// An earlier message with the same order key failed, so this one was held back.
+    EarlierFailed,
+    /// The client or the producer was closed.
+    Closed,
+}
+
+/// A failure, with the cause and the likely remedy in its text.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{text}")]
+pub struct Error {
+    kind: ErrorKind,
+    text: Arc<str>,
+    code: Option<ResponseCode>,
+    maybe_sent: bool,
+    report: Option<Arc<TopicReport>>,
+}
+
+/// How remarks under code 1 show a refusal by ACL 1.0, or by ACL 2.0 at the proxy.
+const DENIALS: [&str; 7] = [
+    "AclException",
+    "Authentication failed",
+    "Authorization failed",
+    "check signature failed",
+    "username cannot be null",
+    "has no permission to access",
+    "User:",
+];
+
+impl Error {
+    /// An error of this kind, about something that no server got.
+    pub fn new(kind: ErrorKind, text: impl Display) -> Self {
+        Self { kind, text: text.to_string().into(), code: None, maybe_sent: false, report: None }
+    }
+
+    /// The error that a server's response stands for.
+    pub fn from_response(server: &Address, response: &Frame) -> Self {
+        use ResponseCode as Code;
+        const ACCESS: &str = "; check the access key, the secret key and their permissions";
+        let (code, remark) = (response.response_code(), &response.remark);
+        let (kind, remedy) = match code {
+            Code::SYSTEM_ERROR if DENIALS.iter().any(|mark| remark.contains(mark)) => {
+                (ErrorKind::Denied, ACCESS)
+            }
+            Code::NO_PERMISSION if remark.contains("forbidden") => {
+                (ErrorKind::Server, "; check the broker's settings and permission")
+            }
+            Code::NO_PERMISSION => (ErrorKind::Denied, ACCESS),
+            Code::SYSTEM_BUSY | Code::FLOW_CONTROL => {
+                (ErrorKind::Busy, "; send less, or add brokers")
+            }
+            Code::REQUEST_CODE_NOT_SUPPORTED => (
+                ErrorKind::Unsupported,
+                "; 4.x brokers cannot recall, and the 5.x proxy serves no topic admin, queries or \
+                 replies: for those, connect to the name servers",
+            ),
+            Code::MESSAGE_ILLEGAL => (ErrorKind::Illegal, ""),
+            Code::TOPIC_NOT_EXIST => (ErrorKind::TopicNotFound, "; create the topic"),
+            _ => (ErrorKind::Server, ""),
+        };
+        // A remark may echo anything, so it gets no say over a terminal or a log line.
+        let shown: String = remark.chars().take(1000).collect();
+        let text = format!("{server} answered {code} {shown:?}{remedy}");
+        Self { code: Some(code), maybe_sent: true, ..Self::new(kind, text) }
+    }
+
+    /// The cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The server's response code, if it answered.
+    pub fn code(&self) -> Option<ResponseCode> {
+        self.code
+    }
+
+    /// Whether a server may have got the request. `false` is certain.
+    pub fn maybe_sent(&self) -> bool {
+        self.maybe_sent
+    }
+
+    /// What each server did, if creating or deleting a topic failed on some.
+    pub fn report(&self) -> Option<&TopicReport> {
+        self.report.as_deref()
+    }
+
+    /// The same error, after some words on what was being done.
+    pub fn context(self, context: impl Display) -> Self {
+        Self { text: format!("{context}: {}", self.text).into(), ..self }
+    }
+
+    pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    pub(crate) fn with_report(self, report: TopicReport) -> Self {
+        Self { report: Some(report.into()), ..self }
+    }
+
+    pub(crate) fn broken(server: &Address, error: DecodeError) -> Self {
+        let text = format!("cannot read the answer of {server}: {error}; is it a RocketMQ server?");
+        Self { maybe_sent: true, ..Self::new(ErrorKind::BrokenResponse, text) }
+    }
+
+    /// For a broker's address: tells where it came from.
+    pub(crate) fn with_route_hint(self) -> Self {
+        if self.kind != ErrorKind::BrokerUnreachable {
+            return self;
+        }
+        let hint = "the address came from the name server's route: if the broker is up, set its \
+                    brokerIP1 to an address that clients reach, or rewrite addresses in the client";
+        Self { text: format!("{}; {hint}", self.text).into(), ..self }
+    }
+}
+
+impl From<InvalidInput> for Error {
+    fn from(error: InvalidInput) -> Self {
+        Self::new(ErrorKind::Invalid, error)
+    }
+}
+
+impl From<rktmq_remoting::Error> for Error {
+    fn from(error: rktmq_remoting::Error) -> Self {
+        let kind = match error.kind() {
+            rktmq_remoting::ErrorKind::Connect => ErrorKind::BrokerUnreachable,
+            rktmq_remoting::ErrorKind::Timeout => ErrorKind::Timeout,
+            rktmq_remoting::ErrorKind::Invalid => ErrorKind::Invalid,
+            _ => ErrorKind::ConnectionLost,
+        };
+        Self { maybe_sent: error.maybe_sent(), ..Self::new(kind, error) }
+    }
+}

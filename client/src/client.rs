@@ -118,9 +118,10 @@ impl Client {
         async move { response.await.map_err(Error::with_route_hint) }
     }
 
-    /// When a request other than a send that starts now runs out of time.
-    pub fn request_deadline(&self) -> Instant {
-        self.shared.deadline()
+    /// As [`call_frame`](Self::call_frame), within the request timeout, and sent again if the
+    /// broker says GO_AWAY.
+    pub async fn exchange(&self, broker: &Address, frame: Frame) -> Result<Frame, Error> {
+        self.shared.call(broker, frame).await
     }
 
     /// Unregisters all groups and closes all connections, for every clone. Close producers

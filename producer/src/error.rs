@@ -1,0 +1,149 @@
+//! What a failed send tells.
+
+use std::fmt;
+
+use rktmq_client::{Error, ErrorKind};
+use rktmq_protocol::{Message, MessageId, Prepared};
+
+/// What became of a message whose send failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    /// No broker has it. Sending it again cannot make a duplicate.
+    NotStored,
+    /// A broker may have it. Send it again [under the same id](Message::id), so that consumers
+    /// can drop a duplicate.
+    MaybeStored,
+}
+
+/// A failed send: the cause, the outcome, and the message itself.
+pub struct SendError(Box<Details>);
+
+struct Details {
+    cause: Error,
+    outcome: Outcome,
+    attempts: u32,
+    /// Never empty.
+    ids: Vec<MessageId>,
+    messages: Vec<Message>,
+}
+
+impl SendError {
+    pub(crate) fn new(
+        cause: Error,
+        outcome: Outcome,
+        attempts: u32,
+        first: Prepared,
+        rest: Vec<Prepared>,
+    ) -> Self {
+        let split = |prepared: Prepared| (prepared.id().clone(), prepared.into_message());
+        let (ids, messages) = std::iter::once(first).chain(rest).map(split).unzip();
+        Self(Box::new(Details { cause, outcome, attempts, ids, messages }))
+    }
+
+    pub(crate) fn without_message(cause: Error, outcome: Outcome, id: MessageId) -> Self {
+        Self(Box::new(Details { cause, outcome, attempts: 0, ids: vec![id], messages: Vec::new() }))
+    }
+
+    /// The error for a message that was never sent, for crates that build on the producer.
+    pub fn refused(cause: Error, message: Prepared) -> Self {
+        Self::new(cause, Outcome::NotStored, 0, message, Vec::new())
+    }
+
+    /// Why it failed; after retries, why the last attempt did.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.cause.kind()
+    }
+
+    /// Whether a broker may have the message. All of an explicit batch share one outcome.
+    pub fn outcome(&self) -> Outcome {
+        self.0.outcome
+    }
+
+    /// The cause, with any response code.
+    pub fn cause(&self) -> &Error {
+        &self.0.cause
+    }
+
+    /// The id that every attempt used; the first message's, for an explicit batch.
+    pub fn id(&self) -> &MessageId {
+        &self.0.ids[0]
+    }
+
+    /// The id of each of [`messages`](Self::messages).
+    pub fn ids(&self) -> &[MessageId] {
+        &self.0.ids
+    }
+
+    /// The message, or all of an explicit batch. None if the runtime shut down under the producer.
+    pub fn messages(&self) -> &[Message] {
+        &self.0.messages
+    }
+
+    /// Hands back the message; the first, for an explicit batch.
+    pub fn into_message(self) -> Option<Message> {
+        self.into_messages().into_iter().next()
+    }
+
+    /// Hands back all [`messages`](Self::messages).
+    pub fn into_messages(self) -> Vec<Message> {
+        self.0.messages
+    }
+}
+
+impl fmt::Display for SendError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { cause, outcome, attempts, ids, .. } = &*self.0;
+        match ids.len() {
+            1 => write!(f, "message {}", self.id())?,
+            count => write!(f, "the batch of {count} from message {}", self.id())?,
+        }
+        f.write_str(match outcome {
+            Outcome::NotStored => " was not stored",
+            Outcome::MaybeStored => " may have been stored",
+        })?;
+        if *attempts > 1 {
+            write!(f, " in {attempts} attempts")?;
+        }
+        write!(f, ": {cause}")
+    }
+}
+
+impl fmt::Debug for SendError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SendError({:?}, {:?}: {self})", self.kind(), self.outcome())
+    }
+}
+
+impl std::error::Error for SendError {}
+
+/// The messages that failed while a flush or a close waited for them, and earlier ones that
+/// failed after their [`Delivery`](crate::Delivery) was dropped.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error(
+    "{not_stored} messages were not stored and {maybe_stored} may have been; the first: {first_cause}"
+)]
+#[non_exhaustive]
+pub struct Undelivered {
+    /// How many no broker has.
+    pub not_stored: usize,
+    /// How many a broker may have.
+    pub maybe_stored: usize,
+    /// Why the first one failed.
+    pub first_cause: Error,
+}
+
+impl Undelivered {
+    pub(crate) fn count(
+        report: &mut Option<Self>,
+        cause: &Error,
+        outcome: Outcome,
+        messages: usize,
+    ) {
+        let new = || Self { not_stored: 0, maybe_stored: 0, first_cause: cause.clone() };
+        let report = report.get_or_insert_with(new);
+        match outcome {
+            Outcome::NotStored => report.not_stored += messages,
+            Outcome::MaybeStored => report.maybe_stored += messages,
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The user's hooks around sends and transaction ends.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use rktmq_client::{Error, ErrorKind};
+use rktmq_protocol::{Message, MessageId};
+
+use crate::{Outcome, Receipt, TransactionEnd};
+
+/// An interceptor's reason to stop something.
+pub type Refusal = Box<dyn std::error::Error + Send + Sync>;
+
+/// Sees, changes or refuses what a producer sends. Interceptors run in the order they were added.
+///
+/// The methods must not block. One that panics has refused, or is skipped.
+///
+/// ```
+/// use rktmq_producer::{Interceptor, Message, Refusal};
+///
+/// struct Region;
+///
+/// impl Interceptor for Region {
+///     fn before_send(&self, message: &mut Message) -> Result<(), Refusal> {
+///         message.set_property("region", "eu");
+///         Ok(())
+///     }
+/// }
+/// ```
+#[allow(unused_variables)]
+pub trait Interceptor: Send + Sync + 'static {
+    /// Runs once for each message, on the caller's task, before it is validated.
+    fn before_send(&self, message: &mut Message) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// Runs once for each message that gets a result, before the caller sees it.
+    fn after_send(&self, sent: &Sent<'_>) {}
+
+    /// Runs before a broker is told of a transaction's end. A refusal leaves it to a later check.
+    fn before_end(&self, end: &mut TransactionEnd<'_>) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// Runs after that.
+    fn after_end(&self, end: &TransactionEnd<'_>, result: Result<(), &Error>) {}
+}
+
+/// A message's result, as an [`Interceptor`] sees it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Sent<'a> {
+    /// The message.
+    pub message: &'a Message,
+    /// Its id.
+    pub id: &'a MessageId,
+    /// The receipt, which a one-way message lacks; or the cause and the outcome of the failure.
+    pub result: Result<Option<&'a Receipt>, (&'a Error, Outcome)>,
+    /// The time since admission.
+    pub elapsed: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct Interceptors(pub(crate) Vec<Box<dyn Interceptor>>);
+
+impl Interceptors {
+    pub(crate) fn ask(
+        &self,
+        mut hook: impl FnMut(&dyn Interceptor) -> Result<(), Refusal>,
+    ) -> Result<(), Error> {
+        let answer = self.0.iter().try_for_each(|interceptor| {
+            shielded(|| hook(&**interceptor)).unwrap_or_else(|| Err("it panicked".into()))
+        });
+        answer.map_err(|why| {
+            Error::new(ErrorKind::Intercepted, format!("an interceptor refused: {why}"))
+        })
+    }
+
+    pub(crate) fn tell(&self, hook: impl Fn(&dyn Interceptor)) {
+        for interceptor in &self.0 {
+            shielded(|| hook(&**interceptor));
+        }
+    }
+}
+
+/// Runs the user's code, whose panic must not take other messages with it.
+pub(crate) fn shielded<T>(code: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(code)).ok()
+}

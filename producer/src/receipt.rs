@@ -1,0 +1,136 @@
+//! What a successful send tells.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use rktmq_client::{Address, Error, ErrorKind};
+use rktmq_protocol::header::SendResponse;
+use rktmq_protocol::{MessageId, OffsetId, Queue, RecallHandle};
+use tokio::sync::oneshot;
+
+use crate::{Outcome, SendError};
+
+/// How safely a broker has stored a message. In all cases it has it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Durability {
+    /// As safely as the broker is set to.
+    Ok,
+    /// A sync-flush broker did not get it to disk in time.
+    FlushDiskTimeout,
+    /// A sync master did not hear from its slave in time.
+    FlushSlaveTimeout,
+    /// A sync master has no slave.
+    SlaveNotAvailable,
+}
+
+/// A broker's answer, shared by all messages of the request.
+pub(crate) struct Ack {
+    pub(crate) response: SendResponse,
+    pub(crate) durability: Durability,
+    pub(crate) queue: Queue,
+    pub(crate) broker: Address,
+}
+
+/// A broker's word that it has stored a message.
+#[derive(Clone)]
+pub struct Receipt {
+    pub(crate) id: MessageId,
+    pub(crate) ack: Arc<Ack>,
+    /// The message's place in the request.
+    pub(crate) index: usize,
+}
+
+impl Receipt {
+    /// The id that consumers see.
+    pub fn id(&self) -> &MessageId {
+        &self.id
+    }
+
+    /// How safely it is stored.
+    pub fn durability(&self) -> Durability {
+        self.ack.durability
+    }
+
+    /// The queue that has it.
+    pub fn queue(&self) -> &Queue {
+        &self.ack.queue
+    }
+
+    /// Its position in that queue. For a delayed or transactional message, this is a position
+    /// in the broker's internal topic instead.
+    pub fn queue_offset(&self) -> i64 {
+        self.ack.response.queue_offset.saturating_add(self.index as i64)
+    }
+
+    /// Its place in the broker's commit log. A reply has none.
+    pub fn offset_id(&self) -> Option<OffsetId> {
+        // One broker's offset ids are all of one length.
+        let all = &self.ack.response.offset_ids;
+        let length = all.find(',').unwrap_or(all.len());
+        all.get(self.index * (length + 1)..)?.get(..length)?.parse().ok()
+    }
+
+    /// The address of the broker, or of the proxy before it.
+    pub fn broker_address(&self) -> &Address {
+        &self.ack.broker
+    }
+
+    /// What [recalls](crate::Producer::recall) a timer message.
+    pub fn recall_handle(&self) -> Option<RecallHandle> {
+        self.ack.response.recall_handle.as_ref()?.parse().ok()
+    }
+
+    /// The id under which a 5.x broker knows a half message's transaction.
+    pub fn transaction_id(&self) -> Option<&str> {
+        self.ack.response.transaction_id.as_deref()
+    }
+}
+
+impl fmt::Debug for Receipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receipt")
+            .field("id", &self.id)
+            .field("durability", &self.durability())
+            .field("queue", &format_args!("{}", self.queue()))
+            .field("queue_offset", &self.queue_offset())
+            .finish()
+    }
+}
+
+/// The result of a message that the producer has accepted. Dropping it does not stop the send;
+/// a failure is then reported by [`flush`](crate::Producer::flush) or
+/// [`close`](crate::Producer::close).
+#[derive(Debug)]
+pub struct Delivery {
+    pub(crate) id: MessageId,
+    pub(crate) result: oneshot::Receiver<Result<Receipt, SendError>>,
+}
+
+impl Delivery {
+    /// The message's id.
+    pub fn id(&self) -> &MessageId {
+        &self.id
+    }
+}
+
+impl Future for Delivery {
+    type Output = Result<Receipt, SendError>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.result)
+            .poll(cx)
+            .map(|result| result.unwrap_or_else(|_| Err(orphaned(&self.id))))
+    }
+}
+
+/// For a message whose producer's task is gone.
+pub(crate) fn orphaned(id: &MessageId) -> SendError {
+    let text = "the producer's runtime shut down; close the producer before that";
+    SendError::without_message(
+        Error::new(ErrorKind::Closed, text),
+        Outcome::MaybeStored,
+        id.clone(),
+    )
+}

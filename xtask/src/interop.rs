@@ -65,9 +65,13 @@ pub fn run(servers: &[Server], test_args: &[String]) -> Result<()> {
 
 fn run_on(server: Server, test_args: &[String]) -> Result<()> {
     let cluster = Cluster::start(Options::new(server).for_tests())?;
+    let others = Server::ALL.into_iter().filter(|&other| other != server);
     let status = suite()
-        .args(["--", "--include-ignored"])
+        .args(["--", "--ignored"])
+        .args(others.map(|other| format!("--skip=::real_{other:?}").to_lowercase()))
         .args(test_args)
+        // Tests mostly wait, but each thread may need a JVM of its own.
+        .env("RUST_TEST_THREADS", "4")
         .env(SERVER, server.to_string())
         .env(NAME_SERVER, cluster.name_server())
         .env(ADMIN_NAME_SERVER, cluster.admin_name_server())
@@ -78,6 +82,6 @@ fn run_on(server: Server, test_args: &[String]) -> Result<()> {
 
 fn suite() -> Command {
     let mut command = cargo();
-    command.args(["test", "-p", "interop", "--all-features", "--test", "suite"]);
+    command.args(["test", "-p", "interop", "--test", "suite"]);
     command
 }

@@ -1,0 +1,50 @@
+//! One suite for the testkit and for real servers, so that the two cannot drift apart.
+//!
+//! A test is an `async fn(Site) -> Result<()>`, listed with the servers that it applies to.
+//! `cargo test` runs `NAME::testkit_v4`, `testkit_v5` and `testkit_proxy`. `cargo xtask interop`
+//! runs `NAME::real_v4`, `real_v5` and `real_proxy`, where the official Java client does the reading.
+
+/// Declares tests for the testkit and for real servers: `conformance!(Open [v4 v5 proxy] a, b)`.
+macro_rules! conformance {
+    ($profile:ident $servers:tt $($test:ident),+ $(,)?) => {$(
+        mod $test {
+            cases!(testkit $profile $test $servers);
+            cases!(real $profile $test $servers);
+        }
+    )+};
+}
+
+/// As `conformance!`, for tests that need Java or something that the testkit does not imitate.
+macro_rules! real_only {
+    ($profile:ident $servers:tt $($test:ident),+ $(,)?) => {$(
+        mod $test {
+            cases!(real $profile $test $servers);
+        }
+    )+};
+}
+
+macro_rules! cases {
+    ($kind:ident $profile:ident $test:ident [$($server:ident)+]) => {
+        $(cases!($kind $server: $profile $test);)+
+    };
+    (testkit v4: $($rest:ident)+) => { cases!(@ testkit_v4 testkit V4 $($rest)+); };
+    (testkit v5: $($rest:ident)+) => { cases!(@ testkit_v5 testkit V5 $($rest)+); };
+    (testkit proxy: $($rest:ident)+) => { cases!(@ testkit_proxy testkit Proxy $($rest)+); };
+    (real v4: $($rest:ident)+) => { cases!(@real real_v4 V4 $($rest)+); };
+    (real v5: $($rest:ident)+) => { cases!(@real real_v5 V5 $($rest)+); };
+    (real proxy: $($rest:ident)+) => { cases!(@real real_proxy Proxy $($rest)+); };
+    (@real $name:ident $($rest:ident)+) => {
+        cases!(@ #[ignore = "needs real servers: run `cargo xtask interop`"] $name real $($rest)+);
+    };
+    (@ $(#[$ignore:meta])? $name:ident $kind:ident $server:ident $profile:ident $test:ident) => {
+        #[tokio::test]
+        $(#[$ignore])?
+        async fn $name() -> anyhow::Result<()> {
+            use crate::support::{Profile, Site};
+            super::$test(Site::$kind(xtask::Server::$server, Profile::$profile).await?).await
+        }
+    };
+}
+
+mod sends;
+mod support;

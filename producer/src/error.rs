@@ -49,6 +49,12 @@ impl SendError {
         Self::new(cause, Outcome::NotStored, 0, message, Vec::new())
     }
 
+    /// The same error with another outcome, for crates that build on the producer.
+    pub fn with_outcome(mut self, outcome: Outcome) -> Self {
+        self.0.outcome = outcome;
+        self
+    }
+
     /// Why it failed; after retries, why the last attempt did.
     pub fn kind(&self) -> ErrorKind {
         self.0.cause.kind()

@@ -1,0 +1,102 @@
+//! A transactional producer's settings.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rktmq_producer::{Client, Error, InvalidInput, Producer, ProducerBuilder};
+
+use crate::TransactionProducer;
+use crate::checks::{Checker, Checks, Limits};
+use crate::end::Ender;
+
+/// Settings for a transactional producer. `C` is what answers its checks.
+#[must_use]
+pub struct TransactionProducerBuilder<C = Checker> {
+    pub(crate) client: Client,
+    pub(crate) group: String,
+    pub(crate) topics: Vec<String>,
+    pub(crate) checker: C,
+    producer: ProducerBuilder,
+    limits: Limits,
+}
+
+impl<C> TransactionProducerBuilder<C> {
+    pub(crate) fn new(client: &Client, group: String, checker: C) -> Self {
+        let limits = Limits { concurrency: 8, backlog: 2000, timeout: Duration::from_secs(10) };
+        let producer = Producer::builder(client, &group);
+        Self { client: client.clone(), group, topics: Vec::new(), checker, producer, limits }
+    }
+
+    /// Adds topics that the group sends to. Name them all: after a restart, the brokers of any
+    /// other topic cannot ask this producer until it has sent there.
+    pub fn topics(mut self, topics: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.topics.extend(topics.into_iter().map(Into::into));
+        self
+    }
+
+    /// Changes how half messages are sent, as in `.producer(|plain| plain.trace())`.
+    pub fn producer(self, change: impl FnOnce(ProducerBuilder) -> ProducerBuilder) -> Self {
+        Self { producer: change(self.producer), ..self }
+    }
+
+    /// The most checks that are answered at once. Default: 8.
+    pub fn check_concurrency(mut self, checks: usize) -> Self {
+        self.limits.concurrency = checks;
+        self
+    }
+
+    /// The most checks that wait for their turn. Brokers repeat the others. Default: 2,000.
+    pub fn check_backlog(mut self, checks: usize) -> Self {
+        self.limits.backlog = checks;
+        self
+    }
+
+    /// How long the checker may take before the answer is "unknown". Default: 10 s.
+    pub fn check_timeout(mut self, timeout: Duration) -> Self {
+        self.limits.timeout = timeout;
+        self
+    }
+
+    pub(crate) async fn start(self, checker: Checker) -> Result<TransactionProducer, Error> {
+        let Self { client, group, topics, producer, limits, .. } = self;
+        for (field, count) in
+            [("check concurrency", limits.concurrency), ("check backlog", limits.backlog)]
+        {
+            if !(1..=1 << 20).contains(&count) {
+                return Err(InvalidInput::new(field, "give 1 to 1,048,576").into());
+            }
+        }
+        if limits.timeout.is_zero() {
+            return Err(InvalidInput::new("check timeout", "it must be above 0").into());
+        }
+        let ender = Arc::new(Ender::new(producer.build_unregistered().await?));
+        let checks = Checks::start(checker, ender.clone(), limits);
+        let registration = client.register_transaction_producer(&group, checks.intake())?;
+        let producer = TransactionProducer::start(ender, checks, registration);
+        for topic in &topics {
+            if let Err(error) = producer.announce(topic).await {
+                producer.close().await;
+                return Err(error);
+            }
+        }
+        Ok(producer)
+    }
+}
+
+impl TransactionProducerBuilder {
+    /// Joins the group on the brokers of all its [topics](Self::topics), and starts the producer.
+    pub async fn build(self) -> Result<TransactionProducer, Error> {
+        let checker = self.checker.clone();
+        self.start(checker).await
+    }
+}
+
+impl<C> fmt::Debug for TransactionProducerBuilder<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TransactionProducerBuilder")
+            .field("group", &self.group)
+            .field("topics", &self.topics)
+            .finish_non_exhaustive()
+    }
+}

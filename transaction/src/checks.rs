@@ -1,0 +1,247 @@
+//! Answering brokers' questions about half messages.
+//!
+//! Each check rewrites the half message, and only a decision with the newest offsets ends the
+//! checks. So whoever will decide, an open transaction or a running checker, is told of later
+//! checks instead of racing them.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use rktmq_producer::protocol::header::CheckTransaction;
+use rktmq_producer::protocol::{Frame, sys_flag};
+use rktmq_producer::{Address, Check, StoredMessage, TransactionEnd, TransactionState};
+use tokio::sync::mpsc;
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::end::Ender;
+use crate::{Settlement, lock};
+
+/// A checker's reason for not knowing.
+pub type CheckerError = Box<dyn std::error::Error + Send + Sync>;
+
+/// The checker given to [`TransactionProducer::builder`](crate::TransactionProducer::builder).
+#[derive(Clone)]
+pub struct Checker(pub(crate) Arc<dyn Fn(Question) -> BoxFuture<'static, ()> + Send + Sync>);
+
+impl Checker {
+    pub(crate) fn new<F, Fut>(check: F) -> Self
+    where
+        F: Fn(StoredMessage) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<TransactionState, CheckerError>> + Send,
+    {
+        let check = Arc::new(check);
+        Self(Arc::new(move |question| {
+            let check = check.clone();
+            Box::pin(async move {
+                let checking = async { check(decompressed(&question.check.message).await?).await };
+                if let Some(state) = question.consult(checking).await {
+                    question.answer(state, String::new()).await;
+                }
+            })
+        }))
+    }
+}
+
+impl fmt::Debug for Checker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Checker")
+    }
+}
+
+/// Off the runtime's threads, since a small body may grow to megabytes.
+async fn decompressed(message: &StoredMessage) -> Result<StoredMessage, CheckerError> {
+    let mut message = message.clone();
+    if message.sys_flag & sys_flag::COMPRESSED == 0 {
+        return Ok(message);
+    }
+    Ok(spawn_blocking(move || message.decompress(Frame::MAX_BYTES).map(|()| message)).await??)
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub(crate) concurrency: usize,
+    pub(crate) backlog: usize,
+    pub(crate) timeout: Duration,
+}
+
+#[derive(Default)]
+struct Table {
+    /// The transactions that are open here, each with the newest check from every broker.
+    open: HashMap<String, HashMap<Address, CheckTransaction>>,
+    /// The newest check for each question that waits for the checker or is with it.
+    asked: HashMap<(String, Address), CheckTransaction>,
+}
+
+/// A check in the backlog, and whether its transaction was open here when it came.
+type Waiting = (Check, bool);
+
+/// The backlog, and the task that works it off until this is dropped.
+pub(crate) struct Checks {
+    table: Arc<Mutex<Table>>,
+    backlog: mpsc::Sender<Waiting>,
+    stop: CancellationToken,
+    _stop_on_drop: DropGuard,
+}
+
+impl Checks {
+    pub(crate) fn start(checker: Checker, ender: Arc<Ender>, limits: Limits) -> Self {
+        let (backlog, mut waiting) = mpsc::channel::<Waiting>(limits.backlog);
+        let (table, stop) = (Arc::<Mutex<Table>>::default(), CancellationToken::new());
+        let checks = Self {
+            table: table.clone(),
+            backlog,
+            stop: stop.clone(),
+            _stop_on_drop: stop.clone().drop_guard(),
+        };
+        tokio::spawn(async move {
+            let mut running = JoinSet::new();
+            loop {
+                let (check, is_open) = tokio::select! {
+                    biased;
+                    () = stop.cancelled() => break,
+                    Some(_) = running.join_next() => continue,
+                    Some(next) = waiting.recv(), if running.len() < limits.concurrency => next,
+                };
+                let (ender, table) = (ender.clone(), (!is_open).then(|| table.clone()));
+                let question = Question { check, ender, table, timeout: limits.timeout };
+                running.spawn(match is_open {
+                    true => Box::pin(async move { question.pass("it is still running").await }),
+                    false => checker.0(question),
+                });
+            }
+            running.join_all().await;
+            // Closing the backlog tells `stop` that the last answer is out.
+            drop(waiting);
+        });
+        checks
+    }
+
+    /// What the client calls with each check.
+    pub(crate) fn intake(&self) -> impl Fn(Check) + Send + Sync + use<> {
+        let (table, backlog) = (self.table.clone(), self.backlog.clone());
+        move |check| {
+            let Table { open, asked } = &mut *lock(&table);
+            let (key, header) = (key(&check), check.header.clone());
+            let open = open.get_mut(&key.0);
+            let is_open = open.is_some();
+            if let Some(newest) = open {
+                newest.insert(key.1.clone(), header.clone());
+            } else if let Some(newest) = asked.get_mut(&key) {
+                *newest = header;
+                return;
+            }
+            if backlog.try_send((check, is_open)).is_err() {
+                tracing::warn!(id = key.0, "no room for a check; the broker will repeat it");
+            } else if !is_open {
+                asked.insert(key, header);
+            }
+        }
+    }
+
+    /// Holds checks for `id` off the checker. `None` if another transaction already does.
+    pub(crate) fn open(&self, id: &str) -> Option<Open> {
+        let mut table = lock(&self.table);
+        let Entry::Vacant(place) = table.open.entry(id.into()) else { return None };
+        place.insert(HashMap::new());
+        Some(Open { table: self.table.clone(), id: id.into() })
+    }
+
+    /// Waits for the checks that are running. Brokers repeat those that were only waiting.
+    pub(crate) async fn stop(&self) {
+        self.stop.cancel();
+        self.backlog.closed().await;
+    }
+}
+
+fn key(check: &Check) -> (String, Address) {
+    (check.message.id().into(), check.broker.clone())
+}
+
+/// Marks a transaction as open in this process, until it is dropped.
+pub(crate) struct Open {
+    table: Arc<Mutex<Table>>,
+    id: String,
+}
+
+impl Open {
+    pub(crate) fn newest_check(&self, broker: &Address) -> Option<CheckTransaction> {
+        lock(&self.table).open.get(&self.id)?.get(broker).cloned()
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        lock(&self.table).open.remove(&self.id);
+    }
+}
+
+/// A check whose turn has come.
+pub(crate) struct Question {
+    pub(crate) check: Check,
+    pub(crate) ender: Arc<Ender>,
+    /// Where later checks for the message are noted; `None` if it is open here.
+    table: Option<Arc<Mutex<Table>>>,
+    timeout: Duration,
+}
+
+impl Question {
+    /// Runs the checker. If it fails, panics or takes too long, this answers "unknown".
+    pub(crate) async fn consult<T>(
+        &self,
+        checker: impl Future<Output = Result<T, CheckerError>>,
+    ) -> Option<T> {
+        let problem = match timeout(self.timeout, AssertUnwindSafe(checker).catch_unwind()).await {
+            Ok(Ok(Ok(found))) => return Some(found),
+            Ok(Ok(Err(error))) => format!("the checker failed: {error}"),
+            Ok(Err(_)) => "the checker panicked".into(),
+            Err(_) => format!("the checker took over {:?}", self.timeout),
+        };
+        tracing::warn!(id = self.check.message.id(), problem, "a transaction stays unknown");
+        self.pass(&problem).await;
+        None
+    }
+
+    async fn pass(&self, why: &str) {
+        self.answer(TransactionState::Unknown, why.into()).await;
+    }
+
+    pub(crate) async fn answer(&self, state: TransactionState, remark: String) -> Settlement {
+        let Check { broker, message, header, .. } = &self.check;
+        let newest = |table: &Arc<Mutex<Table>>| lock(table).asked.get(&key(&self.check)).cloned();
+        let newest = self.table.as_ref().and_then(newest);
+        let header = newest.as_ref().unwrap_or(header);
+        let end = TransactionEnd {
+            broker,
+            broker_name: header.broker_name.as_deref(),
+            topic: &message.topic,
+            id: message.id(),
+            properties: message.properties(),
+            transaction_id: header.transaction_id.as_deref(),
+            queue_offset: header.queue_offset,
+            commit_log_offset: header.commit_log_offset,
+            state,
+            from_check: true,
+            remark,
+        };
+        self.ender.end(end, Some(message.store_host)).await.unwrap_or_else(|error| {
+            tracing::warn!(id = message.id(), %error, "cannot answer a check");
+            Settlement::LeftToCheck
+        })
+    }
+}
+
+impl Drop for Question {
+    fn drop(&mut self) {
+        if let Some(table) = &self.table {
+            lock(table).asked.remove(&key(&self.check));
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Transactional messages for Apache RocketMQ 4.9 and 5.x: consumers see a message only once the
+//! local transaction behind it has committed.
+//!
+//! [`TransactionProducer`] is RocketMQ's two-phase protocol, with a checker of your own:
+//!
+//! ```
+//! use rktmq_transaction::{Client, Message, StoredMessage, TransactionProducer, TransactionState};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let cluster = rktmq_testkit::Cluster::start().await?; // or a real address list
+//! let client = Client::connect(cluster.name_server()).await?;
+//!
+//! // Brokers ask this about transactions whose end they did not hear.
+//! let checker = async |_half: StoredMessage| Ok(TransactionState::Unknown);
+//! let producer = TransactionProducer::builder(&client, "order-tx", checker).topics(["orders"]).build().await?;
+//!
+//! let transaction = producer.begin(Message::new("orders", "paid")).await?;
+//! assert!(cluster.messages("orders").is_empty());
+//! // The local work goes here.
+//! transaction.commit().await?;
+//! assert_eq!(cluster.messages("orders").len(), 1);
+//! producer.close().await;
+//! # Ok(()) }
+//! ```
+//!
+//! This crate re-exports all of `rktmq-producer`, and passes on its features: `tls`,
+//! `discovery`, `lz4`, `zstd`, `metrics` and `opentelemetry`.
+
+mod builder;
+mod checks;
+mod end;
+mod producer;
+mod transaction;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use builder::TransactionProducerBuilder;
+pub use checks::{Checker, CheckerError};
+pub use end::Settlement;
+pub use producer::{Completion, TransactionProducer};
+pub use rktmq_producer::*;
+pub use transaction::Transaction;
+
+/// Every table here is whole between any two statements, so a panic elsewhere spoils none.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

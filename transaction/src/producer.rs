@@ -1,0 +1,212 @@
+//! The handle, and the start of a transaction.
+
+use std::collections::HashSet;
+use std::fmt::{self, Display};
+use std::sync::{Arc, Mutex};
+
+use rktmq_producer::protocol::Prepared;
+use rktmq_producer::protocol::property::{PGROUP, TRAN_MSG};
+use rktmq_producer::{Client, Durability, Error, ErrorKind, InvalidInput, Message, MessageId};
+use rktmq_producer::{Outcome, Queue, Receipt, Registration, SendError};
+use rktmq_producer::{StoredMessage, TransactionState};
+use tokio::sync::RwLock;
+
+use crate::checks::Checks;
+use crate::end::Ender;
+use crate::{Checker, CheckerError, Settlement, Transaction, TransactionProducerBuilder, lock};
+
+/// Sends half messages for one group, and answers the brokers' checks. Clones share everything.
+///
+/// It runs until [`close`](Self::close), or until the last clone and transaction are gone.
+#[derive(Clone)]
+pub struct TransactionProducer {
+    pub(crate) inner: Arc<Inner>,
+}
+
+pub(crate) struct Inner {
+    pub(crate) ender: Arc<Ender>,
+    checks: Checks,
+    /// `None` once closed.
+    registration: RwLock<Option<Registration>>,
+    announced: Mutex<HashSet<String>>,
+}
+
+/// All that came of [`TransactionProducer::run`].
+#[derive(Debug)]
+#[must_use = "the local step may have failed"]
+#[non_exhaustive]
+pub struct Completion<T, E> {
+    /// The half message's receipt.
+    pub receipt: Receipt,
+    /// The local step's decision; "unknown" if it failed.
+    pub state: TransactionState,
+    /// The local step's own value or error.
+    pub local: Result<T, E>,
+    /// What came of telling the broker. After an error, the checker decides.
+    pub settlement: Result<Settlement, Error>,
+}
+
+impl TransactionProducer {
+    /// Starts the settings for a producer in `group`, on this client's connections and routes.
+    ///
+    /// `checker` gets each half message that a broker asks about, decompressed. Any process in
+    /// the group may be asked, also while the transaction still runs in another, so it may answer
+    /// "rollback" only if that can never commit. An error, a panic or a timeout means "unknown".
+    pub fn builder<F, Fut>(
+        client: &Client,
+        group: impl Into<String>,
+        checker: F,
+    ) -> TransactionProducerBuilder
+    where
+        F: Fn(StoredMessage) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<TransactionState, CheckerError>> + Send,
+    {
+        TransactionProducerBuilder::new(client, group.into(), Checker::new(checker))
+    }
+
+    pub(crate) fn start(ender: Arc<Ender>, checks: Checks, registration: Registration) -> Self {
+        let registration = RwLock::new(Some(registration));
+        Self { inner: Arc::new(Inner { ender, checks, registration, announced: Mutex::default() }) }
+    }
+
+    /// Stores a half message, which consumers cannot see yet.
+    ///
+    /// One that was stored with weaker [`Durability`] is rolled back, and is an error. After any
+    /// error or a cancelled call, skip the local work; the checker may still be asked.
+    ///
+    /// A delay, a timer and an order key are refused: the message appears whenever its commit
+    /// arrives, which after a crash is later than its successors'.
+    pub async fn begin(&self, message: Message) -> Result<Transaction, SendError> {
+        let Inner { ender, checks, .. } = &*self.inner;
+        let id = message.chosen_id().map_or_else(|| ender.producer.new_id(), MessageId::from);
+        let failed = |cause: Error, outcome| {
+            SendError::refused(cause, Prepared::new(message.clone(), id.clone()))
+                .with_outcome(outcome)
+        };
+        let refused = |cause: InvalidInput| failed(cause.into(), Outcome::NotStored);
+        check(&message).map_err(refused)?;
+        // Before the send, since a check can overtake the receipt.
+        let open = checks.open(id.as_str());
+        let open = open.ok_or_else(|| refused(InvalidInput::new("id", "it is in use")))?;
+        // If this fails, the send does too or gets by, and the client keeps trying.
+        let _ = self.announce(message.topic()).await;
+
+        let half = message.clone().id(&id).system_property(TRAN_MSG, "true");
+        let sent = ender.producer.send(half.system_property(PGROUP, self.group())).await;
+        let receipt = sent.map_err(|error| failed(error.cause().clone(), error.outcome()))?;
+        let cause = match receipt.durability() {
+            _ if *receipt.id() != id => {
+                Error::new(ErrorKind::Intercepted, "an interceptor changed a half message's id")
+            }
+            Durability::Ok => {
+                return Ok(Transaction { producer: self.clone(), message, receipt, open });
+            }
+            weak => Error::new(
+                ErrorKind::Server,
+                format_args!(
+                    "{} could lose the half message ({weak:?}), so it is rolled back; check the \
+                     broker's disk and slave",
+                    receipt.queue().broker
+                ),
+            ),
+        };
+        let (remark, error) = (cause.to_string(), failed(cause, Outcome::MaybeStored));
+        let transaction = Transaction { producer: self.clone(), message, receipt, open };
+        let _ = transaction.end(TransactionState::Rollback, remark).await;
+        Err(error)
+    }
+
+    /// Stores a half message, runs `local`, and tells the broker its decision.
+    ///
+    /// `local` runs only if the half message is safely stored. Its error means "unknown", since
+    /// a commit can fail after it took effect; the error's text goes to the broker's log.
+    ///
+    /// ```
+    /// # use rktmq_transaction::{Client, Message, TransactionProducer, TransactionState};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::start().await?;
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let checker = async |_| Ok(TransactionState::Unknown);
+    /// # let producer = TransactionProducer::builder(&client, "order-tx", checker).build().await?;
+    /// let local = async |_receipt| "42".parse::<u32>().map(|order| (TransactionState::Commit, order));
+    /// let done = producer.run(Message::new("orders", "paid"), local).await?;
+    /// assert_eq!((done.state, done.local), (TransactionState::Commit, Ok(42)));
+    /// # Ok(()) }
+    /// ```
+    pub async fn run<T, E: Display, Fut>(
+        &self,
+        message: Message,
+        local: impl FnOnce(Receipt) -> Fut,
+    ) -> Result<Completion<T, E>, SendError>
+    where
+        Fut: Future<Output = Result<(TransactionState, T), E>>,
+    {
+        let transaction = self.begin(message).await?;
+        let receipt = transaction.receipt().clone();
+        let (state, remark, local) = match local(receipt.clone()).await {
+            Ok((state, value)) => (state, String::new(), Ok(value)),
+            Err(error) => (TransactionState::Unknown, error.to_string(), Err(error)),
+        };
+        let settlement = transaction.end(state, remark).await;
+        Ok(Completion { receipt, state, local, settlement })
+    }
+
+    /// Finishes the checks that are running, stops intake for all clones, and leaves the group.
+    /// Open transactions can still be ended, as long as the client is open.
+    pub async fn close(&self) {
+        let Inner { ender, checks, registration, .. } = &*self.inner;
+        checks.stop().await;
+        // Each `begin` reports its own failure.
+        let _ = ender.producer.close().await;
+        let mut registration = registration.write().await;
+        if let Some(registration) = registration.take() {
+            registration.unregister().await;
+        }
+    }
+
+    /// The queues of a topic, for [`Message::queue`].
+    pub async fn queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
+        self.inner.ender.producer.queues(topic).await
+    }
+
+    /// The client that this producer is built on.
+    pub fn client(&self) -> &Client {
+        self.inner.ender.producer.client()
+    }
+
+    /// The group's name.
+    pub fn group(&self) -> &str {
+        self.inner.ender.producer.group()
+    }
+
+    /// Keeps the topic's brokers told of the group from now on, however long it sends nothing.
+    pub(crate) async fn announce(&self, topic: &str) -> Result<(), Error> {
+        let is_new = lock(&self.inner.announced).insert(topic.into());
+        match &*self.inner.registration.read().await {
+            Some(registration) if is_new => registration.announce(topic).await,
+            _ => Ok(()),
+        }
+    }
+}
+
+fn check(message: &Message) -> Result<(), InvalidInput> {
+    message.validate()?;
+    if message.is_delayed() {
+        let problem =
+            "a transactional message can have no delay or timer; brokers would mishandle it";
+        return Err(InvalidInput::new("delay", problem));
+    }
+    if message.ordered_by().is_some() {
+        let problem = "transactional messages keep no order, since a check may commit one after \
+                       its successors; to only pick the queue, use Message::queue";
+        return Err(InvalidInput::new("order key", problem));
+    }
+    Ok(())
+}
+
+impl fmt::Debug for TransactionProducer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TransactionProducer").field("group", &self.group()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,80 @@
+//! The guard of one half message.
+
+use std::fmt;
+
+use rktmq_producer::{Error, Message, MessageId, Receipt, TransactionEnd, TransactionState};
+
+use crate::checks::Open;
+use crate::{Settlement, TransactionProducer};
+
+/// A stored half message that waits for a decision.
+///
+/// While this lives, checks that reach this producer are answered "unknown". Dropping it decides
+/// nothing: the broker will ask the checker.
+///
+/// A decision is sent once, since a broker delivers a copy for each commit that it gets. After an
+/// error or a cancelled call, it is left to the checker, so do not undo the local work.
+#[must_use = "a dropped transaction waits for the broker's check"]
+pub struct Transaction {
+    pub(crate) producer: TransactionProducer,
+    pub(crate) message: Message,
+    pub(crate) receipt: Receipt,
+    pub(crate) open: Open,
+}
+
+impl Transaction {
+    /// The message's id. Store it with the local work, so that the checker can find that.
+    pub fn id(&self) -> &MessageId {
+        self.receipt.id()
+    }
+
+    /// The half message's receipt.
+    pub fn receipt(&self) -> &Receipt {
+        &self.receipt
+    }
+
+    /// Delivers the message.
+    pub async fn commit(self) -> Result<Settlement, Error> {
+        self.end(TransactionState::Commit, "").await
+    }
+
+    /// Drops the message.
+    pub async fn rollback(self) -> Result<Settlement, Error> {
+        self.end(TransactionState::Rollback, "").await
+    }
+
+    /// Sends any decision, with a remark for the broker's log.
+    pub async fn end(
+        self,
+        state: TransactionState,
+        remark: impl Into<String>,
+    ) -> Result<Settlement, Error> {
+        let Self { producer, message, receipt, open } = &self;
+        let (broker, place) = (receipt.broker_address(), receipt.offset_id());
+        let sent = (place.as_ref().map_or(-1, |id| id.commit_log_offset), receipt.queue_offset());
+        // A check from before this half was stored is about an earlier attempt's.
+        let (commit_log_offset, queue_offset) = open
+            .newest_check(broker)
+            .map_or(sent, |check| sent.max((check.commit_log_offset, check.queue_offset)));
+        let end = TransactionEnd {
+            broker,
+            broker_name: Some(&receipt.queue().broker),
+            topic: message.topic(),
+            id: receipt.id().as_str(),
+            properties: message.properties(),
+            transaction_id: receipt.transaction_id(),
+            queue_offset,
+            commit_log_offset,
+            state,
+            from_check: false,
+            remark: remark.into(),
+        };
+        producer.inner.ender.end(end, place.map(|id| id.host)).await
+    }
+}
+
+impl fmt::Debug for Transaction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Transaction").field(&self.receipt).finish()
+    }
+}

@@ -87,6 +87,13 @@ impl Client {
         &self.shared.settings.id
     }
 
+    /// What [`namespace`](ClientBuilder::namespace) and
+    /// [`namespace_v2`](ClientBuilder::namespace_v2) set; empty for none.
+    pub fn namespaces(&self) -> (&str, &str) {
+        let namespace = &self.shared.settings.namespace;
+        (&namespace.v1, &namespace.v2)
+    }
+
     /// Signs all later requests with these credentials, on the same connections.
     pub fn set_credentials(&self, credentials: Credentials) -> Result<(), Error> {
         credentials.check()?;

@@ -6,8 +6,10 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::DecodeError;
 use crate::error::quoted;
+use crate::{DecodeError, InvalidInput};
+
+const MAX_BYTES: usize = 128;
 
 /// The id that the sender gives a message (`UNIQ_KEY`). Every copy of the message has it.
 #[derive(Clone)]
@@ -27,6 +29,23 @@ impl MessageId {
             Text::Given(text) => text,
         }
     }
+
+    /// The text, unless a generator made it.
+    pub(crate) fn given(&self) -> Option<&str> {
+        match &self.0 {
+            Text::Generated(_) => None,
+            Text::Given(text) => Some(text),
+        }
+    }
+}
+
+/// Checks an id that no generator made.
+pub(crate) fn check(id: &str) -> Result<(), InvalidInput> {
+    if (1..=MAX_BYTES).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Ok(());
+    }
+    let rule = "printable ASCII characters without spaces";
+    Err(InvalidInput::new("id", format_args!("{} is not 1 to {MAX_BYTES} {rule}", quoted(id))))
 }
 
 impl From<&str> for MessageId {

@@ -7,9 +7,8 @@ use bytes::Bytes;
 
 use crate::error::quoted;
 use crate::property::{self, DELAYS, KEYS, TAGS, UNIQ_KEY};
-use crate::{DelayLevel, InvalidInput, OrderKey, Properties, Queue, name};
+use crate::{DelayLevel, InvalidInput, OrderKey, Properties, Queue, id, name};
 
-const MAX_ID_BYTES: usize = 128;
 const MAX_ORDER_KEY_BYTES: usize = 1024;
 /// A broker adds a delay to its clock without a check, and delivers at once if that overflows.
 const MAX_TIMER_MS: u128 = i64::MAX as u128 / 2;
@@ -113,13 +112,12 @@ impl Message {
     /// Sets the id, of up to 128 printable ASCII characters, in place of a fresh one for each
     /// send. Brokers do not drop duplicates; consumers can, by id.
     pub fn id(mut self, id: impl AsRef<str>) -> Self {
-        let id = id.as_ref();
-        if (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(|b| b.is_ascii_graphic()) {
-            self.put("id", UNIQ_KEY, id);
-            self.has_id = true;
-        } else {
-            let rule = "printable ASCII characters without spaces";
-            self.refuse("id", format_args!("{} is not 1 to {MAX_ID_BYTES} {rule}", quoted(id)));
+        match id::check(id.as_ref()) {
+            Ok(()) => {
+                self.put("id", UNIQ_KEY, id.as_ref());
+                self.has_id = true;
+            }
+            Err(mistake) => self.mistake = self.mistake.or(Some(mistake.into())),
         }
         self
     }
@@ -274,7 +272,8 @@ impl Message {
         } else if text.bytes().any(|byte| byte == 1 || byte == 2) {
             "it holds byte 0x01 or 0x02, which separate properties"
         } else {
-            return true;
+            // A message that is already refused is worth no more work.
+            return self.mistake.is_none();
         };
         self.refuse(field, problem);
         false

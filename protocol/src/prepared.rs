@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use crate::property::{self, SHARDING_KEY, UNIQ_KEY};
-use crate::{Compression, Message, MessageId, OrderKey, batch, name};
+use crate::{Compression, InvalidInput, Message, MessageId, OrderKey, batch, id, name};
 
 /// A message with what stays fixed across attempts to send it: its id and its compressed body.
 #[derive(Clone, Debug)]
@@ -75,10 +75,17 @@ impl Prepared {
         }
     }
 
+    /// Checks everything but the topic.
+    pub(crate) fn validate_content(&self) -> Result<(), InvalidInput> {
+        self.message.validate_content()?;
+        self.id.given().map_or(Ok(()), id::check)
+    }
+
     fn property_bytes(&self) -> usize {
         let key = self.message.ordered_by().map_or(0, |key| key.as_str().len());
+        let id = self.id.given().map_or(0, str::len);
         // Room for a generated id, the two names and their separators.
-        self.message.properties().as_str().len() + key + 64
+        self.message.properties().as_str().len() + key + id + 64
     }
 
     /// Empty if there is none.

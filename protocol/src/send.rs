@@ -127,14 +127,15 @@ fn check<'a>(
 ) -> Result<(&'a Prepared, usize), InvalidInput> {
     let refuse = |problem: &str| Err(InvalidInput::new("batch", problem));
     let Some(first) = messages.next() else { return refuse("it is empty") };
-    first.message().validate()?;
+    name::check_writable_topic(first.message().topic())?;
+    first.validate_content()?;
     let (mut size, first_obstacle) = (first.wire_size(), first.batch_obstacle());
     for other in messages {
         size += other.wire_size();
         if other.message().topic() != first.message().topic() {
             return refuse("its messages have different topics");
         }
-        other.message().validate_content()?;
+        other.validate_content()?;
         if let Some(obstacle) = first_obstacle.or(other.batch_obstacle()) {
             return refuse(obstacle);
         } else if other.compression() != first.compression() {

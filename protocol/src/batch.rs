@@ -17,6 +17,9 @@ pub const MAX_PROPERTY_BYTES: usize = 16 << 10;
 /// The bytes of a member besides its body and properties.
 pub(crate) const OVERHEAD: usize = 22;
 
+/// More than fit in [`MAX_BYTES`] with their ids. Decoded, tiny ones take many times their size.
+pub(crate) const MAX_MEMBERS: usize = 100_000;
+
 /// One message of a batch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
@@ -33,6 +36,9 @@ pub fn decode(body: &Bytes) -> Result<Vec<Member>, DecodeError> {
     let mut reader = Reader::new(body, "a batch member");
     let mut members = Vec::new();
     while !reader.is_empty() {
+        if members.len() == MAX_MEMBERS {
+            return Err(DecodeError::new("a batch has too many members"));
+        }
         let mut member = reader.record()?;
         let _magic_and_crc = member.take(8)?;
         members.push(Member {

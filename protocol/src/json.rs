@@ -4,8 +4,16 @@ use serde::de::DeserializeOwned;
 
 use crate::DecodeError;
 
+/// Far more than a real cluster gives. Decoded, `{}` and `""` take many times their size.
+const MAX_OBJECTS: usize = 50_000;
+const MAX_ITEMS: usize = 500_000;
+
 /// Parses a body that may have bare integers as keys, as in `{0:"host:port"}`.
 pub(crate) fn parse<T: DeserializeOwned>(body: &[u8], what: &str) -> Result<T, DecodeError> {
+    let count = |mark: u8| body.iter().filter(|&&byte| byte == mark).count();
+    if count(b'{') > MAX_OBJECTS || count(b',') > MAX_ITEMS {
+        return Err(DecodeError::new(format_args!("the {what} body has too many items")));
+    }
     serde_json::from_slice(&quote_integer_keys(body))
         .map_err(|error| DecodeError::new(format_args!("the {what} body is broken: {error}")))
 }

@@ -1,6 +1,6 @@
 //! What name servers know: routes, clusters and topics.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -131,14 +131,17 @@ impl TopicRoute {
     pub fn write_queues(&self) -> Result<Vec<Queue>, DecodeError> {
         if let Some(conf) = self.order_conf.as_deref().filter(|conf| !conf.is_empty()) {
             let bad = || DecodeError::new(format_args!("bad orderTopicConf {}", quoted(conf)));
-            let entries = conf.split_terminator(';').map(|entry| {
-                let (name, count) = entry.split_once(':').ok_or_else(bad)?;
+            let entries = conf.split_terminator(';').zip(1..).map(|(entry, nth): (_, u64)| {
+                let (name, count) =
+                    entry.split_once(':').filter(|_| nth <= MAX_QUEUES).ok_or_else(bad)?;
                 Ok((name, count.parse().map_err(|_| bad())?))
             });
             return list(&entries.collect::<Result<Vec<_>, DecodeError>>()?);
         }
+        let masters = self.brokers.iter().filter(|broker| broker.master().is_some());
+        let masters: BTreeSet<&String> = masters.map(|broker| &broker.broker_name).collect();
         self.queues_with(|data| {
-            let has_master = self.broker(&data.broker_name).and_then(BrokerData::master).is_some();
+            let has_master = masters.contains(&data.broker_name);
             (data.perm & perm::WRITE != 0 && has_master).then_some(data.write_queues)
         })
     }

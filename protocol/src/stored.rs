@@ -109,16 +109,18 @@ impl StoredMessage {
                 continue;
             }
             let shared = Self { wire_properties: String::new(), ..record };
-            messages.extend(batch::decode(&shared.body)?.into_iter().zip(0..).map(
-                |(member, i)| Self {
-                    queue_offset: shared.queue_offset.wrapping_add(i),
-                    sys_flag: shared.sys_flag & !sys_flag::INNER_BATCH,
-                    flag: member.flag,
-                    body: member.body,
-                    wire_properties: member.properties,
-                    ..shared.clone()
-                },
-            ));
+            let members = batch::decode(&shared.body)?;
+            if messages.len() + members.len() > batch::MAX_MEMBERS {
+                return Err(DecodeError::new("stored batches have too many members"));
+            }
+            messages.extend(members.into_iter().zip(0..).map(|(member, i)| Self {
+                queue_offset: shared.queue_offset.wrapping_add(i),
+                sys_flag: shared.sys_flag & !sys_flag::INNER_BATCH,
+                flag: member.flag,
+                body: member.body,
+                wire_properties: member.properties,
+                ..shared.clone()
+            }));
         }
         Ok(messages)
     }

@@ -101,7 +101,8 @@ fn unpacker(codec: i32, body: &[u8]) -> io::Result<Box<dyn Read + '_>> {
     match codec {
         0 | 0x300 => Ok(Box::new(flate2::bufread::ZlibDecoder::new(body))),
         #[cfg(feature = "lz4")]
-        0x100 => Ok(Box::new(lz4_flex::frame::FrameDecoder::new(body))),
+        // The decoder takes a cut between blocks for the end. No block starts with the filler.
+        0x100 => Ok(Box::new(lz4_flex::frame::FrameDecoder::new(body.chain(io::repeat(0xFF))))),
         #[cfg(not(feature = "lz4"))]
         0x100 => Err(io::Error::other("it is LZ4; turn on the feature `lz4`")),
         #[cfg(feature = "zstd")]

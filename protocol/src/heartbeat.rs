@@ -127,9 +127,11 @@ pub struct Subscription {
 }
 
 impl Subscription {
-    /// Filters by tags: `*`, or `paid || shipped`.
+    /// Filters by tags: `paid || shipped`, or `*` or nothing for all.
     pub fn tags(topic: &str, expression: &str, version: i64) -> Self {
-        let listed = expression.split("||").map(str::trim).filter(|tag| !tag.is_empty());
+        let expression = if expression.is_empty() { "*" } else { expression };
+        // Java trims no wide spaces, and the hashes must be those of its tags.
+        let listed = expression.split("||").map(str::trim_ascii).filter(|tag| !tag.is_empty());
         let tags: BTreeSet<String> = listed.filter(|_| expression != "*").map(Into::into).collect();
         Self {
             expression_type: "TAG".into(),

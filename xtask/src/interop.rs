@@ -1,10 +1,11 @@
 //! The suite that runs on real servers, and how its tests find them.
 
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
+use serde_json::Value;
 
 use crate::java::Java;
 use crate::{Cluster, Options, Server, cargo};
@@ -50,11 +51,11 @@ impl Target {
 /// Runs the suite on a fresh cluster of each kind, going on after a failure.
 /// `test_args` go to the test binary.
 pub fn run(servers: &[Server], test_args: &[String]) -> Result<()> {
-    ensure!(suite().arg("--no-run").status()?.success(), "the interop suite does not build");
+    let suite = build_suite()?;
     let mut failed: Vec<String> = Vec::new();
     for &server in servers {
         eprintln!("Interop on server {server} (RocketMQ {})", server.version());
-        if let Err(error) = run_on(server, test_args) {
+        if let Err(error) = run_on(server, &suite, test_args) {
             eprintln!("{error:#}");
             failed.push(server.to_string());
         }
@@ -63,11 +64,11 @@ pub fn run(servers: &[Server], test_args: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn run_on(server: Server, test_args: &[String]) -> Result<()> {
+fn run_on(server: Server, suite: &str, test_args: &[String]) -> Result<()> {
     let cluster = Cluster::start(Options::new(server).for_tests())?;
     let others = Server::ALL.into_iter().filter(|&other| other != server);
-    let status = suite()
-        .args(["--", "--ignored"])
+    let status = Command::new(suite)
+        .arg("--ignored")
         .args(others.map(|other| format!("--skip=::real_{other:?}").to_lowercase()))
         .args(test_args)
         // Tests mostly wait, but each thread may need a JVM of its own.
@@ -80,8 +81,17 @@ fn run_on(server: Server, test_args: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn suite() -> Command {
-    let mut command = cargo();
-    command.args(["test", "-p", "interop", "--test", "suite"]);
-    command
+/// Returns the test binary's path.
+fn build_suite() -> Result<String> {
+    let mut cargo = cargo();
+    cargo.args(["test", "-p", "interop", "--test", "suite", "--no-run"]);
+    let output =
+        cargo.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "the interop suite does not build");
+    serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter::<Value>()
+        .flatten()
+        .filter(|message| message["target"]["name"] == "suite")
+        .find_map(|message| message["executable"].as_str().map(String::from))
+        .context("cargo named no test binary")
 }

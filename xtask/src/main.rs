@@ -47,6 +47,13 @@ impl Forwarded {
         cargo.args(["run", "--profile", profile, "-p", "interop", "--bin", program, "--"]);
         Err(cargo.args(self.args).exec()).context("cannot run cargo")
     }
+
+    /// Becomes a subcommand of the `bench` crate's program.
+    fn measure(self, task: &str) -> Result<()> {
+        let mut cargo = cargo();
+        cargo.args(["run", "--release", "-p", "bench", "--bin", "bench", "--", task]);
+        Err(cargo.args(self.args).exec()).context("cannot run cargo")
+    }
 }
 
 #[derive(Subcommand)]
@@ -71,8 +78,8 @@ fn main() -> Result<()> {
         Task::Interop { server, test_args } => interop::run(&one_or_all(server), &test_args),
         Task::Chaos(args) => args.run("chaos", "dev"),
         Task::CrashTest(args) => args.run("crash-test", "dev"),
-        Task::Bench(args) => args.run("bench", "release"),
-        Task::Million(args) => args.run("million", "release"),
+        Task::Bench(args) => args.measure("bench"),
+        Task::Million(args) => args.measure("million"),
     }
 }
 

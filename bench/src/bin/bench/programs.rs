@@ -1,0 +1,156 @@
+//! Building each client, and the command that starts it.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, ensure};
+use bench::Mode;
+use bench::load::Flavor;
+use clap::ValueEnum;
+use xtask::Server;
+
+const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers");
+
+/// The throughput collector with room to spare, binary headers, and no log of routine events.
+const JAVA_FLAGS: [&str; 7] = [
+    "-XX:+UseParallelGC",
+    "-Xmn256m",
+    "-Xmx2g",
+    "-XX:-UsePerfData",
+    "-Drocketmq.serialize.type=ROCKETMQ",
+    "-Drocketmq.client.logLevel=ERROR",
+    "-Drocketmq.log.level=ERROR",
+];
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Kind {
+    Rktmq,
+    /// The official client of the server's version
+    Java,
+    /// The official 5.x client with its accumulator
+    JavaAutobatch,
+    /// apache/rocketmq-client-go
+    Go,
+    /// Only on 5.x
+    RocketmqClientRust,
+    /// Ready-made frames: the brokers' ceiling
+    Replay,
+}
+
+impl Kind {
+    pub(crate) fn has(self, mode: Mode) -> bool {
+        !(self == Self::JavaAutobatch && mode == Mode::Unbatched)
+    }
+
+    pub(crate) fn is_java(self) -> bool {
+        matches!(self, Self::Java | Self::JavaAutobatch)
+    }
+}
+
+/// A client that is ready to start.
+pub(crate) struct Program {
+    pub(crate) name: String,
+    pub(crate) kind: Kind,
+    /// The command line, up to the name server's address.
+    words: Vec<OsString>,
+}
+
+impl Program {
+    pub(crate) fn build(kind: Kind, server: Server, runtime: Flavor) -> Result<Self> {
+        let name = kind.to_possible_value().context("a client has no name")?.get_name().to_owned();
+        let words = match kind {
+            Kind::Rktmq => return Ok(Self::ours(&name, load()?, runtime)),
+            Kind::Replay => vec![load()?.into(), "replay".into()],
+            Kind::Java => java(server, false)?,
+            Kind::JavaAutobatch => java(Server::V5, true)?,
+            Kind::Go => {
+                let file = cache()?.join("go");
+                run(Command::new("go")
+                    .args(["build", "-C", &format!("{PEERS}/go"), "-o"])
+                    .arg(&file))?;
+                vec![file.into()]
+            }
+            Kind::RocketmqClientRust => {
+                ensure!(server == Server::V5, "{name} cannot read the routes of a 4.9 name server");
+                let (manifest, target) =
+                    (format!("{PEERS}/rust/Cargo.toml"), cache()?.join("rust"));
+                let build = ["build", "--release", "--manifest-path", &manifest, "--target-dir"];
+                run(xtask::cargo().args(build).arg(&target))?;
+                vec![target.join("release/peer").into()]
+            }
+        };
+        Ok(Self { name, kind, words })
+    }
+
+    pub(crate) fn ours(name: &str, load: &Path, runtime: Flavor) -> Self {
+        let words = vec![load.into(), "serve".into(), format!("--runtime={runtime}").into()];
+        Self { name: name.into(), kind: Kind::Rktmq, words }
+    }
+
+    /// Logs and other files of the client's own go into `home`.
+    pub(crate) fn command(&self, name_server: &str, home: &Path) -> Command {
+        let mut command = Command::new(&self.words[0]);
+        if self.kind.is_java() {
+            command.arg(format!("-Duser.home={}", home.display()));
+        }
+        command.args(&self.words[1..]).arg(name_server);
+        command.current_dir(home).env("HOME", home).env("NAMESRV_ADDR", name_server);
+        command
+    }
+}
+
+/// Builds one of this package's programs.
+pub(crate) fn sibling(name: &str) -> Result<PathBuf> {
+    run(xtask::cargo().args(["build", "--quiet", "--release", "-p", "bench", "--bin", name]))?;
+    Ok(target()?.join("release").join(name))
+}
+
+/// The `load` program, built once so that all scenarios measure the same code.
+pub(crate) fn load() -> Result<&'static Path> {
+    static LOAD: OnceLock<PathBuf> = OnceLock::new();
+    match LOAD.get() {
+        Some(file) => Ok(file),
+        None => sibling("load").map(|file| LOAD.get_or_init(|| file).as_path()),
+    }
+}
+
+fn java(server: Server, autobatch: bool) -> Result<Vec<OsString>> {
+    let classes = cache()?.join(format!("java-{}", server.version()));
+    let listing = classes.join("classpath");
+    let is_whole = |jars: String| jars.split(':').all(|jar| Path::new(jar).is_file());
+    if !fs::read_to_string(&listing).is_ok_and(is_whole) {
+        run(Command::new("mvn")
+            .args(["--batch-mode", "--quiet", "--file", &format!("{PEERS}/java/pom.xml")])
+            .arg("org.apache.maven.plugins:maven-dependency-plugin:2.8:build-classpath")
+            .arg(format!("-Drocketmq.version={}", server.version()))
+            .arg(format!("-Dmdep.outputFile={}", listing.display())))?;
+    }
+    let path = format!("{}:{}", classes.display(), fs::read_to_string(listing)?);
+    let source = format!("{PEERS}/java/Load.java");
+    run(Command::new("javac").args(["-proc:none", "-cp", &path, &source, "-d"]).arg(classes))?;
+    let rest = [&format!("-Dautobatch={autobatch}"), "-cp", &path, "Load"];
+    Ok(["java"].into_iter().chain(JAVA_FLAGS).chain(rest).map(OsString::from).collect())
+}
+
+/// Cargo's target folder, which holds this program as `release/bench`.
+fn target() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.ancestors().nth(2).context("there is no target folder")?.into())
+}
+
+fn cache() -> Result<PathBuf> {
+    let folder = target()?.join("bench");
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
+/// Runs a build tool, whose output stays out of our results.
+fn run(command: &mut Command) -> Result<()> {
+    let name = command.get_program().display().to_string();
+    let status = command.stdout(std::io::stderr()).status();
+    let status = status.with_context(|| format!("cannot run `{name}`; is it on the PATH?"))?;
+    ensure!(status.success(), "`{name}` failed ({status})");
+    Ok(())
+}

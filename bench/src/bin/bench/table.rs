@@ -1,0 +1,220 @@
+//! Every client in every mode at every size, interleaved.
+
+use std::fmt::{self, Write};
+
+use anyhow::{Context, Result};
+use bench::Mode;
+use serde::Serialize;
+
+use crate::process::{Process, Sample};
+use crate::programs::{Kind, Program};
+use crate::stage::{Stage, window};
+
+/// A short run before each window wakes the client's threads and fills its caches.
+pub(crate) const LEAD_IN_MILLIS: u64 = 150;
+
+pub(crate) struct Plan {
+    pub(crate) modes: Vec<Mode>,
+    pub(crate) sizes: Vec<u32>,
+    pub(crate) rounds: u8,
+    pub(crate) millis: u64,
+    pub(crate) warm_up: u64,
+}
+
+/// The median of some rounds, and half their range as a share of it.
+#[derive(Clone, Copy)]
+pub(crate) struct Figure {
+    pub(crate) median: f64,
+    spread: f64,
+}
+
+impl Figure {
+    pub(crate) fn of<T>(rounds: &[T], value: impl Fn(&T) -> f64) -> Self {
+        let mut values: Vec<f64> = rounds.iter().map(value).collect();
+        values.sort_by(f64::total_cmp);
+        let last = values.len() - 1;
+        let median = values[last / 2].midpoint(values[last.div_ceil(2)]);
+        Self { median, spread: (values[last] - values[0]) / 2.0 / median }
+    }
+}
+
+impl fmt::Display for Figure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ±{:.0}%", number(self.median), self.spread * 100.0)
+    }
+}
+
+/// At least three digits, with thousands set apart.
+pub(crate) fn number(value: f64) -> String {
+    match value {
+        ..1.0 => format!("{value:.3}"),
+        ..10.0 => format!("{value:.2}"),
+        ..100.0 => format!("{value:.1}"),
+        _ => {
+            let digits = format!("{value:.0}");
+            let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
+            groups.collect::<Vec<_>>().join(",")
+        }
+    }
+}
+
+pub(crate) fn size_name(bytes: u32) -> String {
+    if bytes.is_multiple_of(1024) { format!("{} KiB", bytes / 1024) } else { format!("{bytes} B") }
+}
+
+pub(crate) struct Row {
+    pub(crate) client: String,
+    pub(crate) kind: Kind,
+    pub(crate) mode: Mode,
+    pub(crate) size: u32,
+    pub(crate) rate: Figure,
+    pub(crate) cpu: Figure,
+    pub(crate) p50: Figure,
+    pub(crate) p99: Figure,
+    pub(crate) rss: Figure,
+}
+
+#[derive(Serialize)]
+struct JsonRow<'a> {
+    client: &'a str,
+    mode: String,
+    body_bytes: u32,
+    msgs_per_s: u64,
+    cpu_us_per_msg: f64,
+    p50_us: u64,
+    p99_us: u64,
+    rss_mib: f64,
+}
+
+#[derive(Default)]
+pub(crate) struct Table {
+    pub(crate) rows: Vec<Row>,
+}
+
+impl Table {
+    /// Each client keeps one process throughout, and with it a warm JIT compiler.
+    pub(crate) fn measure(&mut self, stage: &Stage, all: &[Program], plan: &Plan) -> Result<()> {
+        let mut processes: Vec<Process> =
+            all.iter().map(|program| stage.start(program)).collect::<Result<_>>()?;
+        for &size in &plan.sizes {
+            let of_mode = |&mode| {
+                (0..all.len()).filter(move |&at| all[at].kind.has(mode)).map(move |at| (mode, at))
+            };
+            let cells: Vec<(Mode, usize)> = plan.modes.iter().flat_map(of_mode).collect();
+            let mut run = |(mode, at): (Mode, usize), millis| {
+                let sample = stage.measure(&mut processes[at], &window(mode, size, millis));
+                sample.with_context(|| format!("{} {mode} {size}", all[at].name))
+            };
+            eprintln!("Warming up at {}", size_name(size));
+            for &cell in cells.iter().filter(|(_, at)| all[*at].kind.is_java()) {
+                run(cell, if size == plan.sizes[0] { plan.warm_up } else { plan.warm_up / 8 })?;
+            }
+            let mut samples: Vec<Vec<Sample>> = cells.iter().map(|_| Vec::new()).collect();
+            for round in 1..=plan.rounds {
+                let mut order: Vec<usize> = (0..cells.len()).collect();
+                // So that no client always inherits the same one's dirty pages and garbage.
+                if round % 2 == 0 {
+                    order.reverse();
+                }
+                for index in order {
+                    let (mode, at) = cells[index];
+                    run(cells[index], LEAD_IN_MILLIS)?;
+                    let sample = run(cells[index], plan.millis)?;
+                    let (rate, cpu) =
+                        (number(sample.outcome.rate()), number(sample.cpu_us_per_msg));
+                    let name = &all[at].name;
+                    eprintln!("{round}: {size:5} {mode:10} {name:14} {rate:>9}/s {cpu:>6} µs");
+                    samples[index].push(sample);
+                }
+            }
+            let rows = cells.iter().zip(&samples).map(|(&(mode, at), rounds)| Row {
+                client: all[at].name.clone(),
+                kind: all[at].kind,
+                mode,
+                size,
+                rate: Figure::of(rounds, |sample| sample.outcome.rate()),
+                cpu: Figure::of(rounds, |sample| sample.cpu_us_per_msg),
+                p50: Figure::of(rounds, |sample| sample.outcome.latency_us(0.5)),
+                p99: Figure::of(rounds, |sample| sample.outcome.latency_us(0.99)),
+                rss: Figure::of(rounds, |sample| sample.rss_mib),
+            });
+            self.rows.extend(rows);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn get(&self, client: &str, mode: Mode, size: u32) -> Option<&Row> {
+        self.rows.iter().find(|row| (&*row.client, row.mode, row.size) == (client, mode, size))
+    }
+
+    pub(crate) fn json_lines(&self) -> Result<String> {
+        let rounded = |figure: Figure| (figure.median * 100.0).round() / 100.0;
+        let line = |row: &Row| {
+            let object = JsonRow {
+                client: &row.client,
+                mode: row.mode.to_string(),
+                body_bytes: row.size,
+                msgs_per_s: row.rate.median.round() as u64,
+                cpu_us_per_msg: rounded(row.cpu),
+                p50_us: row.p50.median.round() as u64,
+                p99_us: row.p99.median.round() as u64,
+                rss_mib: rounded(row.rss),
+            };
+            Ok(serde_json::to_string(&object)? + "\n")
+        };
+        self.rows.iter().map(line).collect()
+    }
+
+    pub(crate) fn markdown(&self) -> String {
+        let mut text = String::new();
+        for rows in self.rows.chunk_by(|a, b| a.size == b.size) {
+            let head = ["Mode", "Client", "msg/s", "CPU µs/msg", "p50 µs", "p99 µs", "RSS MiB"];
+            let cells = rows.iter().map(|row| {
+                let [rate, cpu, p50, p99] =
+                    [row.rate, row.cpu, row.p50, row.p99].map(|f| f.to_string());
+                [
+                    row.mode.to_string(),
+                    row.client.clone(),
+                    rate,
+                    cpu,
+                    p50,
+                    p99,
+                    number(row.rss.median),
+                ]
+            });
+            let _ = write!(text, "\n### {}\n\n{}", size_name(rows[0].size), grid(head, 2, cells));
+        }
+        text
+    }
+}
+
+/// A Markdown table that lines up in a terminal too. The first `left` columns are text.
+pub(crate) fn grid<const N: usize>(
+    head: [&str; N],
+    left: usize,
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    let mut rows: Vec<[String; N]> = [head.map(String::from)].into_iter().chain(rows).collect();
+    let width = |at: usize| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    let rule = |at: usize| "-".repeat(widths[at] - 1) + if at < left { "-" } else { ":" };
+    rows.insert(1, std::array::from_fn(rule));
+    let cell = |(at, text): (usize, &String)| match widths[at] {
+        width if at < left => format!("| {text:width$} "),
+        width => format!("| {text:>width$} "),
+    };
+    rows.iter().map(|row| row.iter().enumerate().map(cell).collect::<String>() + "|\n").collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_figure_is_the_median_with_half_the_range() {
+        let figure = |values: &[f64]| Figure::of(values, |value| *value).to_string();
+        assert_eq!(figure(&[1.3e6, 0.9e6, 1e6]), "1,000,000 ±20%");
+        assert_eq!(figure(&[3.0, 1.0]), "2.00 ±50%");
+        assert_eq!(figure(&[42.0]), "42.0 ±0%");
+    }
+}

@@ -1,0 +1,243 @@
+//! What a client is asked to do, and what it answers.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::{Error, Result, bail};
+use clap::{Args, ValueEnum};
+use rktmq_producer::Message;
+use serde::{Deserialize, Serialize};
+
+/// The queues of a topic on each of the two brokers.
+pub const QUEUES: u32 = 8;
+pub(crate) const GROUP: &str = "bench";
+
+/// A way to send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Mode {
+    /// One awaited send at a time
+    Single,
+    /// 64 senders
+    Concurrent,
+    /// 1,024 in flight
+    Pipelined,
+    /// The same with batching off
+    Unbatched,
+    /// 1,000 order keys and 1,024 outstanding
+    Ordered,
+    /// Only the producer's own limits hold the sender back. For rktmq alone; has no latencies.
+    #[value(hide = true)]
+    Enqueue,
+}
+
+impl Mode {
+    /// The modes that all clients have.
+    pub const COMPARED: [Self; 5] =
+        [Self::Single, Self::Concurrent, Self::Pipelined, Self::Unbatched, Self::Ordered];
+
+    /// How many messages are without a result at once.
+    pub fn outstanding(self) -> usize {
+        match self {
+            Self::Single => 1,
+            Self::Concurrent => 64,
+            _ => 1024,
+        }
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+/// One stretch of sending. No message is offered after either limit; all offered are awaited.
+#[derive(Args, Clone, Debug, PartialEq)]
+pub struct Job {
+    /// How to send
+    #[arg(long, default_value_t = Mode::Pipelined)]
+    pub mode: Mode,
+    /// The topic, or with --topics the start of their names
+    #[arg(long, default_value = "bench")]
+    pub topic: String,
+    /// The bytes of each body
+    #[arg(long, default_value_t = 128)]
+    pub size: usize,
+    /// Senders, or messages in flight [default: the mode's]
+    #[arg(long)]
+    pub outstanding: Option<usize>,
+    /// The most milliseconds to send for
+    #[arg(long, default_value_t = 60_000)]
+    pub millis: u64,
+    /// The most messages to send
+    #[arg(long, default_value_t = 1_000_000)]
+    pub messages: u64,
+    /// How many topics to send to in turn; for rktmq alone
+    #[arg(long, default_value_t = 1)]
+    pub topics: usize,
+}
+
+impl Job {
+    /// A job of this many 128 B messages, with ample time.
+    pub fn new(mode: Mode, topic: &str, messages: u64) -> Self {
+        let topic = topic.into();
+        Self { mode, topic, size: 128, outstanding: None, millis: 120_000, messages, topics: 1 }
+    }
+
+    /// The topics to send to.
+    pub fn topic_names(&self) -> Vec<String> {
+        let further = (1..self.topics).map(|index| format!("{}-{index}", self.topic));
+        std::iter::once(self.topic.clone()).chain(further).collect()
+    }
+
+    pub(crate) fn width(&self) -> usize {
+        self.outstanding.unwrap_or(self.mode.outstanding()).max(1)
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { mode, topic, size, millis, messages, topics, .. } = self;
+        write!(f, "{mode} {topic} {size} {} {millis} {messages} {topics}", self.width())
+    }
+}
+
+impl FromStr for Job {
+    type Err = Error;
+
+    fn from_str(line: &str) -> Result<Self> {
+        let words: Vec<&str> = line.split(' ').collect();
+        let [mode, topic, size, width, millis, messages, topics] = words[..] else {
+            bail!("a job has seven words: {line:?}");
+        };
+        Ok(Self {
+            mode: Mode::from_str(mode, false).map_err(Error::msg)?,
+            topic: topic.into(),
+            size: size.parse()?,
+            outstanding: Some(width.parse()?),
+            millis: millis.parse()?,
+            messages: messages.parse()?,
+            topics: topics.parse()?,
+        })
+    }
+}
+
+/// Builds a job's messages, each with its own copy of seeded random bytes, a tag and a key.
+pub(crate) struct Messages {
+    topics: Vec<String>,
+    random: Vec<u8>,
+    size: usize,
+}
+
+impl Messages {
+    const STARTS: usize = 4096;
+
+    pub(crate) fn new(job: &Job) -> Self {
+        let mut random = vec![0; job.size + Self::STARTS];
+        fastrand::Rng::with_seed(1).fill(&mut random);
+        Self { topics: job.topic_names(), random, size: job.size }
+    }
+
+    pub(crate) fn build(&self, number: u64) -> Message {
+        let body = self.random[number as usize % Self::STARTS..][..self.size].to_vec();
+        let topic = &self.topics[number as usize % self.topics.len()];
+        Message::new(topic, body).tag("tag").key(itoa::Buffer::new().format(number))
+    }
+}
+
+/// What came of a [`Job`].
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Outcome {
+    /// From the first offer to the last result.
+    pub nanos: u64,
+    /// Messages that ended in anything but an acknowledgement.
+    pub failed: u64,
+    /// Acknowledged messages by latency. A bucket is the upper 16 bits of the nanoseconds as a
+    /// 32-bit float: under 1% wide, and one expression in every language.
+    pub latencies: BTreeMap<u32, u64>,
+}
+
+impl Outcome {
+    /// How many messages were acknowledged.
+    pub fn acknowledged(&self) -> u64 {
+        self.latencies.values().sum()
+    }
+
+    /// Acknowledgements a second.
+    pub fn rate(&self) -> f64 {
+        self.acknowledged() as f64 * 1e9 / self.nanos as f64
+    }
+
+    /// The microseconds within which this share of the acknowledgements came.
+    pub fn latency_us(&self, share: f64) -> f64 {
+        let (rank, mut seen) = ((self.acknowledged() as f64 * share).ceil() as u64, 0);
+        let found = self.latencies.iter().find(|(_, count)| {
+            seen += **count;
+            seen >= rank
+        });
+        found.map_or(f64::NAN, |(bucket, _)| f64::from(f32::from_bits(bucket << 16 | 0x8000)) / 1e3)
+    }
+}
+
+/// Gathers an [`Outcome`] in fixed memory, from any thread.
+pub(crate) struct Tally {
+    buckets: Vec<AtomicU32>,
+    failed: AtomicU32,
+}
+
+impl Tally {
+    pub(crate) fn new() -> Self {
+        let buckets = (0..=Self::bucket(Duration::MAX)).map(|_| AtomicU32::new(0)).collect();
+        Self { buckets, failed: AtomicU32::new(0) }
+    }
+
+    fn bucket(latency: Duration) -> usize {
+        ((latency.as_nanos() as u64 as f32).to_bits() >> 16) as usize
+    }
+
+    pub(crate) fn record<T>(
+        &self,
+        result: Result<T, impl fmt::Display>,
+        count: u32,
+        latency: Duration,
+    ) {
+        match result {
+            Ok(_) => drop(self.buckets[Self::bucket(latency)].fetch_add(count, Relaxed)),
+            Err(error) if self.failed.fetch_add(count, Relaxed) == 0 => {
+                eprintln!("the first failure: {error}");
+            }
+            Err(_) => {}
+        }
+    }
+
+    pub(crate) fn outcome(&self, elapsed: Duration) -> Outcome {
+        let counts = (0..).zip(self.buckets.iter().map(|count| u64::from(count.load(Relaxed))));
+        Outcome {
+            nanos: elapsed.as_nanos() as u64,
+            failed: self.failed.load(Relaxed).into(),
+            latencies: counts.filter(|(_, count)| *count > 0).collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_acknowledgements_count_and_percentiles_are_within_a_bucket() {
+        let tally = Tally::new();
+        for micros in 1..=1000 {
+            tally.record(Ok::<_, &str>(()), 2, Duration::from_micros(micros));
+        }
+        tally.record(Err::<(), _>("busy"), 500, Duration::from_secs(9));
+        let outcome = tally.outcome(Duration::from_secs(2));
+        assert_eq!((outcome.acknowledged(), outcome.failed, outcome.rate()), (2000, 500, 1000.0));
+        for (share, micros) in [(0.5, 500.0), (0.99, 990.0)] {
+            assert!((outcome.latency_us(share) / micros - 1.0).abs() < 0.005);
+        }
+    }
+}

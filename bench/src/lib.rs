@@ -1,0 +1,12 @@
+//! The `load` program, and the conversation that `cargo xtask bench` has with every client.
+//!
+//! Each client is a process of its own. It reads one [`Job`] a line from standard input, does
+//! it, and prints one [`Outcome`] a line. The programs in `peers/` do the same.
+
+mod job;
+pub mod load;
+mod ours;
+mod replay;
+mod sink;
+
+pub use job::{Job, Mode, Outcome, QUEUES};

@@ -139,6 +139,13 @@ pub struct Undelivered {
 }
 
 impl Undelivered {
+    pub(crate) fn add(report: &mut Option<Self>, other: Option<Self>) {
+        if let Some(Self { not_stored, maybe_stored, first_cause }) = other {
+            Self::count(report, &first_cause, Outcome::NotStored, not_stored);
+            Self::count(report, &first_cause, Outcome::MaybeStored, maybe_stored);
+        }
+    }
+
     pub(crate) fn count(
         report: &mut Option<Self>,
         cause: &Error,

@@ -15,6 +15,9 @@ struct Flush {
     /// It waits for the records admitted before this one.
     sequence: u64,
     remaining: usize,
+    /// Failures that nobody else is sure to hear of. They outlive a flush that is cancelled.
+    unheard: Option<Undelivered>,
+    /// Its other failures.
     report: Option<Undelivered>,
     listener: oneshot::Sender<Option<Undelivered>>,
 }
@@ -59,10 +62,17 @@ impl Ledger {
     }
 
     pub(super) fn flush(&mut self, listener: oneshot::Sender<Option<Undelivered>>) {
-        let report = if self.closing { self.unreported.clone() } else { self.unreported.take() };
+        for cancelled in self.flushes.extract_if(.., |flush| flush.listener.is_closed()) {
+            Undelivered::add(&mut self.unreported, cancelled.unheard);
+        }
+        let (unheard, report) = match self.closing {
+            true => (None, self.unreported.clone()),
+            false => (self.unreported.take(), None),
+        };
         self.flushes.push(Flush {
             sequence: self.next_sequence,
             remaining: self.live,
+            unheard,
             report,
             listener,
         });
@@ -102,11 +112,6 @@ impl Ledger {
             self.report(&record, prepared, Err((&cause, outcome)));
         }
         let (sequence, count) = (record.sequence, record.len());
-        let mut awaited = false;
-        for flush in self.flushes.iter_mut().filter(|flush| sequence < flush.sequence) {
-            Undelivered::count(&mut flush.report, &cause, outcome, count);
-            awaited |= !flush.listener.is_closed();
-        }
         self.close_account(&record);
         let error =
             SendError::new(cause.clone(), outcome, history.attempts, record.first, record.rest);
@@ -117,7 +122,13 @@ impl Ledger {
         if !heard && self.unreported.is_none() {
             tracing::warn!(%cause, ?outcome, "a message failed, and nobody waits for its result");
         }
-        if self.closing || !(heard || awaited) {
+        let mut needs_keeper = !heard && !self.closing;
+        for flush in self.flushes.iter_mut().filter(|flush| sequence < flush.sequence) {
+            let keeps = !flush.listener.is_closed() && std::mem::take(&mut needs_keeper);
+            let report = if keeps { &mut flush.unheard } else { &mut flush.report };
+            Undelivered::count(report, &cause, outcome, count);
+        }
+        if self.closing || needs_keeper {
             Undelivered::count(&mut self.unreported, &cause, outcome, count);
         }
     }
@@ -128,9 +139,10 @@ impl Ledger {
         self.setup.meters.buffered(taken as isize - freed as isize);
         self.setup.room.permits.add_permits(freed);
         for flush in self.flushes.extract_if(.., |flush| flush.remaining == 0) {
-            // A flush that was cancelled leaves its report to the next.
-            if let Err(Some(report)) = flush.listener.send(flush.report) {
-                self.unreported.get_or_insert(report);
+            let mut report = flush.unheard.clone();
+            Undelivered::add(&mut report, flush.report);
+            if flush.listener.send(report).is_err() {
+                Undelivered::add(&mut self.unreported, flush.unheard);
             }
         }
     }

@@ -71,6 +71,14 @@ impl Client {
     /// the reply can overtake its acknowledgement.
     pub fn expect_reply(&self, correlation_id: &str) -> Result<ReplyWaiter, Error> {
         self.shared.check_open()?;
+        let was_lost = {
+            let mut tables = lock(&self.shared.tables);
+            tables.wants_replies = true;
+            std::mem::take(&mut tables.lost_replies)
+        };
+        if was_lost {
+            self.shared.restore_replies();
+        }
         let mut waiters = lock(&self.shared.waiters.0);
         if waiters.contains_key(correlation_id) {
             return Err(InvalidInput::new("correlation id", "it is in use").into());
@@ -86,8 +94,8 @@ impl ReplyWaiter {
     pub async fn wait(mut self, deadline: Instant) -> Result<Reply, Error> {
         let shared = &self.client.shared;
         let Ok(pushed) = timeout_at(deadline, &mut self.reply).await else {
-            // A broker also forgets the client when an old connection closes after a new one
-            // has joined. The next heartbeat mends that.
+            // A broker may notice the end of an old connection only after a new one has joined,
+            // and then forgets the client. The next heartbeat mends that.
             lock(&shared.tables).reply_doubts += 1;
             let text = "no reply came in time; check that a consumer of the topic answers";
             return Err(Error::new(ErrorKind::Timeout, text));
@@ -118,6 +126,21 @@ impl Handler for Inbound {
         let is_master = *shared.routes.brokers().get(to)?;
         let concerned = lock(&shared.tables).concerns(is_master);
         shared.heartbeat_frame().filter(|_| concerned).map(|frame| shared.finish(frame))
+    }
+
+    fn ended(&self, with: &Address) {
+        // A connection that is yet to be made will join after this one has left.
+        let Some(shared) = self.0.upgrade().filter(|shared| shared.pool.is_open(with)) else {
+            return;
+        };
+        let wants_replies = {
+            let mut tables = lock(&shared.tables);
+            tables.lost_replies = !tables.wants_replies;
+            tables.wants_replies
+        };
+        if wants_replies {
+            shared.restore_replies();
+        }
     }
 
     fn request(&self, from: &Address, request: Frame) -> Option<Frame> {

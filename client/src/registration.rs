@@ -113,7 +113,7 @@ impl Registration {
     pub async fn unregister(mut self) {
         if let Some(told) = self.leave() {
             told.await;
-            self.client.shared.after_leaving();
+            self.client.shared.restore_replies();
         }
     }
 
@@ -127,7 +127,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         if self.leave().is_some() {
-            self.client.shared.after_leaving();
+            self.client.shared.restore_replies();
         }
     }
 }
@@ -172,8 +172,9 @@ impl Shared {
         Frame::request(&UnregisterClient { client_id, producer_group, consumer_group })
     }
 
-    /// When any one producer group leaves, a broker forgets where replies for the client go.
-    fn after_leaving(&self) {
+    /// A broker forgets where a client's replies go when any one of its producer groups leaves,
+    /// or any one of its connections closes.
+    pub(crate) fn restore_replies(&self) {
         let mut tables = lock(&self.tables);
         tables.reply_doubts += 1;
         tables.revision += 1;

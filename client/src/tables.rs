@@ -37,6 +37,10 @@ pub(crate) struct Tables {
     pub(crate) revision: u64,
     /// Rises when brokers may have lost the way to send this client replies.
     pub(crate) reply_doubts: u64,
+    /// Whether the client has ever waited for a reply.
+    pub(crate) wants_replies: bool,
+    /// The way for replies was lost before that, and is restored only if it is needed.
+    pub(crate) lost_replies: bool,
 }
 
 impl Tables {

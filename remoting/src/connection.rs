@@ -127,6 +127,9 @@ impl Connection {
         };
         tracing::debug!(%error, "a connection ended");
         self.retire(&error);
+        if self.registered.get().is_some() {
+            self.handler.ended(&self.address);
+        }
         // A sender may be between its check that the channel is open and its push.
         while let Some(call) = self.intake.recv().await {
             call.fail(error.clone());

@@ -27,6 +27,9 @@ pub trait Handler: Send + Sync + 'static {
     fn request(&self, _from: &Address, _request: Frame) -> Option<Frame> {
         None
     }
+
+    /// Hears that a connection has ended on which the server had accepted a heartbeat.
+    fn ended(&self, _with: &Address) {}
 }
 
 impl Handler for () {}

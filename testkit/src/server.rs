@@ -103,6 +103,11 @@ impl Server {
         self.shared.lock().unregister(self.node);
     }
 
+    /// False from [`stop`](Self::stop) until [`restart`](Self::restart).
+    pub fn is_running(&self) -> bool {
+        self.with(|node| node.running)
+    }
+
     /// Stops it if it runs, and starts it on the same address. Fails if that port has been taken.
     ///
     /// A broker keeps its topics and messages. A name server is empty until the brokers register:

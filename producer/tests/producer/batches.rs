@@ -1,0 +1,205 @@
+//! Automatic and explicit batches, and compression.
+
+use std::collections::BTreeSet;
+
+use rktmq_producer::protocol::{batch, sys_flag};
+use rktmq_producer::{Compression, DelayLevel, ErrorKind, Message, Outcome, ResponseCode};
+use rktmq_testkit::{Fault, Version};
+
+use crate::rig::*;
+
+fn noise(bytes: usize) -> Vec<u8> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    std::iter::repeat_with(|| rng.u8(..)).take(bytes).collect()
+}
+
+fn varied() -> Vec<Message> {
+    vec![
+        order("订单 🎉").tag("已付").key("a").key("b").property("地区", "北京 🐼").flag(7),
+        Message::new(TOPIC, vec![0, 1, 2, 255]).property("region", "eu").tag("last"),
+        order("plain"),
+        order("x".repeat(5000)).tag("packed"),
+        order("y".repeat(5000)),
+        Message::new(TOPIC, noise(5000)),
+    ]
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_consumer_cannot_tell_whether_a_message_was_batched() {
+    for version in [Version::V4_9_8, Version::V5_3_3] {
+        let mut views = Vec::new();
+        for batching in [true, false] {
+            let rig = Rig::with(masters(1).version(version), |p| p.batching(batching)).await;
+            let messages = varied().into_iter().enumerate().map(|(n, m)| m.id(format!("id-{n}")));
+            rig.send_all(messages).await;
+            assert_eq!(rig.sends().len(), if batching { 2 } else { 6 });
+            let view = rig.cluster.messages(TOPIC).into_iter().map(|m| {
+                let properties = m.properties().iter().map(|(name, value)| [name, value].join("="));
+                (properties.collect::<BTreeSet<_>>(), m.flag, m.sys_flag, m.body)
+            });
+            views.push(view.collect::<BTreeSet<_>>());
+        }
+        assert!(views[0] == views[1] && views[0].len() == 6);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn members_carry_their_ids_and_end_with_a_separator_and_the_envelope_is_bare() {
+    let rig = Rig::start(masters(1)).await;
+    let mut receipts = rig.send_all(varied().into_iter().take(3)).await;
+    receipts.extend(rig.producer.send_batch(varied()).await.unwrap());
+    let mut receipts = receipts.iter();
+    for request in rig.sends() {
+        assert_eq!((request.batch, request.properties, request.sys_flag), (true, None, 0));
+        for member in batch::decode(&request.body).unwrap() {
+            assert!(member.properties.ends_with('\u{2}'));
+            assert!(member.properties.contains(receipts.next().unwrap().id().as_str()));
+        }
+    }
+    assert!(receipts.next().is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_producer_sends_at_once_and_never_as_a_batch_of_one() {
+    let rig = Rig::start(masters(1)).await;
+    assert_eq!(timed(rig.send(order("alone"))).await.1, ms(0));
+    rig.producer.send_batch([order("alone too")]).await.unwrap();
+    assert!(rig.sends().iter().map(|request| request.batch).eq([false; 2]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_producer_fills_batches_up_to_1024_and_rotates_them() {
+    let rig = Rig::start(masters(2)).await;
+    rig.cluster
+        .brokers()
+        .iter()
+        .for_each(|broker| broker.script_sends(|_| Some(Fault::delay(ms(5)))));
+    let receipts = rig.send_all(orders(10_000)).await;
+    assert_eq!(rig.sends().iter().map(size).max(), Some(1024));
+    assert!(rig.sends().len() < 20, "{} requests", rig.sends().len());
+    assert_eq!(receipts.iter().map(|receipt| receipt.queue()).collect::<BTreeSet<_>>().len(), 8);
+}
+
+#[tokio::test(start_paused = true)]
+async fn messages_that_a_batch_would_change_travel_alone() {
+    let rig = Rig::start(masters(1).topic("%RETRY%readers", 1)).await;
+    for message in [
+        order("x").delay_level(DelayLevel::SECONDS_1),
+        order("x").deliver_after(secs(5)),
+        order("x").deliver_at(std::time::SystemTime::now() + secs(5)),
+        order("x").property("large", "x".repeat(30_000)),
+        Message::new("%RETRY%readers", "x"),
+    ] {
+        let before = rig.sends().len();
+        rig.send_all(vec![message.clone(); 3]).await;
+        assert!(rig.sends()[before..].iter().map(size).eq([1; 3]), "{message:?}");
+
+        let error = rig.producer.send_batch(vec![message; 2]).await.unwrap_err();
+        assert_eq!((error.kind(), error.outcome()), (ErrorKind::Invalid, Outcome::NotStored));
+        assert_eq!(rig.sends().len(), before + 3);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_property_size_damages_a_broker_or_is_refused_by_it() {
+    let namespace = "n".repeat(100);
+    let topic = format!("{namespace}%{TOPIC}");
+    let rig =
+        Rig::with_client(masters(1).topic(&topic, 1), |c| c.namespace(namespace), |p| p).await;
+    let sizes = (15_000..17_000).step_by(250).chain((31_000..33_000).step_by(50));
+    for size in sizes {
+        let message = order("x").property("large", "x".repeat(size)).order_key("k".repeat(1024));
+        for result in [
+            rig.producer.send_batch(vec![message.clone(); 2]).await.map(drop),
+            rig.producer.send(message).await.map(drop),
+        ] {
+            assert!(
+                result.is_ok() || result.is_err_and(|error| error.kind() == ErrorKind::Invalid)
+            );
+        }
+    }
+    assert!(rig.cluster.messages(&topic).len() > 20);
+    assert_eq!(rig.cluster.damaged_records(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn large_messages_never_add_up_to_more_than_a_broker_takes() {
+    let rig = Rig::start(masters(1)).await;
+    let largest = rktmq_producer::Bytes::from(noise(Message::MAX_BODY_BYTES));
+    let sizes = [100, largest.len(), 100, 3 << 20, 2 << 20, 100];
+    rig.send_all(sizes.map(|size| Message::new(TOPIC, largest.slice(..size)))).await;
+    assert_eq!(rig.sends().iter().map(size).sum::<usize>(), 6, "a request was refused");
+}
+
+#[tokio::test(start_paused = true)]
+async fn members_of_a_refused_automatic_batch_are_tried_singly() {
+    let rig = Rig::start(masters(1)).await;
+    let illegal = || Fault::error(ResponseCode::MESSAGE_ILLEGAL, "");
+    rig.cluster.broker(0).script_sends(move |request| carries(request, "poison").then(illegal));
+    let messages = || ["good", "poison", "fine"].map(order);
+    let results = rig.results(messages()).await;
+    let kinds = results.iter().map(|result| result.as_ref().err().map(|error| error.kind()));
+    assert!(kinds.eq([None, Some(ErrorKind::Illegal), None]));
+    assert!(rig.sends().iter().map(size).eq([3, 1, 1, 1]));
+
+    let error = rig.producer.send_batch(messages()).await.unwrap_err();
+    assert_eq!((error.messages().len(), rig.sends().len()), (3, 5), "an explicit one stays whole");
+    assert_eq!(rig.bodies(), ["good", "fine"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_explicit_batch_is_one_request_or_is_refused_whole() {
+    let rig = Rig::start(masters(2)).await;
+    let receipts = rig.producer.send_batch(orders(3000)).await.unwrap();
+    assert!(receipts.iter().map(|receipt| receipt.queue_offset()).eq(0..3000));
+    for messages in [
+        vec![],
+        vec![order("x"), order("")],
+        vec![order("x"), Message::new("other", "x")],
+        vec![order("x").order_key("a"), order("x").order_key("b")],
+        vec![order("x"), order("x").queue(first_queue())],
+        vec![order("x".repeat(1 << 20)); 4],
+    ] {
+        let count = messages.len();
+        let error = rig.producer.send_batch(messages).await.unwrap_err();
+        assert_eq!((error.kind(), error.messages().len()), (ErrorKind::Invalid, count));
+    }
+    assert_eq!(rig.sends().len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn bodies_are_compressed_once_from_4_kib_and_only_where_it_helps() {
+    let formats = [
+        Compression::Zlib,
+        #[cfg(feature = "lz4")]
+        Compression::Lz4,
+        #[cfg(feature = "zstd")]
+        Compression::Zstd,
+    ];
+    for format in formats {
+        let rig = Rig::with(masters(1), |producer| producer.compression(format)).await;
+        let text = |bytes| vec![b'x'; bytes];
+        for (body, is_packed) in
+            [(text(4095), false), (text(4096), true), (text(100_000), true), (noise(9000), false)]
+        {
+            rig.cluster.broker(0).fail_sends([Fault::busy()]);
+            rig.send(Message::new(TOPIC, body.clone())).await;
+            let request = rig.sends().pop().unwrap();
+            assert_eq!(request.sys_flag, if is_packed { format.sys_flag() } else { 0 });
+            assert_eq!(request.body.len() < body.len(), is_packed);
+            assert!(rig.cluster.messages(TOPIC).pop().unwrap().body == body);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn compressed_and_plain_bodies_never_mix_even_in_one_ordered_stream() {
+    let rig = Rig::start(masters(1)).await;
+    let bodies: Vec<String> =
+        (0..12).map(|n| n.to_string().repeat(if n % 4 < 2 { 5000 } else { 1 })).collect();
+    rig.send_all(bodies.iter().map(|body| order(body).order_key("k"))).await;
+    assert!(rig.bodies() == bodies);
+    let shapes =
+        rig.sends().into_iter().map(|send| (size(&send), send.sys_flag & sys_flag::COMPRESSED));
+    assert_eq!(shapes.collect::<Vec<_>>(), [(2, 1), (2, 0)].repeat(3));
+}

@@ -1,0 +1,199 @@
+//! A seeded simulation in virtual time: random senders, faults, route changes, cancellations and
+//! closes, then an audit of every message against what the brokers hold.
+//!
+//! `RKTMQ_SIM_SEEDS=10000` runs more seeds, and `RKTMQ_SIM_SEED=n` replays one.
+
+mod audit;
+mod book;
+mod chaos;
+mod senders;
+
+use std::collections::BTreeSet;
+use std::panic::catch_unwind;
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_util::future::join_all;
+use rktmq_producer::{Client, Encoding, Message, Producer, SendForm};
+use rktmq_testkit::{Cluster, Version};
+use tokio::time::{sleep, timeout};
+
+use self::book::Book;
+use self::chaos::Network;
+use crate::rig::{GROUP, TOPIC, alive_tasks, client_of, masters, ms, secs, settle};
+
+const SEEDS: u64 = 300;
+/// The second does not exist until the brokers create it; behind a proxy it is a FIFO topic.
+const TOPICS: [&str; 2] = [TOPIC, "refunds"];
+
+/// The producer's settings, as far as the audit needs them.
+#[derive(Clone, Copy, Debug)]
+struct Limits {
+    timeout: Duration,
+    max_messages: usize,
+    max_bytes: usize,
+    may_duplicate: bool,
+}
+
+#[test]
+fn the_guarantees_hold_under_random_faults() {
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+    if let Some(seed) = number("RKTMQ_SIM_SEED") {
+        return println!("{}", run(seed).transcript());
+    }
+    let mut seen = BTreeSet::new();
+    for seed in 0..number("RKTMQ_SIM_SEEDS").unwrap_or(SEEDS) {
+        let book = catch_unwind(|| run(seed));
+        let book = book.unwrap_or_else(|_| panic!("replay this with RKTMQ_SIM_SEED={seed}"));
+        seen.append(&mut book.lock().seen);
+    }
+    let expected = [chaos::kinds(), senders::KINDS.into(), audit::KINDS.into(), ENDINGS.into()];
+    let missing: Vec<&str> = expected.concat().into_iter().filter(|k| !seen.contains(*k)).collect();
+    assert!(missing.is_empty(), "these never occurred: {missing:?}");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..10 {
+        assert!(run(seed).transcript() == run(seed).transcript(), "seed {seed}");
+    }
+    assert!(run(0).transcript() != run(1).transcript());
+}
+
+fn run(seed: u64) -> Book {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    let simulation = async { timeout(secs(600), simulate(Rng::with_seed(seed))).await };
+    runtime.unwrap().block_on(simulation).expect("ends: a send, a flush or a close hangs")
+}
+
+fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())].clone()
+}
+
+async fn simulate(mut rng: Rng) -> Book {
+    let cluster = masters(rng.usize(1..=3))
+        .name_servers(rng.usize(1..=2))
+        .version(pick(&mut rng, &[Version::V4_9_8, Version::V5_3_3]))
+        .auto_create(true);
+    let cluster = match rng.u8(..6) {
+        0 => cluster.slaves(),
+        1 => cluster.version(Version::V5_3_3).proxy(),
+        _ => cluster,
+    };
+    let cluster = cluster.start().await.unwrap();
+    if cluster.proxy().is_some() {
+        cluster.create_typed_topic(TOPICS[1], 4, "FIFO");
+    }
+
+    let (retry_unknown, resend_weak) = (rng.u8(..4) > 0, rng.u8(..4) == 0);
+    let limits = Limits {
+        timeout: secs(pick(&mut rng, &[2, 10, 10])),
+        max_messages: pick(&mut rng, &[8, 40, 65_536]),
+        max_bytes: pick(&mut rng, &[30_000, 32 << 20]),
+        may_duplicate: retry_unknown || resend_weak,
+    };
+    let book = Book::new(limits);
+    let network = Network::new(&cluster, &book, rng.fork());
+    let client = client_of(&cluster)
+        .transport(network.clone())
+        .client_id(rng.u32(..).to_string())
+        .encoding(pick(&mut rng, &[Encoding::Binary, Encoding::Json]))
+        .connect_lazy()
+        .unwrap();
+    let producer = Producer::builder(&client, GROUP)
+        .timeout(limits.timeout)
+        .max_messages(limits.max_messages)
+        .max_bytes(limits.max_bytes)
+        .retry_unknown(retry_unknown)
+        .resend_weak(resend_weak)
+        .batching(rng.u8(..4) > 0)
+        .avoid_bad_brokers(rng.u8(..4) > 0)
+        .send_form(pick(&mut rng, &[SendForm::V2, SendForm::V2, SendForm::V1]))
+        .interceptor(book.clone());
+    let producer = producer.build().await.unwrap();
+
+    let (chaos_rng, ending_rng) = (rng.fork(), rng.fork());
+    let senders = (0..rng.usize(1..=4))
+        .map(|index| tokio::spawn(senders::run(index, producer.clone(), book.clone(), rng.fork())));
+    let senders = join_all(senders);
+    let senders = async { senders.await.into_iter().flat_map(Result::unwrap).collect::<Vec<_>>() };
+    let (ending, kept) = (pick(&mut rng, &ENDINGS), producer.clone());
+    let life = async {
+        let (awaiting, ()) =
+            tokio::join!(biased; senders, interrupt(ending, kept, &book, ending_rng));
+        if ending == DROP {
+            drop(producer);
+            return (awaiting, None);
+        }
+        (awaiting, Some(producer))
+    };
+    let (awaiting, producer) = tokio::select! {
+        biased;
+        done = life => done,
+        () = chaos::run(&cluster, &book, chaos_rng) => unreachable!("it never ends"),
+    };
+    book.saw(ending);
+    if let Some(producer) = producer {
+        if ending == CLOSE_WHEN_WELL {
+            chaos::heal(&cluster, &network);
+            recover(&producer).await;
+        }
+        close(&producer, &book, secs(60)).await;
+        assert_eq!(producer.buffered_bytes(), 0, "permits: some were never given back");
+    }
+    join_all(awaiting).await.into_iter().for_each(Result::unwrap);
+    shut_down(client, cluster, &network, &book, ending).await;
+    book
+}
+
+const CLOSE_WHEN_WELL: &str = "close after recovery";
+const CLOSE: &str = "close amid sends";
+const CLOSE_SOON: &str = "close with a short limit";
+const CLOSE_CLIENT: &str = "close of the client first";
+const DROP: &str = "drop of the last handle";
+const ENDINGS: [&str; 5] = [CLOSE_WHEN_WELL, CLOSE, CLOSE_SOON, CLOSE_CLIENT, DROP];
+
+async fn interrupt(ending: &str, producer: Producer, book: &Book, mut rng: Rng) {
+    sleep(ms(rng.u64(..15_000))).await;
+    match ending {
+        CLOSE => close(&producer, book, secs(60)).await,
+        CLOSE_SOON => close(&producer, book, ms(rng.u64(..300))).await,
+        CLOSE_CLIENT => producer.client().close().await,
+        _ => {}
+    }
+}
+
+async fn close(producer: &Producer, book: &Book, limit: Duration) {
+    let open = book.open();
+    let report = timeout(limit + ms(5), producer.close_within(limit)).await;
+    book.check_report(&open, report.expect("close: it outlasted its limit"));
+}
+
+/// Once all servers are well, so is the producer.
+async fn recover(producer: &Producer) {
+    sleep(secs(45)).await;
+    for topic in TOPICS {
+        let message = Message::new(topic, "well");
+        for message in [message.clone().order_key("well"), message] {
+            producer.send(message).await.expect("recovery: a send failed on healthy servers");
+        }
+    }
+}
+
+async fn shut_down(client: Client, cluster: Cluster, network: &Network, book: &Book, ending: &str) {
+    if ending == DROP {
+        drop(client);
+        sleep(secs(15)).await;
+    } else {
+        client.close().await;
+    }
+    assert_eq!(network.open_streams(), 0, "tasks: a connection is left");
+    // What frozen and slow brokers still hold may yet be stored.
+    chaos::thaw(&cluster);
+    sleep(secs(20)).await;
+    audit::run(book, &cluster);
+    drop(cluster);
+    settle().await;
+    assert_eq!(alive_tasks(), 0, "tasks: some are left");
+}

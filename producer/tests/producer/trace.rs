@@ -1,0 +1,90 @@
+//! RocketMQ message trace.
+
+use rktmq_producer::protocol::name::TRACE_TOPIC;
+use rktmq_producer::{ClientBuilder, Credentials, DelayLevel, ProducerBuilder};
+use rktmq_testkit::{Builder, Fault, Frame};
+use tokio::time::sleep;
+
+use crate::rig::*;
+
+fn traced() -> Builder {
+    masters(1).topic(TRACE_TOPIC, 1)
+}
+
+fn is_trace(request: &Frame) -> bool {
+    request.fields.get("b") == Some(TRACE_TOPIC)
+}
+
+fn records(rig: &Rig) -> Vec<Vec<String>> {
+    let bodies: Vec<u8> =
+        rig.cluster.messages(TRACE_TOPIC).into_iter().flat_map(|m| m.body).collect();
+    let records = str::from_utf8(&bodies).unwrap().split_terminator('\u{2}');
+    records.map(|record| record.split('\u{1}').map(Into::into).collect()).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn records_go_over_the_same_signed_connection_and_are_drained_by_close() {
+    let signed = |client: ClientBuilder| client.credentials(Credentials::new("key", "secret"));
+    let cluster = traced().account("key", "secret").recall(true);
+    let rig = Rig::with_client(cluster, signed, ProducerBuilder::trace).await;
+    rig.cluster.broker(0).fail_sends([Fault::delay(ms(25))]);
+    let receipt = rig.send(order("paid").tag("payment").key("a").key("b")).await;
+    rig.send(order("x").delay_level(DelayLevel::SECONDS_1)).await;
+    let timer = rig.send(order("x").deliver_after(secs(60))).await;
+    rig.producer.recall(TOPIC, &timer.recall_handle().unwrap()).await.unwrap();
+    rig.fail(order("")).await;
+    rig.producer.close().await.unwrap();
+
+    let (records, broker) = (records(&rig), rig.cluster.broker(0));
+    assert!(records.iter().map(|record| &record[0]).eq(["Pub", "Pub", "Pub", "Recall"]));
+    let (id, offset_id, address) = (receipt.id(), receipt.offset_id().unwrap(), broker.address());
+    let expected =
+        format!("DefaultRegion|shop|orders|{id}|payment|a b|{address}|4|25|0|{offset_id}|true");
+    assert_eq!(records[0][2..].join("|"), expected);
+    assert_eq!([6, 7, 11].map(|field| &*records[1][field]), ["null", "null", "3"]);
+    assert_eq!(records[3][5], timer.id().as_str());
+    assert!(rig.cluster.messages(TRACE_TOPIC)[0].properties().keys().eq([id.as_str(), "a", "b"]));
+    assert_eq!((broker.connections_accepted(), rig.producer.dropped_traces()), (1, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_with_long_keys_is_traced_in_bounded_requests() {
+    let rig = Rig::with(traced(), |producer| producer.trace().compression(None)).await;
+    let key = "k".repeat(3000);
+    rig.send_all(orders(300).map(|message| message.key(&key))).await;
+    rig.send(order("x").key("k".repeat(31_730))).await;
+    rig.producer.close().await.unwrap();
+    assert_eq!(records(&rig).len() as u64 + rig.producer.dropped_traces(), 301);
+    assert!(rig.producer.dropped_traces() <= 1);
+    assert!(rig.sends().iter().all(|request| request.body.len() < 1 << 20));
+    assert_eq!(rig.cluster.damaged_records(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_a_trace_topic_sends_succeed_and_drops_are_counted() {
+    let rig = Rig::with(masters(1).auto_create(true), ProducerBuilder::trace).await;
+    rig.send_all(orders(10)).await;
+    let (closed, wait) = timed(rig.producer.close()).await;
+    assert_eq!((closed.is_ok(), wait, rig.producer.dropped_traces()), (true, ms(0), 10));
+    assert!(!rig.cluster.broker(0).topics().contains(&TRACE_TOPIC.into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn stuck_records_are_bounded_and_hold_up_neither_sends_nor_a_close() {
+    let rig = Rig::with(traced(), ProducerBuilder::trace).await;
+    rig.cluster.broker(0).script_sends(|request| is_trace(request).then(Fault::hang));
+    assert_eq!(timed(rig.send_all(orders(10_000))).await.1, ms(0));
+    assert_eq!(rig.producer.dropped_traces(), 10_000 - 8192);
+    sleep(secs(1)).await;
+    assert_eq!(timed(rig.send(order("x"))).await.1, ms(0));
+    let (closed, wait) = timed(rig.producer.close()).await;
+    assert_eq!((closed.is_ok(), wait, rig.producer.dropped_traces()), (true, secs(3), 10_001));
+}
+
+#[tokio::test(start_paused = true)]
+async fn trace_is_off_by_default() {
+    let rig = Rig::start(traced()).await;
+    rig.send(order("x")).await;
+    rig.producer.close().await.unwrap();
+    assert_eq!(rig.sends().len(), 1);
+}

@@ -27,6 +27,7 @@ mod admin;
 mod builder;
 mod client;
 mod credentials;
+mod diagnose;
 #[cfg(feature = "discovery")]
 mod discovery;
 mod error;
@@ -47,6 +48,7 @@ pub use admin::{MessageType, NewTopic, TopicReport};
 pub use builder::ClientBuilder;
 pub use client::Client;
 pub use credentials::Credentials;
+pub use diagnose::{Finding, FindingKind, Severity};
 pub use error::{Error, ErrorKind};
 pub use inbound::{Check, Reply, ReplyWaiter};
 pub use read::Pulled;

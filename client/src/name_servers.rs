@@ -153,7 +153,7 @@ impl Shared {
     }
 
     /// Resolves the list again when it is stale, and closes servers that have left it.
-    async fn current_name_servers(&self) -> Result<BTreeSet<Address>, Error> {
+    pub(crate) async fn current_name_servers(&self) -> Result<BTreeSet<Address>, Error> {
         let mut known = self.name_servers.known.lock().await;
         if known.resolved_at.is_some_and(|at| at.elapsed() < RESOLVE_INTERVAL) {
             return Ok(known.servers());

@@ -1,0 +1,96 @@
+//! Asking one server, and telling why it did not answer.
+
+use std::sync::Arc;
+
+use rktmq_protocol::{Frame, Request, RequestCode, Version};
+use rktmq_remoting::{Address, Pool};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{Instant, timeout_at};
+
+use super::{Finding, FindingKind as Kind};
+use crate::client::{Shared, parse};
+use crate::{Error, ErrorKind};
+
+/// A TLS record with an empty ClientHello, which a TLS server answers with an alert.
+const EMPTY_HELLO: [u8; 9] = [0x16, 3, 1, 0, 4, 1, 0, 0, 0];
+const ALERT: u8 = 0x15;
+
+/// What the text of a failed connection gives away. A transport is opaque, so text is all there
+/// is. The first match counts.
+const SIGNS: [(&str, Kind); 7] = [
+    ("not valid for name", Kind::WrongServerName),
+    ("invalid peer certificate", Kind::UntrustedCertificate),
+    ("alert: Certificate", Kind::ClientCertificateRefused),
+    ("alert: BadCertificate", Kind::ClientCertificateRefused),
+    ("alert: UnknownCA", Kind::ClientCertificateRefused),
+    ("TLS handshake failed", Kind::TlsUnavailable),
+    ("refused", Kind::Refused),
+];
+
+/// The client's settings on connections of its own, so that every dial is tried afresh and no
+/// broker changes its view of the client's groups.
+pub(super) struct Probe<'a> {
+    pub(super) shared: &'a Shared,
+    pool: Pool,
+}
+
+impl<'a> Probe<'a> {
+    pub(super) fn new(shared: &'a Shared) -> Self {
+        let settings = &shared.settings;
+        let pool = Pool::new(settings.transport.clone(), Arc::new(()), settings.connect_timeout);
+        Self { shared, pool }
+    }
+
+    /// The server's release and its answer. The outer error is for no answer at all.
+    pub(super) async fn ask<R: Request>(
+        &self,
+        server: &Address,
+        request: &R,
+    ) -> Result<(Version, Result<R::Response, Error>), Error> {
+        let frame = self.shared.finish(Frame::request(request));
+        let response = self.pool.call(server, frame, self.deadline()).await?;
+        Ok((response.version, parse(server, &response)))
+    }
+
+    pub(super) fn has_credentials(&self) -> bool {
+        self.shared.finish(Frame::new(RequestCode::HEART_BEAT)).fields.get("AccessKey").is_some()
+    }
+
+    pub(super) async fn explain(&self, subject: &str, server: &Address, error: &Error) -> Finding {
+        let text = error.to_string();
+        let sign = SIGNS.iter().find(|(sign, _)| text.contains(sign)).map(|(_, kind)| *kind);
+        let kind = match error.kind() {
+            ErrorKind::BrokerUnreachable => sign.unwrap_or(Kind::Unreachable),
+            ErrorKind::ConnectionLost => match sign {
+                Some(kind) => kind,
+                None if self.speaks_tls(server).await => {
+                    return Kind::TlsRequired.about(subject, "speaks TLS, and refuses plain text");
+                }
+                None => Kind::WrongService,
+            },
+            ErrorKind::Timeout => {
+                return Kind::Hung.about(subject, "takes the connection, but does not answer");
+            }
+            ErrorKind::Denied if self.has_credentials() => Kind::CredentialsRefused,
+            ErrorKind::Denied => Kind::CredentialsMissing,
+            ErrorKind::Unsupported => Kind::WrongService,
+            _ => Kind::ServerError,
+        };
+        // An error ends with a general remedy, and the finding has a better one.
+        kind.about(subject, text.rsplit_once("; ").map_or(&*text, |(cause, _)| cause))
+    }
+
+    async fn speaks_tls(&self, server: &Address) -> bool {
+        let first_byte = async {
+            let mut stream = self.shared.settings.transport.connect(server).await?;
+            stream.write_all(&EMPTY_HELLO).await?;
+            stream.flush().await?;
+            stream.read_u8().await
+        };
+        matches!(timeout_at(self.deadline(), first_byte).await, Ok(Ok(ALERT)))
+    }
+
+    fn deadline(&self) -> Instant {
+        self.shared.deadline().max(Instant::now() + self.shared.settings.connect_timeout)
+    }
+}

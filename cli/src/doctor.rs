@@ -1,0 +1,81 @@
+//! `rktmq doctor`.
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Args;
+use rktmq_producer::{Finding, FindingKind, Severity};
+use serde_json::json;
+
+use crate::connection::Connection;
+use crate::output::{Output, OutputOption, is_closed_pipe, note};
+
+#[derive(Args)]
+pub(crate) struct Doctor {
+    /// Check this topic's route and brokers [default: all brokers]
+    #[arg(short, long)]
+    topic: Option<String>,
+    #[command(flatten)]
+    output: OutputOption,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Doctor {
+    pub(crate) async fn run(self) -> Result<ExitCode> {
+        let client = self.connection.builder()?.connect_lazy()?;
+        let findings = client.diagnose(self.topic.as_deref()).await?;
+        let mut output = self.output.open();
+        let printed = findings.iter().try_for_each(|finding| print(&mut output, finding));
+        let count = |severity| findings.iter().filter(|found| found.severity == severity).count();
+        let (faults, warnings) = (count(Severity::Fault), count(Severity::Warning));
+        match printed.and_then(|()| output.flush()).map_err(Into::into) {
+            Ok(()) => note(format_args!("faults: {faults}, warnings: {warnings}")),
+            // The exit status is still the verdict.
+            Err(error) if is_closed_pipe(&error) => {}
+            Err(error) => return Err(error),
+        }
+        Ok(u8::from(faults > 0).into())
+    }
+}
+
+fn print(output: &mut Output, finding: &Finding) -> io::Result<()> {
+    let Finding { kind, subject, detail, .. } = finding;
+    let severity = snake_case(finding.severity);
+    let remedy = finding.remedy.map(|remedy| match options_for(*kind) {
+        Some(options) => format!("{remedy} ({options})"),
+        None => remedy.into(),
+    });
+    if output.is_json {
+        return output.json(&json!({
+            "severity": severity, "kind": snake_case(kind),
+            "subject": subject, "detail": detail, "remedy": remedy,
+        }));
+    }
+    output.text(format_args!("{severity:8} {subject}: {detail}"))?;
+    remedy.map_or(Ok(()), |remedy| output.text(format_args!("{:8} remedy: {remedy}", "")))
+}
+
+fn options_for(kind: FindingKind) -> Option<&'static str> {
+    Some(match kind {
+        FindingKind::TlsRequired => "--tls, --tls-ca",
+        FindingKind::UntrustedCertificate => "--tls-ca",
+        FindingKind::WrongServerName => "--tls-server-name",
+        FindingKind::ClientCertificateRefused => "--tls-cert, --tls-key",
+        FindingKind::CredentialsMissing | FindingKind::CredentialsRefused => {
+            "RKTMQ_ACCESS_KEY, RKTMQ_SECRET_KEY"
+        }
+        FindingKind::TopicMissing | FindingKind::TopicNotYetCreated => "rktmq topic create",
+        _ => return None,
+    })
+}
+
+fn snake_case(variant: impl std::fmt::Debug) -> String {
+    let mut name = String::new();
+    for letter in format!("{variant:?}").chars() {
+        name.extend((letter.is_uppercase() && !name.is_empty()).then_some('_'));
+        name.push(letter.to_ascii_lowercase());
+    }
+    name
+}

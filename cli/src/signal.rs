@@ -1,0 +1,65 @@
+//! Reasons from outside to stop.
+
+use std::io;
+
+/// Ctrl-C and, on Unix, SIGTERM. From its creation on they no longer end the process.
+pub(crate) struct Interrupts {
+    #[cfg(unix)]
+    signals: [tokio::signal::unix::Signal; 2],
+    #[cfg(windows)]
+    ctrl_c: tokio::signal::windows::CtrlC,
+}
+
+#[cfg(unix)]
+impl Interrupts {
+    pub(crate) fn new() -> io::Result<Self> {
+        use tokio::signal::unix::{SignalKind, signal};
+        Ok(Self { signals: [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?] })
+    }
+
+    /// Waits for one, and gives the exit status that shells use for it.
+    pub(crate) async fn next(&mut self) -> u8 {
+        let [interrupt, terminate] = &mut self.signals;
+        tokio::select! {
+            _ = interrupt.recv() => 130,
+            _ = terminate.recv() => 143,
+        }
+    }
+}
+
+#[cfg(windows)]
+impl Interrupts {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self { ctrl_c: tokio::signal::windows::ctrl_c()? })
+    }
+
+    pub(crate) async fn next(&mut self) -> u8 {
+        self.ctrl_c.recv().await;
+        130
+    }
+}
+
+/// For a command that runs until it is stopped: an interrupt, or the end of the program that reads
+/// its output, is its normal end.
+pub(crate) fn exit_when_stopped() -> io::Result<()> {
+    let mut interrupts = Interrupts::new()?;
+    tokio::spawn(async move {
+        interrupts.next().await;
+        std::process::exit(0)
+    });
+    #[cfg(unix)]
+    std::thread::spawn(exit_when_output_closes);
+    Ok(())
+}
+
+/// Without this, `| head` would wait for a message whose write could fail.
+#[cfg(unix)]
+fn exit_when_output_closes() {
+    use rustix::event::{PollFd, PollFlags, poll};
+    let stdout = io::stdout();
+    let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
+    let _ = rustix::io::retry_on_intr(|| poll(&mut watched, None));
+    if watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP) {
+        std::process::exit(0)
+    }
+}

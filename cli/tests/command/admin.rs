@@ -1,0 +1,81 @@
+//! `topic`, `dev`, and the options that all commands share.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+
+use rktmq_testkit::{Cluster, Fault, RequestCode, ResponseCode};
+use rustix::process::Signal;
+
+use crate::support::{Site, dev, rktmq};
+
+#[test]
+fn a_topic_is_created_listed_shown_and_deleted() {
+    let site = Site::with(Cluster::builder());
+    let run = |words: &str| site.rktmq(&format!("topic {words} --namespace shop -o json")).run();
+    let created = run("create --topic new --queues 3 --type fifo").exits(0);
+    assert_eq!(created.column("server"), ["broker-a", "broker-b"]);
+    let request = &site.broker(1).requests_of(RequestCode::UPDATE_AND_CREATE_TOPIC)[0];
+    assert_eq!(request.fields.get("topic"), Some("shop%new"));
+    assert_eq!(request.fields.get("attributes"), Some("+message.type=FIFO"));
+    assert_eq!(run("list").exits(0).column("topic"), ["new"]);
+    assert_eq!(run("route --topic new").exits(0).column("write_queues"), ["3", "3"]);
+    run("delete --topic new").exits(0);
+    run("route --topic new").exits(1).says("does not exist");
+}
+
+#[test]
+fn a_partial_failure_names_each_server() {
+    let site = Site::with(Cluster::builder());
+    site.broker(1).script(|_| Some(Fault::error(ResponseCode::SYSTEM_ERROR, "disk")));
+    let ended = site.rktmq("topic create --topic new --output json").run().exits(1);
+    assert_eq!(ended.says("1 of 2 servers").column("status"), ["created", "failed"]);
+}
+
+#[test]
+fn secrets_come_only_from_the_environment_and_are_never_shown() {
+    let site = Site::with(Cluster::builder().account("shop", "s3cret"));
+    let send = || site.rktmq("send --topic orders --access-key shop");
+    send().env("RKTMQ_SECRET_KEY", "s3cret").feed("x\n").exits(0);
+    send().feed("x\n").exits(1).says("set RKTMQ_SECRET_KEY");
+    for (words, status) in [
+        ("send --help", 0),
+        ("topic create --help", 0),
+        ("send --topic orders --secret-key=s3cret", 2),
+        ("send --topic orders", 1),
+        ("doctor", 1),
+    ] {
+        let command = site.rktmq(words).account("shop", "not-s3cret");
+        let ended = command.env("RKTMQ_SECURITY_TOKEN", "s3cret").feed("x\n").exits(status);
+        assert!(!format!("{ended:?}").contains("s3cret"), "{ended:?}");
+    }
+}
+
+#[test]
+fn there_is_no_default_name_server() {
+    rktmq("topic list").run().exits(2).says("--namesrv");
+}
+
+#[test]
+fn name_servers_are_discovered_at_a_url() {
+    let (site, listener) = (Site::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (url, list) = (listener.local_addr().unwrap(), site.name_server().to_owned());
+    std::thread::spawn(move || {
+        let mut stream = listener.accept().unwrap().0;
+        BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+        write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{list}", list.len())
+    });
+    for namesrv in [format!("{url}/rocketmq/nsaddr"), format!("{}/", site.name_server())] {
+        rktmq(&format!("topic route --topic orders --namesrv http://{namesrv}")).run().exits(0);
+    }
+}
+
+#[test]
+fn dev_shows_messages_as_they_arrive() {
+    let (mut dev, address) = dev();
+    rktmq(&format!("send --topic greetings --namesrv {address}")).feed("hello\n").exits(0);
+    let row = dev.row();
+    assert_eq!([&row["meta"]["topic"], &row["body"]], ["greetings", "hello"]);
+    rktmq(&format!("dev --namesrv {address}")).run().exits(1).says("try another --port");
+    dev.signal(Signal::INT);
+    dev.wait().exits(0);
+}

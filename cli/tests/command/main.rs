@@ -1,0 +1,14 @@
+//! Runs the built `rktmq` against the testkit.
+//!
+//! The ignored tests need more: `peers` needs Java, Maven and Go, and `real` starts Apache's
+//! servers. Run them with `cargo test -p rktmq-cli -- --ignored NAME`.
+#![cfg(unix)]
+
+mod admin;
+mod doctor;
+mod input;
+mod peers;
+mod read;
+mod real;
+mod send;
+mod support;

@@ -1,0 +1,112 @@
+//! Every command on Apache's servers. With `--nocapture`, the tests show what it printed.
+
+use xtask::{ACCESS_KEY, Cluster, Node, Options, SECRET_KEY, Server, Tls};
+
+use crate::support::{Ended, Rktmq, rktmq, until};
+
+fn shown(ended: Ended) -> Ended {
+    ended.stdout.lines().chain(ended.stderr.lines()).for_each(|line| println!("{line:.600}"));
+    ended
+}
+
+#[track_caller]
+fn finds(doctor: Rktmq, kind: &str) {
+    assert_eq!(shown(doctor.run()).problems(), [kind]);
+}
+
+/// `client` talks to the proxy if there is one, and `admin` to the name server.
+fn copy_a_topic(client: impl Fn(&str) -> Rktmq, admin: impl Fn(&str) -> Rktmq) {
+    for topic in ["orders", "copy"] {
+        shown(admin(&format!("topic create --topic {topic} --queues 2")).run()).exits(0);
+    }
+    assert!(admin("topic list").run().exits(0).stdout.contains("\norders\n"));
+    shown(client("topic route --topic orders").run()).exits(0);
+    shown(client("doctor").run()).exits(0);
+    shown(client("doctor --topic orders").run()).exits(0);
+
+    let mut follow = client("read --topic orders --follow --output json").spawn();
+    let mut rows: Vec<String> = (0..200).map(|n| format!(r#"{{"body":"row {n}"}}"#)).collect();
+    rows.push(format!(r#"{{"body":"{}"}}"#, "杭".repeat(5000)));
+    rows.push(
+        r#"{"body_base64":"/wA=","flag":7,"keys":["a","b"],"properties":{"p":"é"},"tag":"t"}"#
+            .into(),
+    );
+    rows.sort();
+    shown(client("send --topic orders --input jsonl --quiet").feed(rows.join("\n"))).exits(0);
+    rows.iter().for_each(|_| drop(follow.row()));
+
+    let read = |topic: &str| client(&format!("read --topic {topic} --output json")).run().exits(0);
+    client("send --topic copy --input jsonl").feed(read("orders").stdout).exits(0);
+    // A broker acknowledges a message a moment before it can be read.
+    until(|| read("copy").rows().len() >= rows.len());
+    assert_eq!(read("copy").contents(), rows);
+    shown(admin("topic delete --topic copy").run()).exits(0);
+    shown(admin("topic route --topic copy").run()).exits(1);
+}
+
+fn open_cluster(server: Server) {
+    let mut cluster = Cluster::start(Options::new(server).brokers(1)).unwrap();
+    let (entry, name_server) = (cluster.name_server(), cluster.admin_name_server());
+    let client = |words: &str| rktmq(words).env("NAMESRV_ADDR", &entry);
+    copy_a_topic(client, |words| rktmq(words).env("NAMESRV_ADDR", &name_server));
+
+    let is_proxy = server == Server::Proxy;
+    let absent = if is_proxy { "topic_missing" } else { "topic_not_yet_created" };
+    finds(client("doctor --topic absent --output json"), absent);
+    shown(client("send --topic absent").feed("x\n")).exits(is_proxy.into());
+    let doctor = || client("doctor --topic orders --output json");
+    finds(doctor().env("NAMESRV_ADDR", &cluster.brokers()[0]), "wrong_service");
+    if !is_proxy {
+        finds(client("doctor --tls-insecure --output json"), "tls_unavailable");
+        cluster.freeze(Node::Broker(0)).unwrap();
+        finds(doctor(), "hung");
+    }
+    cluster.kill(if is_proxy { Node::Proxy } else { Node::NameServer }).unwrap();
+    finds(doctor(), "refused");
+}
+
+fn locked_cluster(server: Server) {
+    let cluster = Cluster::start(Options::new(server).brokers(1).acl().tls(Tls::Mutual)).unwrap();
+    let files = cluster.certificates().unwrap();
+    let plain = |words: &str| rktmq(words).env("NAMESRV_ADDR", cluster.name_server());
+    let trusting = |words: &str| plain(words).env("RKTMQ_TLS_CA", &files.ca);
+    let named = |words: &str| trusting(words).env("RKTMQ_TLS_SERVER_NAME", "localhost");
+    let known = |words: &str| {
+        named(words)
+            .env("RKTMQ_TLS_CERT", &files.client_cert)
+            .env("RKTMQ_TLS_KEY", &files.client_key)
+    };
+    let client = |words: &str| known(words).account(ACCESS_KEY, SECRET_KEY);
+    copy_a_topic(client, |words| client(words).env("NAMESRV_ADDR", cluster.admin_name_server()));
+
+    let doctor = "doctor --topic orders --output json";
+    finds(plain(doctor), "tls_required");
+    finds(named(doctor).env("RKTMQ_TLS_CA", &files.other_ca), "untrusted_certificate");
+    finds(trusting(doctor), "wrong_server_name");
+    // The proxy asks for no client certificate.
+    if server != Server::Proxy {
+        finds(named(doctor), "client_certificate_refused");
+    }
+    finds(known(doctor), "credentials_missing");
+    finds(known(doctor).account(ACCESS_KEY, "wrong"), "credentials_refused");
+    finds(known(doctor).account("nobody", SECRET_KEY), "credentials_refused");
+}
+
+macro_rules! on_each_server {
+    ($($name:ident: $test:ident($server:ident),)*) => {$(
+        #[test]
+        #[ignore = "starts real servers, which need Java, Maven and openssl"]
+        fn $name() {
+            $test(Server::$server);
+        }
+    )*};
+}
+
+on_each_server! {
+    open_v4: open_cluster(V4),
+    open_v5: open_cluster(V5),
+    open_proxy: open_cluster(Proxy),
+    locked_v4: locked_cluster(V4),
+    locked_v5: locked_cluster(V5),
+    locked_proxy: locked_cluster(Proxy),
+}

@@ -1,0 +1,108 @@
+//! What `send` reports, and how it ends.
+
+use std::io::Write;
+use std::time::Duration;
+
+use rktmq_testkit::{Cluster, Fault, ResponseCode};
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::{Site, until};
+
+const SEND: &str = "send --topic orders --output json";
+
+#[test]
+fn receipts_appear_while_the_input_is_open() {
+    let site = Site::new();
+    let weak = Fault::error(ResponseCode::FLUSH_DISK_TIMEOUT, "").after_storing();
+    site.broker(0).fail_sends([Fault::none(), weak]);
+    let mut send = site.rktmq(SEND).spawn();
+    for (offset, durability) in ["ok", "flush_disk_timeout"].into_iter().enumerate() {
+        send.write("a\n");
+        let (receipt, stored) = (send.row(), site.messages("orders"));
+        let expected = json!({
+            "line": offset + 1, "status": "stored", "id": stored[offset].id(),
+            "durability": durability, "broker": "broker-a", "queue": 0, "offset": offset,
+        });
+        assert_eq!(receipt, expected);
+    }
+    drop(send.child.stdin.take());
+    send.wait().exits(0).says("2 stored (1 with weaker durability)");
+}
+
+#[test]
+fn a_refusal_and_a_lost_answer_are_told_apart() {
+    let site = Site::new();
+    site.broker(0).fail_sends([Fault::error(ResponseCode::MESSAGE_ILLEGAL, "\u{1b}[2Jno")]);
+    let ended =
+        site.rktmq("send --topic orders").feed("a\n").exits(1).says("1 not stored (line 1)");
+    assert!(ended.stdout.is_empty() && !ended.stderr.contains('\u{1b}'), "{ended:?}");
+
+    site.broker(0).script_sends(|_| Some(Fault::hang().after_storing()));
+    let ended = site.rktmq(&format!("{SEND} --timeout 2s")).feed("b\n").exits(1);
+    assert_eq!(ended.column("status"), ["maybe_stored"]);
+    assert_eq!(ended.column("id")[0], site.messages("orders")[0].id());
+}
+
+#[test]
+fn an_interrupt_drains_and_names_the_first_line_that_was_not_sent() {
+    for (signal, status) in [(Signal::INT, 130), (Signal::TERM, 143)] {
+        let site = Site::new();
+        site.broker(0).fail_sends([Fault::delay(Duration::from_millis(500))]);
+        let mut send = site.rktmq(SEND).spawn();
+        send.write("whole\nhalf a li");
+        until(|| !site.bodies().is_empty());
+        send.signal(signal);
+        let ended = send.wait().exits(status).says("line 2 and any after it were not stored");
+        assert_eq!(ended.column("status"), ["stored"]);
+        assert_eq!(site.bodies(), ["whole"]);
+    }
+}
+
+#[test]
+fn an_unread_output_stops_the_intake_and_loses_no_receipt() {
+    let site = Site::new();
+    let mut send = site.rktmq(SEND).spawn();
+    let mut stdin = send.child.stdin.take().unwrap();
+    std::thread::spawn(move || while stdin.write_all("again\n".repeat(1000).as_bytes()).is_ok() {});
+    until(|| site.messages("orders").len() >= 16_384);
+    send.signal(Signal::INT);
+    let (ended, stored) = (send.wait().exits(130), site.messages("orders").len());
+    assert!(stored < 20_000, "{stored} were taken in");
+    assert_eq!(ended.stdout.matches("\"stored\"").count(), stored);
+    ended.says(&format!("line {} and any after it", stored + 1));
+}
+
+#[test]
+fn a_closed_output_stops_an_endless_input() {
+    let site = Site::new();
+    let mut send = site.rktmq(SEND).spawn();
+    drop(send.child.stdout.take());
+    let mut stdin = send.child.stdin.take().unwrap();
+    until(|| stdin.write_all(b"again\n").is_err());
+    let ended = send.wait().exits(1);
+    let ended = ended.says(&format!("line {} and any after it", site.bodies().len() + 1));
+    assert!(!ended.stderr.contains("pipe"), "{ended:?}");
+}
+
+#[test]
+fn what_would_fail_every_line_is_one_error() {
+    let site = Site::with(Cluster::builder().auto_create(false));
+    for (options, cause) in [
+        ("--topic absent", "does not exist"),
+        ("--topic a.b", "invalid topic"),
+        ("--topic orders --property TAGS=x", "reserves this name"),
+        ("--topic orders --property x", "not NAME=VALUE"),
+    ] {
+        let ended = site.rktmq(&format!("send {options}")).feed("a\nb\n").exits(1).says(cause);
+        assert_eq!(ended.stderr.lines().count(), 1);
+    }
+    site.rktmq("send --topic orders --delay 3").run().exits(2).says("unit");
+    site.rktmq("send --topic orders").run().exits(0).says("0 stored");
+}
+
+#[test]
+fn quiet_prints_only_failures() {
+    let ended = Site::new().rktmq(&format!("{SEND} --quiet")).feed(b"a\n\xff\nb\n").exits(1);
+    assert_eq!(ended.column("line"), ["2"]);
+}

@@ -63,6 +63,18 @@ impl Fields {
         }
     }
 
+    /// Keeps the last value of each name. Java writes the fields of a signed binary header twice.
+    pub(crate) fn drop_repeats(&mut self) {
+        let is_last = |(index, (name, _)): &(usize, (&str, &str))| {
+            self.iter().skip(index + 1).all(|later| later.0 != *name)
+        };
+        if !self.iter().enumerate().all(|field| is_last(&field)) {
+            let mut kept = Self::default();
+            self.iter().enumerate().filter(is_last).for_each(|(_, (n, v))| kept.push(n, v));
+            *self = kept;
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.ends.len()
     }
@@ -92,7 +104,7 @@ impl<'de> Deserialize<'de> for Fields {
 }
 
 /// More than any request has. Without a limit, the index could outgrow the frame many times.
-pub(crate) const MAX_FIELDS: usize = 1024;
+pub(crate) const MAX_FIELDS: usize = 128;
 
 struct FieldsVisitor;
 
@@ -115,6 +127,7 @@ impl<'de> Visitor<'de> for FieldsVisitor {
             }
             fields.push(&name.0, value.as_ref().map_or("", |value| &value.0));
         }
+        fields.drop_repeats();
         Ok(fields)
     }
 }

@@ -218,6 +218,7 @@ impl Frame {
             }
             frame.fields.push(text(entries.short_bytes()?)?, text(entries.long_bytes()?)?);
         }
+        frame.fields.drop_repeats();
         Ok(frame)
     }
 

@@ -60,6 +60,7 @@ fn frames_decode_to_their_stated_values() {
             assert_eq!(*value, stated[key], "{key} of {name}");
         }
         let fields = stated["extFields"].as_object().cloned().unwrap_or_default();
+        assert_eq!(frame.fields.iter().count(), fields.len(), "{name}");
         assert_eq!(object(frame.fields.iter()), json!(fields), "{name}");
         assert_eq!(frame.is_response(), name.contains("response"), "{name}");
         let wants_no_answer = name.contains("oneway") || name.contains("transaction");
@@ -73,7 +74,8 @@ fn frames_decode_to_their_stated_values() {
 #[test]
 fn frames_round_trip_in_both_encodings_and_binary_ones_byte_for_byte() {
     for Capture { name, wire, frame, .. } in captures("") {
-        if frame.encoding == Encoding::Binary {
+        // Java writes the fields of a signed request twice.
+        if frame.encoding == Encoding::Binary && frame.fields.get("Signature").is_none() {
             assert_eq!(encode(&frame), wire, "{name}");
         }
         for encoding in [Encoding::Json, Encoding::Binary] {

@@ -142,10 +142,10 @@ fn the_frame_limit_is_exact_and_nothing_is_reserved_for_an_announced_length() {
 }
 
 #[test]
-fn a_json_header_may_have_unknown_keys_nulls_and_escapes() {
-    let header = br#"{"code":9999,"language":"ZIG","remark":null,"new":{"a":[1]},
-        "extFields":{"gone":null,"empty":"","\u57ce":"a\"\u0001\ud83d\ude80"}}"#;
-    let frame = decode(&raw_frame(0, header)).unwrap().unwrap();
+fn a_json_header_may_have_unknown_keys_nulls_repeats_and_escapes() {
+    let header = r#"{"code":9999,"language":"ZIG","remark":null,"new":{"a":[1]},
+        "extFields":{"城":"replaced","gone":null,"empty":"","\u57ce":"a\"\u0001\ud83d\ude80"}}"#;
+    let frame = decode(&raw_frame(0, header.as_bytes())).unwrap().unwrap();
     assert_eq!(frame.response_code().to_string(), "9999 (unknown)");
     assert_eq!((frame.language, &*frame.remark), (Language::OTHER, ""));
     assert!(frame.fields.iter().eq([("城", "a\"\u{1}🚀")]));

@@ -32,6 +32,8 @@ const WRITE_BYTES: usize = 64 << 10;
 /// A body of this size is written from where it is, without a copy.
 const LARGE_BODY: usize = 16 << 10;
 const READ_BYTES: usize = 32 << 10;
+/// Reading must leave some of the task's budget to the timer and to writing.
+const READS_PER_TURN: usize = 32;
 
 type Reply = oneshot::Sender<Result<Frame, Error>>;
 
@@ -191,7 +193,7 @@ impl Connection {
         stream: &mut Box<dyn Stream>,
         cx: &mut Context<'_>,
     ) -> Poll<io::Result<()>> {
-        loop {
+        for _ in 0..READS_PER_TURN {
             if self.input.capacity() - self.input.len() < READ_BYTES / 8 {
                 self.input.reserve(READ_BYTES);
             }
@@ -207,6 +209,8 @@ impl Connection {
                 }
             }
         }
+        cx.waker().wake_by_ref();
+        Poll::Pending
     }
 
     fn on_response(&mut self, response: Frame) {

@@ -94,7 +94,7 @@ impl TlsBuilder {
             None => config.with_no_client_auth(),
             Some((chain, key)) => {
                 // The parser's own error could quote the key.
-                let key = PrivateKeyDer::from_pem_slice(without_bom(key))
+                let key = PrivateKeyDer::from_pem_slice(without_boms(key).as_bytes())
                     .map_err(|_| InvalidInput::new("client key", "no unencrypted PEM key found"))?;
                 config
                     .with_client_auth_cert(certificates("client certificate", chain)?, key)
@@ -127,13 +127,15 @@ impl TlsBuilder {
 }
 
 fn certificates(field: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, InvalidInput> {
-    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(pem)).collect();
+    let pem = without_boms(pem);
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
     let found = found.ok().filter(|found| !found.is_empty());
     found.ok_or_else(|| InvalidInput::new(field, "no PEM certificate found"))
 }
 
-fn without_bom(pem: &[u8]) -> &[u8] {
-    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
+/// Files that were joined have one each, and the parser would skip what follows it.
+fn without_boms(pem: &[u8]) -> String {
+    String::from_utf8_lossy(pem).replace('\u{feff}', "")
 }
 
 #[async_trait]

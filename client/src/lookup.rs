@@ -9,7 +9,7 @@ use rktmq_protocol::route::{ClusterInfo, QueueData, TopicRoute, perm};
 use rktmq_remoting::Address;
 
 use crate::client::Shared;
-use crate::name_servers::{Until, fullest};
+use crate::name_servers::{Until, fullest, was_answered};
 use crate::{Error, ErrorKind, Route};
 
 /// Brokers register every 30 s, so a restarted name server knows them all within this.
@@ -28,14 +28,16 @@ impl Shared {
     /// What name servers say now, with no cache and no borrowing.
     pub(crate) async fn fetch_route(&self, topic: &str) -> Result<(Address, TopicRoute), Error> {
         let wire_topic = self.settings.namespace.wrap(topic);
-        // Retry and dead letter topics are named after groups, which may be longer.
-        if !wire_topic.starts_with('%') {
-            name::check_topic(&wire_topic)?;
-        }
+        name::check_readable_topic(topic)?;
+        name::check_readable_topic(&wire_topic)?;
         let context = |error: Error| error.context(format_args!("no route for topic {wire_topic}"));
         let request = GetRoute { topic: topic.into() };
         let answers = self.ask_name_servers(&request, Until::Success).await.map_err(context)?;
-        let asked: Vec<String> = answers.iter().map(|answer| answer.0.to_string()).collect();
+        let named = |(server, answer): &(Address, _)| match was_answered(answer) {
+            true => server.to_string(),
+            false => format!("{server} without an answer"),
+        };
+        let asked: Vec<String> = answers.iter().map(named).collect();
         let masters = |route: &TopicRoute| route.brokers.iter().filter_map(|b| b.master()).count();
         fullest(answers, masters).map_err(|error| match error.kind() {
             ErrorKind::TopicNotFound => {

@@ -208,7 +208,7 @@ impl Shared {
     }
 }
 
-fn was_answered<T>(answer: &Result<T, Error>) -> bool {
+pub(crate) fn was_answered<T>(answer: &Result<T, Error>) -> bool {
     let Err(error) = answer else { return true };
     error.code().is_some() || error.kind() == ErrorKind::BrokenResponse
 }

@@ -38,6 +38,12 @@ pub fn check_topic(topic: &str) -> Result<(), InvalidInput> {
     check("topic", topic, 127)
 }
 
+/// As [`check_topic`], but a retry or dead letter topic may be as long as its group makes it.
+pub fn check_readable_topic(topic: &str) -> Result<(), InvalidInput> {
+    let prefix = [RETRY_PREFIX, DLQ_PREFIX].into_iter().find(|prefix| topic.starts_with(prefix));
+    check("topic", topic, prefix.map_or(127, |prefix| prefix.len() + 255))
+}
+
 /// Checks that clients may send to a topic.
 pub fn check_writable_topic(topic: &str) -> Result<(), InvalidInput> {
     if INTERNAL_TOPICS.contains(&topic) {

@@ -154,12 +154,10 @@ impl Shared {
 
     /// Queues the requests at once. A broker without a connection has forgotten the group already.
     pub(crate) fn unregister(&self, group: &Group) -> impl Future<Output = ()> + Send + use<> {
-        let is_consumer = matches!(group, Group::Consumer(_));
-        let brokers = self.routes.brokers().into_iter();
-        let knowing =
-            brokers.filter(|(to, is_master)| (*is_master || is_consumer) && self.pool.is_open(to));
+        // Slaves too: a heartbeat for a consumer also names the producer groups.
+        let knowing = self.routes.brokers().into_keys().filter(|to| self.pool.is_open(to));
         let frame = self.unregister_frame(group);
-        let told = join_all(knowing.map(|(to, _)| self.send(&to, frame.clone(), self.deadline())));
+        let told = join_all(knowing.map(|to| self.send(&to, frame.clone(), self.deadline())));
         async move { drop(told.await) }
     }
 

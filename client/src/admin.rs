@@ -148,7 +148,11 @@ impl Client {
             self.wait_for_route(&request, &broker.broker_name).await
         };
         let results = join_all(brokers.iter().map(create)).await;
-        if self.cached_route(&topic.name).is_some() {
+        if let Some(cached) = self.cached_route(&topic.name) {
+            // Borrowing on would make the topic on brokers that were left out.
+            if cached.is_borrowed() && results.iter().all(Result::is_ok) {
+                self.shared.routes.forget(&topic.name);
+            }
             let _ = self.shared.look_up(&topic.name).await;
         }
         let names = brokers.iter().map(|broker| broker.broker_name.clone());

@@ -122,6 +122,10 @@ impl Client {
 
     /// The master, or else a slave.
     async fn reader_address(&self, topic: &str, queue: &Queue) -> Result<Address, Error> {
+        if self.cached_route(topic).is_none() {
+            // Only a sender may borrow a route: here it would show a missing topic as empty.
+            self.shared.fetch_route(topic).await?;
+        }
         let find =
             |route: &crate::Route| route.addresses.get(&*queue.broker)?.values().next().cloned();
         let address = match find(&*self.route(topic).await?) {

@@ -1,6 +1,7 @@
 //! Brokers that are silent, slow, busy or gone: deadlines, retries and avoidance.
 
 use rktmq_producer::protocol::{Frame, RequestCode};
+use rktmq_producer::{Address, Stream, Transport, async_trait};
 use rktmq_producer::{
     ClientBuilder, Credentials, DelayLevel, ErrorKind, Message, Outcome, Producer,
 };
@@ -76,8 +77,8 @@ async fn no_attempt_starts_without_useful_time() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_deadline_covers_lookup_dial_write_and_read() {
-    for stage in ["lookup", "dial", "write", "read"] {
+async fn one_deadline_covers_lookup_write_and_read() {
+    for stage in ["lookup", "write", "read"] {
         let rig = Rig::with(masters(1), |producer| producer.compression(None)).await;
         let broker = rig.cluster.broker(0);
         let (mut message, mut outcome) = (order("x"), Outcome::NotStored);
@@ -85,10 +86,6 @@ async fn one_deadline_covers_lookup_dial_write_and_read() {
             "lookup" => {
                 rig.cluster.name_servers()[0].freeze();
                 message = Message::new("unknown", "x");
-            }
-            "dial" => {
-                broker.stop();
-                settle().await;
             }
             "write" => {
                 broker.freeze();
@@ -103,6 +100,32 @@ async fn one_deadline_covers_lookup_dial_write_and_read() {
         assert!((ms(9800)..=secs(10)).contains(&wait), "{stage}: {wait:?}");
         assert_eq!(error.outcome(), outcome, "{stage}: {error}");
     }
+}
+
+/// Dials to one address never end.
+struct BlackHole<T>(T, Address);
+
+#[async_trait]
+impl<T: Transport> Transport for BlackHole<T> {
+    async fn connect(&self, address: &Address) -> std::io::Result<Box<dyn Stream>> {
+        if *address == self.1 {
+            return std::future::pending().await;
+        }
+        self.0.connect(address).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_deadline_covers_a_dial_that_never_ends() {
+    let cluster = masters(1).start().await.unwrap();
+    let network = BlackHole(cluster.transport(), cluster.broker(0).address());
+    let client = client_of(&cluster).transport(network).connect_timeout(secs(60));
+    let producer =
+        Producer::builder(&client.connect().await.unwrap(), GROUP).build().await.unwrap();
+    let (result, wait) = timed(producer.send(order("x"))).await;
+    let error = result.unwrap_err();
+    assert_eq!((error.kind(), error.outcome()), (ErrorKind::BrokerUnreachable, Outcome::NotStored));
+    assert_eq!(wait, secs(10));
 }
 
 #[tokio::test(start_paused = true)]

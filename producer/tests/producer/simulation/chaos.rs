@@ -71,7 +71,8 @@ pub(super) struct Network {
     book: Book,
     /// `None` once healed.
     rng: Arc<Mutex<Option<Rng>>>,
-    streams: Arc<Arc<()>>,
+    /// Each stream holds a weak reference.
+    streams: Arc<()>,
 }
 
 impl Network {
@@ -81,7 +82,7 @@ impl Network {
     }
 
     pub(super) fn open_streams(&self) -> usize {
-        Arc::strong_count(&*self.streams) - 1
+        Arc::weak_count(&self.streams)
     }
 }
 
@@ -94,7 +95,7 @@ impl Transport for Network {
             self.book.saw("slow dial");
             sleep(wait).await;
         }
-        let (stream, count) = (self.inner.connect(address).await?, Arc::clone(&*self.streams));
+        let (stream, count) = (self.inner.connect(address).await?, Arc::downgrade(&self.streams));
         Ok(Box::new(InspectReader::new(stream, move |_| _ = &count)))
     }
 }

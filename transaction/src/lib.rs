@@ -24,12 +24,19 @@
 //! # Ok(()) }
 //! ```
 //!
+//! The protocol leaves races to the checker: a broker may ask one process while the transaction
+//! still runs in another, and it gives up on a group that is down for long. `LoggedProducer` closes
+//! both with a table in your database, and needs no checker. It comes with the features `sqlite`,
+//! `mysql` (MariaDB too) and `postgres`, which also re-export `sqlx`.
+//!
 //! This crate re-exports all of `rktmq-producer`, and passes on its features: `tls`,
 //! `discovery`, `lz4`, `zstd`, `metrics` and `opentelemetry`.
 
 mod builder;
 mod checks;
 mod end;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+mod log;
 mod producer;
 mod transaction;
 
@@ -38,6 +45,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use builder::TransactionProducerBuilder;
 pub use checks::{Checker, CheckerError};
 pub use end::Settlement;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+pub use log::*;
 pub use producer::{Completion, TransactionProducer};
 pub use rktmq_producer::*;
 pub use transaction::Transaction;

@@ -1,0 +1,39 @@
+//! What can go wrong with the log.
+
+/// Why [`commit`](crate::LoggedTransaction::commit) failed. Consumers see the message only if
+/// the database committed, so only after [`Unknown`](Self::Unknown) may they still.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum CommitError {
+    /// A broker's check reached another process first, which rolled the message back. The SQL
+    /// transaction is rolled back too, and can be run again.
+    #[error(
+        "the transaction is rolled back: it ran so long that a broker asked another process about \
+         it; run it again"
+    )]
+    Fenced,
+    /// The SQL transaction did not commit, and never will.
+    #[error("the transaction is rolled back: {0}")]
+    RolledBack(sqlx::Error),
+    /// The commit failed, and so did asking the database about it. The message will follow
+    /// whatever the database did.
+    #[error("the transaction may have committed, and its message will follow if so: {0}")]
+    Unknown(sqlx::Error),
+}
+
+/// A failure to start a [`LoggedProducer`](crate::LoggedProducer), or to keep up its log.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LogError {
+    /// The log's table could not be used.
+    #[error("cannot use table {table}; TransactionLog::create_table makes it: {cause}")]
+    Database {
+        /// The table's name.
+        table: String,
+        /// What the database said.
+        cause: sqlx::Error,
+    },
+    /// A setting was refused, or the cluster failed.
+    #[error(transparent)]
+    Client(#[from] rktmq_producer::Error),
+}

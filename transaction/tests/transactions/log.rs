@@ -1,0 +1,335 @@
+//! The transaction log, on SQLite. The crash test stages the races on the other databases.
+//!
+//! SQLite works on its own threads and clock, so time runs here; rows are aged by hand.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use rktmq_testkit::{Builder, Cluster, Fault, RequestCode, ResponseCode};
+use rktmq_transaction::sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
+use rktmq_transaction::sqlx::{self, Sqlite, SqlitePool};
+use rktmq_transaction::{Client, CommitError, LoggedProducer, Message, Queue, Settlement};
+use rktmq_transaction::{TransactionLog, TransactionState};
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const FORMAT_1: &str = include_str!("format_1.sql");
+
+struct Shop {
+    cluster: Cluster,
+    pool: SqlitePool,
+    _folder: TempDir,
+}
+
+impl Shop {
+    async fn new(change: impl FnOnce(Builder) -> Builder) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let options = SqliteConnectOptions::new()
+            .filename(folder.path().join("shop.db"))
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Off);
+        let pool = SqlitePool::connect_with(options).await?;
+        let shop = Self { cluster: cluster(change).await?, pool, _folder: folder };
+        shop.run("CREATE TABLE orders (id INTEGER PRIMARY KEY)").await?;
+        shop.log().create_table().await?;
+        Ok(shop)
+    }
+
+    fn log(&self) -> TransactionLog<Sqlite> {
+        TransactionLog::new(&self.pool).upkeep_interval(Duration::MAX)
+    }
+
+    /// One more process of the service, past its first round of upkeep.
+    async fn process(&self) -> Result<LoggedProducer<Sqlite>> {
+        let builder = LoggedProducer::builder(&client(&self.cluster).await?, GROUP, self.log());
+        let producer = builder.topics([TOPIC]).build().await?;
+        tokio::task::yield_now().await;
+        producer.upkeep().await?;
+        Ok(producer)
+    }
+
+    /// A SQL transaction that has added an order.
+    async fn work(&self) -> Result<sqlx::Transaction<'static, Sqlite>> {
+        let mut sql = self.pool.begin().await?;
+        sqlx::query("INSERT INTO orders VALUES (NULL)").execute(&mut *sql).await?;
+        Ok(sql)
+    }
+
+    /// Commits an order of which the broker does not hear.
+    async fn unheard(&self, producer: &LoggedProducer<Sqlite>, message: Message) -> Result<()> {
+        let fault = Fault::error(ResponseCode::SYSTEM_BUSY, "");
+        self.cluster.broker(0).fail_requests(RequestCode::END_TRANSACTION, [fault]);
+        let settlement = producer.begin(message).await?.commit(self.work().await?).await?;
+        assert_eq!(settlement, Settlement::LeftToCheck);
+        Ok(())
+    }
+
+    async fn run(&self, sql: &'static str) -> Result<()> {
+        Ok(sqlx::raw_sql(sql).execute(&self.pool).await.map(drop)?)
+    }
+
+    async fn age_rows(&self) -> Result<()> {
+        self.run("UPDATE rktmq_transactions SET changed_ms = 0").await
+    }
+
+    async fn column(&self, sql: &'static str) -> Vec<String> {
+        sqlx::query_scalar(sql).fetch_all(&self.pool).await.unwrap()
+    }
+
+    async fn states(&self) -> Vec<String> {
+        self.column("SELECT state FROM rktmq_transactions ORDER BY state").await
+    }
+
+    /// How many orders there are, and how many messages.
+    async fn counts(&self) -> (usize, usize) {
+        (self.column("SELECT '' FROM orders").await.len(), bodies(&self.cluster).len())
+    }
+
+    async fn delivered(&self) {
+        until("the note of delivery", async || self.states().await == ["delivered"]).await;
+    }
+}
+
+#[tokio::test]
+async fn the_message_follows_the_sql_transaction() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let producer = shop.process().await?;
+    let paid = producer.begin(order("paid")).await?;
+    assert_eq!(paid.commit(shop.work().await?).await?, Settlement::Confirmed);
+    assert_eq!(producer.begin(order("declined")).await?.rollback().await, Settlement::Confirmed);
+    drop((producer.begin(order("dropped")).await?, shop.work().await?));
+
+    assert_eq!(check(&shop.cluster).await, 1);
+    assert_eq!((shop.counts().await, bodies(&shop.cluster)), ((1, 1), vec!["paid".into()]));
+    assert_eq!(shop.states().await, ["delivered", "fenced"]);
+    assert!(shop.column("SELECT id FROM rktmq_transactions WHERE body NOTNULL").await.is_empty());
+    assert!(shop.cluster.half_messages().is_empty());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_check_delivers_a_commit_that_the_broker_missed() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let producer = shop.process().await?;
+    shop.unheard(&producer, order("paid")).await?;
+    assert_eq!((shop.counts().await, producer.upkeep().await?.resent), ((1, 0), 0));
+    check(&shop.cluster).await;
+    shop.delivered().await;
+    assert_eq!(shop.counts().await, (1, 1));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_check_in_another_process_fences_the_transaction() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let (slow, _other) = (shop.process().await?, shop.process().await?);
+    let transaction = slow.begin(order("paid")).await?;
+    while check(&shop.cluster).await > 0 {}
+    let error = transaction.commit(shop.work().await?).await.unwrap_err();
+    assert!(matches!(error, CommitError::Fenced), "{error}");
+    assert_eq!(shop.counts().await, (0, 0));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_transaction_that_outlives_its_fence_is_still_delivered() -> Result<()> {
+    let shop = Shop::new(|builder| builder.proxy()).await?;
+    let (slow, other) = (shop.process().await?, shop.process().await?);
+    let transaction = slow.begin(order("paid")).await?;
+    while check(&shop.cluster).await > 0 {}
+    shop.age_rows().await?;
+    assert_eq!(other.upkeep().await?.pruned, 1);
+
+    transaction.commit(shop.work().await?).await?;
+    assert_eq!((check(&shop.cluster).await, shop.counts().await), (0, (1, 0)));
+    shop.age_rows().await?;
+    assert_eq!(other.upkeep().await?.resent, 1);
+    check(&shop.cluster).await;
+    shop.delivered().await;
+    assert_eq!(shop.counts().await, (1, 1));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_failed_sql_commit_rolls_the_message_back() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let producer = shop.process().await?;
+    shop.run("CREATE TABLE items (id INT REFERENCES orders DEFERRABLE INITIALLY DEFERRED)").await?;
+    // One fails only at the commit. The other ends the transaction, and its error is ignored.
+    for fault in ["INSERT INTO items VALUES (9)", "INSERT OR ROLLBACK INTO orders VALUES (1)"] {
+        let mut sql = shop.work().await?;
+        let _ = sqlx::query(fault).execute(&mut *sql).await;
+        let error = producer.begin(order("paid")).await?.commit(sql).await.unwrap_err();
+        assert!(matches!(error, CommitError::RolledBack(_)), "{error}");
+    }
+    assert_eq!((shop.counts().await, shop.cluster.half_messages().len()), ((0, 0), 0));
+    assert!(!shop.states().await.contains(&"committed".into()));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_commit_of_unknown_outcome_tells_the_broker_nothing() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let producer = shop.process().await?;
+    shop.run(
+        "CREATE TABLE items (id INT REFERENCES orders DEFERRABLE INITIALLY DEFERRED);
+         CREATE TRIGGER down BEFORE INSERT ON rktmq_transactions WHEN NEW.state = 'fenced'
+         BEGIN SELECT RAISE(FAIL, 'down'); END",
+    )
+    .await?;
+    let mut sql = shop.work().await?;
+    sqlx::query("INSERT INTO items VALUES (9)").execute(&mut *sql).await?;
+    let error = producer.begin(order("paid")).await?.commit(sql).await.unwrap_err();
+    assert!(matches!(error, CommitError::Unknown(_)), "{error}");
+    assert!(ends(&shop.cluster.broker(0)).is_empty());
+
+    // Without a fence there is no rollback.
+    check(&shop.cluster).await;
+    assert_eq!(shop.cluster.half_messages().len(), 1);
+    shop.run("DROP TRIGGER down").await?;
+    check(&shop.cluster).await;
+    assert_eq!((shop.counts().await, shop.cluster.half_messages().len()), ((0, 0), 0));
+    Ok(())
+}
+
+#[tokio::test]
+async fn recovery_sends_the_whole_message_once_after_the_broker_gave_up() -> Result<()> {
+    let shop = Shop::new(|builder| builder.max_checks(1)).await?;
+    let message = order(&"paid\0".repeat(2000)).tag("t").key("a").key("b").property("市", "杭\0州");
+    let (message, crashed) = (message.flag(-7), shop.process().await?);
+    shop.unheard(&crashed, message.clone().queue(Queue::new("broker-a", 2))).await?;
+    crashed.close().await;
+    assert_eq!((check(&shop.cluster).await, check(&shop.cluster).await), (0, 0));
+    let id = shop.cluster.discarded_messages()[0].id().to_owned();
+
+    let (one, two) = (shop.process().await?, shop.process().await?);
+    shop.age_rows().await?;
+    let (one, two) = tokio::try_join!(one.upkeep(), two.upkeep())?;
+    assert_eq!((one.resent + two.resent, shop.counts().await), (1, (1, 1)));
+    let stored = &shop.cluster.messages(TOPIC)[0];
+    assert_eq!((stored.id(), stored.queue_id, stored.to_message()), (&*id, 2, message));
+    assert_eq!(shop.states().await, ["delivered"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_message_that_cannot_be_sent_again_is_kept_and_holds_up_no_other() -> Result<()> {
+    let shop = Shop::new(|builder| builder.topic("refunds", 1)).await?;
+    let producer = shop.process().await?;
+    shop.unheard(&producer, Message::new("refunds", "refunded")).await?;
+    shop.unheard(&producer, order("paid")).await?;
+    let illegal = Fault::error(ResponseCode::MESSAGE_ILLEGAL, "");
+    let refuse =
+        move |send: &rktmq_testkit::Frame| (send.body == "refunded").then(|| illegal.clone());
+    shop.cluster.broker(0).script_sends(refuse);
+    shop.age_rows().await?;
+    let done = producer.upkeep().await?;
+    assert_eq!((done.resent, done.failed), (1, 1));
+    assert_eq!(shop.states().await, ["committed", "delivered"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn pruning_shrinks_the_table_and_late_checks_stay_right() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let producer = shop.process().await?;
+    // A retried send leaves a second half, whose check comes after the row is gone.
+    shop.cluster.broker(0).fail_sends([Fault::disconnect().after_storing()]);
+    for _ in 0..150 {
+        producer.begin(order("paid")).await?.commit(shop.work().await?).await?;
+    }
+    drop(producer.begin(order("dropped")).await?);
+    assert_eq!((producer.upkeep().await?.pruned, shop.states().await.len()), (0, 150));
+    shop.age_rows().await?;
+    shop.unheard(&producer, order("late")).await?;
+    assert_eq!(producer.upkeep().await?.pruned, 150);
+    assert_eq!(shop.states().await, ["committed"]);
+
+    assert_eq!(check(&shop.cluster).await, 3);
+    assert_eq!((shop.counts().await, shop.cluster.half_messages().len()), ((151, 151), 0));
+    assert!(!bodies(&shop.cluster).contains(&"dropped".into()));
+    Ok(())
+}
+
+#[tokio::test]
+async fn through_the_proxy_only_reading_the_message_back_settles_it() -> Result<()> {
+    let shop = Shop::new(|builder| builder.proxy().brokers(2)).await?;
+    let (producer, proxy) = (shop.process().await?, shop.cluster.proxy().unwrap());
+    let settlement = producer.begin(order("paid")).await?.commit(shop.work().await?).await?;
+    assert_eq!(settlement, Settlement::LeftToCheck);
+
+    // The proxy reports success for an answer that it loses, too.
+    proxy.fail_requests(RequestCode::END_TRANSACTION, [Fault::body("")]);
+    check(&shop.cluster).await;
+    producer.close().await;
+    assert_eq!((shop.states().await, shop.counts().await), (vec!["committed".into()], (1, 0)));
+
+    let _restarted = shop.process().await?;
+    check(&shop.cluster).await;
+    shop.delivered().await;
+    assert_eq!(shop.counts().await, (1, 1));
+
+    let denial = Fault::error(ResponseCode::NO_PERMISSION, "");
+    proxy.fail_requests(RequestCode::PULL_MESSAGE, [denial.clone(), denial]);
+    assert!(shop.process().await.unwrap_err().to_string().contains("cannot prove deliveries"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn mistakes_are_named() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let error = shop.process().await?.begin(order("paid").id("order-1")).await.unwrap_err();
+    assert!(error.to_string().contains("put yours in a key"), "{error}");
+    for name in ["", "1st", "a b", "a;drop", "a.b.c", "a.", "表"] {
+        assert!(shop.log().table(name).is_err(), "{name}");
+    }
+    let client = client(&shop.cluster).await?;
+    for (log, words) in [
+        (shop.log().table("main.outbox")?, "create_table"),
+        (shop.log().recover_after(Duration::ZERO), "recover after"),
+        (shop.log().upkeep_interval(Duration::ZERO), "upkeep interval"),
+    ] {
+        let error = LoggedProducer::builder(&client, GROUP, log).build().await.unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn format_1_is_read_and_still_written() -> Result<()> {
+    let shop = Shop::new(|builder| builder.topic("shop%orders", 1)).await?;
+    assert!(FORMAT_1.contains(&shop.log().schema()));
+    let old = answering(&shop.cluster, TransactionState::Unknown).await?;
+    for id in ["DELIVERED", "FENCED", "NEWER"] {
+        drop(old.begin(order(id).id(id)).await?);
+    }
+    old.close().await;
+    let producer = shop.process().await?;
+    shop.run("DROP TABLE rktmq_transactions").await?;
+    shop.run(FORMAT_1).await?;
+
+    check(&shop.cluster).await;
+    assert_eq!(bodies(&shop.cluster), ["DELIVERED"]);
+    assert!(matches!(&shop.cluster.half_messages()[..], [half] if half.id() == "NEWER"));
+
+    let message = Message::new(TOPIC, &b"\0\xFF\x10"[..]).tag("paid").key("a").key("b");
+    let message = message.property("city", "杭州").flag(-7);
+    shop.unheard(&producer, message.clone().queue(Queue::new("broker-a", 3))).await?;
+    let layouts = "SELECT DISTINCT concat_ws(' ', format, producer_group, state, quote(broker), topic, \
+        queue_id, flag, quote(properties), quote(body)) FROM rktmq_transactions WHERE flag = -7";
+    assert_eq!(shop.column(layouts).await.len(), 1, "a new row differs from the fixture's");
+
+    let done = producer.upkeep().await?;
+    assert_eq!((done.resent, done.failed, done.pruned), (1, 0, 2));
+    let stored = &shop.cluster.messages(TOPIC)[1];
+    assert_eq!((stored.id(), stored.queue_id, stored.to_message()), ("OVERDUE", 3, message));
+
+    // The row of another namespace was left for that.
+    let client = Client::builder(shop.cluster.name_server()).transport(shop.cluster.transport());
+    let client = client.namespace("shop").connect().await?;
+    let _other = LoggedProducer::builder(&client, GROUP, shop.log()).build().await?;
+    until("its recovery", async || shop.cluster.messages("shop%orders").len() == 1).await;
+    Ok(())
+}

@@ -81,11 +81,19 @@ impl Error {
         use ResponseCode as Code;
         const ACCESS: &str = "; check the access key, the secret key and their permissions";
         let (code, remark) = (response.response_code(), &response.remark);
+        let says = |text: &str| remark.contains(text);
         let (kind, remedy) = match code {
-            Code::SYSTEM_ERROR if DENIALS.iter().any(|mark| remark.contains(mark)) => {
-                (ErrorKind::Denied, ACCESS)
+            Code::SYSTEM_ERROR if DENIALS.into_iter().any(says) => (ErrorKind::Denied, ACCESS),
+            Code::SYSTEM_ERROR if says("message body size exceeded") => {
+                (ErrorKind::Illegal, "; send less at once, or raise the broker's maxMessageSize")
             }
-            Code::NO_PERMISSION if remark.contains("forbidden") => {
+            Code::SYSTEM_ERROR if says("accurate timer message is not enabled") => {
+                (ErrorKind::Unsupported, "; turn that on, or use a delay level")
+            }
+            Code::NO_PERMISSION if says("recall failed, operation is forbidden") => {
+                (ErrorKind::Unsupported, "; set the broker's recallMessageEnable")
+            }
+            Code::NO_PERMISSION if says("forbidden") => {
                 (ErrorKind::Server, "; check the broker's settings and permission")
             }
             Code::NO_PERMISSION => (ErrorKind::Denied, ACCESS),
@@ -96,6 +104,11 @@ impl Error {
                 ErrorKind::Unsupported,
                 "; 4.x brokers cannot recall, and the 5.x proxy serves no topic admin, queries or \
                  replies: for those, connect to the name servers",
+            ),
+            // The proxy's word for a topic whose settings it could not get.
+            Code::MESSAGE_ILLEGAL if says("expected type is UNSPECIFIED") => (
+                ErrorKind::TopicNotFound,
+                "; create the topic with a message type, and check that its brokers run",
             ),
             Code::MESSAGE_ILLEGAL => (ErrorKind::Illegal, ""),
             Code::TOPIC_NOT_EXIST => (ErrorKind::TopicNotFound, "; create the topic"),

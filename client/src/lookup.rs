@@ -69,7 +69,11 @@ impl Shared {
                 return Ok(Found { route, doubtful: true });
             }
             (Err(not_found), _) => {
-                let (server, data) = self.fetch_template(topic).await?.ok_or(not_found)?;
+                let (server, data) = match self.fetch_template(topic).await? {
+                    // The proxy lends the route too, but passes no send to a missing topic.
+                    Some(template) if !self.is_behind_proxy().await => template,
+                    _ => return Err(not_found),
+                };
                 let route = Route::new(self, topic, server, data, true)?;
                 return Ok(Found { route, doubtful: false });
             }
@@ -123,6 +127,11 @@ impl Shared {
     pub(crate) async fn fetch_cluster_info(&self) -> Result<ClusterInfo, Error> {
         let answers = self.ask_name_servers(&GetClusterInfo {}, Until::Success).await?;
         Ok(fullest(answers, |info| info.brokers.len())?.1)
+    }
+
+    /// The proxy is known by what it refuses.
+    async fn is_behind_proxy(&self) -> bool {
+        self.fetch_cluster_info().await.is_err_and(|error| error.kind() == ErrorKind::Unsupported)
     }
 
     fn reaches_any(&self, route: &Route) -> bool {

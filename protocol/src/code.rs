@@ -90,6 +90,7 @@ codes! {
         NOT_LEADER_FOR_QUEUE = 501,
         ILLEGAL_OPERATION = 604,
         GO_AWAY = 1500,
+        LMQ_QUOTA_EXCEEDED = 2017,
     }
 }
 

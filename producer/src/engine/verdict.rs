@@ -94,6 +94,8 @@ fn refusal(broker: &Address, response: &Frame) -> Failure {
         }
         (Code::SYSTEM_BUSY | Code::FLOW_CONTROL, _) => (false, Next::Retry, Strained),
         (Code::SERVICE_NOT_AVAILABLE, _) => (false, Next::Retry, Down),
+        // Also the proxy's answer while the broker that it asks for a topic's type is down.
+        _ if error.kind() == ErrorKind::TopicNotFound => (false, Next::Retry, Good),
         (Code::MESSAGE_ILLEGAL, _) if says("TopicMessageType") => {
             error = error.context(
                 "the proxy wants an order key on a FIFO topic, a delay on a DELAY topic, a \
@@ -112,18 +114,15 @@ fn refusal(broker: &Address, response: &Frame) -> Failure {
         }
         (Code::MESSAGE_ILLEGAL, _) => (false, Next::Split, Good),
         (
-            Code::GO_AWAY
-            | Code::TOPIC_NOT_EXIST
-            | Code::NO_PERMISSION
-            | Code::NO_BUYER_ID
-            | Code::NOT_IN_CURRENT_UNIT,
+            Code::GO_AWAY | Code::NO_PERMISSION | Code::NO_BUYER_ID | Code::NOT_IN_CURRENT_UNIT,
             _,
         ) => (false, Next::Retry, Good),
         (
             Code::REQUEST_CODE_NOT_SUPPORTED
             | Code::VERSION_NOT_SUPPORTED
             | Code::INVALID_PARAMETER
-            | Code::ILLEGAL_OPERATION,
+            | Code::ILLEGAL_OPERATION
+            | Code::LMQ_QUOTA_EXCEEDED,
             _,
         ) => (false, Next::GiveUp, Good),
         // A static topic's broker checks that it leads the queue again after the write.

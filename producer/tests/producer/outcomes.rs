@@ -59,6 +59,8 @@ async fn not_stored_is_said_only_when_the_answer_proves_it() {
         (Code::NO_PERMISSION, "the broker[..] sending message is forbidden", NotStored, true),
         (Code::NO_PERMISSION, "check signature failed.", NotStored, false),
         (Code::MESSAGE_ILLEGAL, "the message is illegal", NotStored, false),
+        (Code::MESSAGE_ILLEGAL, "the expected type is UNSPECIFIED", NotStored, true),
+        (Code::LMQ_QUOTA_EXCEEDED, "", NotStored, false),
     ] {
         let rig = Rig::start(masters(1)).await;
         rig.cluster.broker(0).script_sends(move |_| Some(Fault::error(code, remark)));

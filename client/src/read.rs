@@ -126,8 +126,12 @@ impl Client {
             // Only a sender may borrow a route: here it would show a missing topic as empty.
             self.shared.fetch_route(topic).await?;
         }
-        let find =
-            |route: &crate::Route| route.addresses.get(&*queue.broker)?.values().next().cloned();
+        let find = |route: &crate::Route| {
+            // A static queue may have moved. Its current broker serves all of its history.
+            let logical = route.data().is_static().then(|| route.write_queues());
+            let queue = logical.and_then(|queues| queues.get(queue.id as usize)).unwrap_or(queue);
+            route.addresses.get(&*queue.broker)?.values().next().cloned()
+        };
         let address = match find(&*self.route(topic).await?) {
             Some(address) => Some(address),
             None => find(&*self.shared.look_up(topic).await?),

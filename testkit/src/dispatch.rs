@@ -91,7 +91,7 @@ impl Shared {
         let is_served = response.response_code() != ResponseCode::REQUEST_CODE_NOT_SUPPORTED;
         if is_served && (is_proxy || is_send(request.request_code())) {
             response.fields.set("MSG_REGION", "DefaultRegion");
-            response.fields.set("TRACE_ON", "true");
+            response.fields.set("TRACE_ON", if is_proxy { "false" } else { "true" });
         }
         Some(response)
     }

@@ -9,7 +9,7 @@ use rktmq_protocol::property::{self, CLUSTER, DELAY, REPLY_TO_CLIENT, TRAN_MSG, 
 use rktmq_protocol::route::perm;
 use rktmq_protocol::{
     DelayLevel, Frame, Message, Properties, RecallHandle, ResponseCode, SendRequest, StoredMessage,
-    batch, name, sys_flag,
+    Version, batch, name, sys_flag,
 };
 use tokio::sync::oneshot;
 
@@ -153,7 +153,8 @@ impl World {
         })
     }
 
-    /// A member's delay or transaction is ignored, and the envelope's properties override its own.
+    /// A member's delay or transaction is ignored. Up to 5.3.3 the envelope's properties override
+    /// its own; later releases drop them.
     fn store_batch(
         &mut self,
         node: usize,
@@ -172,10 +173,11 @@ impl World {
         {
             return Err(illegal());
         }
+        let added = if self.nodes[node].version > Version::V5_3_3 { "" } else { shared.as_str() };
         let (mut ids, mut first) = (Vec::new(), None);
         for batch::Member { flag, body, properties } in batch::decode(&envelope.body)? {
             let separator = if properties.ends_with('\u{2}') { "" } else { "\u{2}" };
-            let mut wire_properties = [&properties, separator, shared.as_str()].concat();
+            let mut wire_properties = [&properties, separator, added].concat();
             if wire_properties.len() > MAX_PROPERTY_BYTES {
                 self.damaged_records += 1;
                 wire_properties.clear();

@@ -46,5 +46,15 @@ macro_rules! cases {
     };
 }
 
+mod access;
+mod content;
+mod delays;
+mod groups;
+mod order;
+mod proxy;
+mod replies;
 mod sends;
+mod servers;
 mod support;
+mod topics;
+mod trace;

@@ -115,6 +115,7 @@ impl Config<'_> {
             "remotingAccessAddr": "127.0.0.1",
             "remotingListenPort": port,
             "grpcServerPort": port + 1,
+            "traceOn": self.options.proxy_trace,
         }));
         if let Some(certificates) = self.certificates {
             all.extend(settings(json!({

@@ -32,6 +32,7 @@ pub struct Options {
     pub(super) acl: bool,
     pub(super) tls: Tls,
     pub(super) benchmark: bool,
+    pub(super) proxy_trace: bool,
 }
 
 impl Options {
@@ -45,6 +46,7 @@ impl Options {
             acl: false,
             tls: Tls::Off,
             benchmark: false,
+            proxy_trace: false,
         }
     }
 
@@ -66,8 +68,11 @@ impl Options {
 
     /// Checks transactions every second, and turns on trace, recall and SQL filters.
     pub fn for_tests(self) -> Self {
-        self.property("transactionCheckInterval", 1000)
+        Self { proxy_trace: true, ..self }
+            .property("transactionCheckInterval", 1000)
             .property("transactionTimeOut", 1000)
+            // 5.x checks an ended transaction again unless it has noted the end by then.
+            .property("transactionOpBatchInterval", 50)
             .property("traceTopicEnable", true)
             .property("recallMessageEnable", true)
             .property("enablePropertyFilter", true)

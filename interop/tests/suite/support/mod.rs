@@ -7,8 +7,9 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use rktmq_producer::{Message, Producer, Receipt};
+use rktmq_producer::{ErrorKind, Message, Outcome, Producer, Receipt, SendError};
 use tokio::time::{Instant, sleep};
+use xtask::java::Received;
 
 pub(crate) use self::site::{Profile, Site};
 pub(crate) use self::tap::Tap;
@@ -48,4 +49,32 @@ pub(crate) async fn pipeline(
         receipts.push(delivery.await?);
     }
     Ok(receipts)
+}
+
+/// Sends a message that must be refused for this reason.
+pub(crate) async fn refusal(producer: &Producer, message: Message, kind: ErrorKind) -> SendError {
+    let error = producer.send(message).await.expect_err("the message must be refused");
+    assert_eq!((error.kind(), error.outcome()), (kind, Outcome::NotStored), "{error}");
+    error
+}
+
+/// The stored message that a receipt is for. It must be where the receipt says.
+#[track_caller]
+pub(crate) fn stored<'a>(messages: &'a [Received], receipt: &Receipt) -> &'a Received {
+    let found = messages.iter().find(|message| message.id == receipt.id().as_str());
+    let found = found.unwrap_or_else(|| panic!("no message for {receipt:?}"));
+    let queue = receipt.queue();
+    assert_eq!(
+        (&*found.broker, found.queue, found.offset as i64),
+        (&*queue.broker, queue.id, receipt.queue_offset())
+    );
+    assert_eq!(Some(&found.offset_id), receipt.offset_id().map(|id| id.to_string()).as_ref());
+    found
+}
+
+/// Bytes that do not compress.
+pub(crate) fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
+    bytes
 }

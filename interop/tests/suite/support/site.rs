@@ -1,16 +1,22 @@
 //! The cluster that a test runs on: a fresh testkit, or real servers that all tests share.
 
+use std::fmt::Debug;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rktmq_producer::{Client, ClientBuilder, Credentials, MessageType, NewTopic, Producer};
 use rktmq_producer::{ProducerBuilder, StoredMessage, Tcp, Tls, TlsBuilder, Transport};
 use rktmq_testkit::Version;
+use rktmq_testkit::protocol::name::TRACE_TOPIC;
 use xtask::interop::Target;
 use xtask::java::{Java, Received};
 use xtask::{ACCESS_KEY, Certificates, Options, SECRET_KEY, Server};
 
 use super::{PATIENCE, Tap, until};
+
+/// The pinned releases, which the testkit acts as.
+const V4_9_7: Version = Version(407);
+const V5_5_1: Version = Version(515);
 
 /// How the servers are set. Each real cluster takes seconds to start, so there are few.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +25,9 @@ pub(crate) enum Profile {
     Open,
     /// One master with ACL, trace and no auto-creation. Real servers also demand mutual TLS.
     Locked,
+    /// One sync master without its slave, with TLS and no timers, auto-creation or bodies over
+    /// 64 KiB. Real servers only.
+    Strict,
 }
 
 pub(crate) struct Site {
@@ -47,15 +56,18 @@ impl Site {
     pub(crate) async fn testkit(server: Server, profile: Profile) -> Result<Self> {
         let builder = rktmq_testkit::Cluster::builder();
         let builder = match server {
-            Server::V4 => builder.version(Version::V4_9_8),
-            Server::V5 => builder,
-            Server::Proxy => builder.proxy(),
+            Server::V4 => builder.version(V4_9_7),
+            Server::V5 => builder.version(V5_5_1),
+            Server::Proxy => builder.version(V5_5_1).proxy(),
         };
         let builder = match profile {
             Profile::Open => builder.recall(true),
-            Profile::Locked => {
-                builder.brokers(1).auto_create(false).account(ACCESS_KEY, SECRET_KEY)
-            }
+            Profile::Locked => builder
+                .brokers(1)
+                .auto_create(false)
+                .topic(TRACE_TOPIC, 1)
+                .account(ACCESS_KEY, SECRET_KEY),
+            Profile::Strict => bail!("the testkit has no such settings"),
         };
         let cluster = builder.start().await?;
         let target = Target {
@@ -79,6 +91,14 @@ impl Site {
             Profile::Locked => {
                 options.acl().tls(xtask::Tls::Mutual).property("traceTopicEnable", true)
             }
+            Profile::Strict => options
+                .tls(xtask::Tls::Enforcing)
+                .property("brokerRole", "SYNC_MASTER")
+                .property("totalReplicas", 2)
+                .property("inSyncReplicas", 2)
+                .property("slaveTimeout", 50)
+                .property("timerWheelEnable", false)
+                .property("maxMessageSize", 64 << 10),
         };
         let cluster = OWN[profile as usize].get_or_init(|| xtask::Cluster::start(options));
         let cluster = cluster.as_ref().map_err(|error| anyhow!("{error:#}"))?;
@@ -148,7 +168,7 @@ impl Site {
     pub(crate) async fn read_at_least(&self, topic: &str, count: usize) -> Result<Vec<Received>> {
         let Backend::Testkit(cluster) = &self.backend else {
             let topic = topic.to_owned();
-            return self.java(move |java| java.read(&topic, count)).await;
+            return self.ask_java(move |java| java.read(&topic, count)).await;
         };
         let stored = async || {
             let of = |broker: rktmq_testkit::Broker| {
@@ -167,10 +187,32 @@ impl Site {
         call: impl FnOnce(Java) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let Backend::Real(java, _) = &self.backend else {
-            return Err(anyhow!("Java needs real servers: declare this test with real_only!"));
+            bail!("Java needs real servers: declare this test with real_only!");
         };
         let java = java.clone();
         tokio::task::spawn_blocking(move || call(java)).await?
+    }
+
+    /// As [`java`](Self::java), for a call that may be repeated: Java gives name servers only
+    /// 3 s, which a busy machine can exceed.
+    pub(crate) async fn ask_java<T: Debug + Send + 'static>(
+        &self,
+        call: impl FnOnce(Java) -> Result<T> + Clone + Send + 'static,
+    ) -> Result<T> {
+        until("Java's answer", async || self.java(call.clone()).await, |_| true).await
+    }
+
+    /// Runs `mqadmin` with these words.
+    pub(crate) async fn mqadmin(&self, line: String) -> Result<String> {
+        self.ask_java(move |java| java.admin(&line.split(' ').collect::<Vec<&str>>())).await
+    }
+
+    /// The files of a cluster that demands TLS.
+    pub(crate) fn certificates(&self) -> Result<&Certificates> {
+        match self.backend {
+            Backend::Real(_, Some(files)) => Ok(files),
+            _ => bail!("this cluster has no TLS"),
+        }
     }
 
     /// The testkit, unless the servers are real.

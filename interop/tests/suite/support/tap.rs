@@ -3,9 +3,10 @@
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use rktmq_producer::protocol::bytes::BytesMut;
-use rktmq_producer::protocol::{Frame, RequestCode};
-use rktmq_producer::{Address, Stream, Transport, async_trait};
+use rktmq_producer::protocol::batch::{self, Member};
+use rktmq_producer::protocol::bytes::{Bytes, BytesMut};
+use rktmq_producer::protocol::{Frame, RequestCode, SendRequest};
+use rktmq_producer::{Address, Properties, Receipt, Stream, Transport, async_trait};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 #[derive(Clone)]
@@ -30,6 +31,19 @@ impl Tap {
         let codes = [Code::SEND_MESSAGE, Code::SEND_MESSAGE_V2, Code::SEND_BATCH_MESSAGE];
         let is_send = |frame: &Frame| !frame.is_response() && codes.contains(&frame.request_code());
         self.frames().into_iter().filter(is_send).collect()
+    }
+
+    /// The ids of the messages in each batch.
+    pub(crate) fn batches(&self) -> Vec<Vec<String>> {
+        let requests = self.sends().into_iter().map(|frame| frame.parse::<SendRequest>().unwrap());
+        let id = |member: Member| Properties::new(&member.properties).id().unwrap().to_owned();
+        let ids = |body: &Bytes| batch::decode(body).unwrap().into_iter().map(id).collect();
+        requests.filter(|request| request.batch).map(|request| ids(&request.body)).collect()
+    }
+
+    /// Whether this message travelled in a batch.
+    pub(crate) fn batched(&self, receipt: &Receipt) -> bool {
+        self.batches().iter().flatten().any(|id| id == receipt.id().as_str())
     }
 }
 

@@ -1,0 +1,258 @@
+//! Half messages, their ends and the brokers' checks.
+
+use std::collections::HashSet;
+use std::future::ready;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use futures_util::future::try_join_all;
+use rktmq_producer::protocol::name::TRACE_TOPIC;
+use rktmq_producer::protocol::{RequestCode, header::EndTransaction};
+use rktmq_transaction::TransactionProducerBuilder;
+use rktmq_transaction::TransactionState::{self, Commit, Rollback, Unknown};
+use rktmq_transaction::{Client, ErrorKind, Message, MessageType, NewTopic, Producer, Settlement};
+use rktmq_transaction::{Credentials, StoredMessage, TransactionProducer};
+use xtask::java::Received;
+use xtask::{ACCESS_KEY, Cluster, Node, Options, Server};
+
+use crate::support::{PATIENCE, Site, until};
+
+conformance!(Open [v4 v5 proxy]
+    commit_rollback_and_unknown,
+    a_slow_transaction_is_delivered_once,
+    a_namespace_is_absent_from_checks,
+    a_thousand_at_once,
+);
+conformance!(Open [proxy] the_proxy_drops_the_first_end);
+conformance!(Locked [v4 v5 proxy] acl_admits_ends_and_answers);
+real_only!(Locked [v4 v5 proxy] ends_are_traced);
+real_only!(Open [v4 v5] a_silent_producer_is_checked_after_restarts);
+
+/// A checker that says what it is set to, and keeps what it was asked.
+#[derive(Clone)]
+struct Oracle(Arc<Mutex<(TransactionState, Vec<StoredMessage>)>>);
+
+impl Oracle {
+    fn new(state: TransactionState) -> Self {
+        Self(Arc::new(Mutex::new((state, Vec::new()))))
+    }
+
+    /// A producer in the group that is named as its topic. Declined orders are rolled back.
+    fn producer(&self, client: &Client, topic: &str) -> TransactionProducerBuilder {
+        let oracle = self.clone();
+        let checker = move |half: StoredMessage| {
+            let (state, asked) = &mut *oracle.0.lock().unwrap();
+            let answer = if half.body == "declined" { Rollback } else { *state };
+            asked.push(half);
+            ready(Ok(answer))
+        };
+        let builder = TransactionProducer::builder(client, topic, checker).topics([topic]);
+        builder.producer(|plain| plain.timeout(PATIENCE).attempt_timeout(PATIENCE))
+    }
+
+    fn asked(&self) -> Vec<StoredMessage> {
+        self.0.lock().unwrap().1.clone()
+    }
+}
+
+/// Waits while the brokers check. The testkit does so only when told, and never too soon for
+/// the last answers.
+async fn checking(site: &Site, what: &str, done: impl Fn() -> bool) -> Result<()> {
+    if let Some(kit) = site.kit() {
+        kit.check_transactions();
+    }
+    until(what, async || Ok(done()), |&done| done).await.map(drop)
+}
+
+/// The decisions that the site's clients have sent.
+fn ends(site: &Site) -> Vec<EndTransaction> {
+    let frames = site.tap.frames().into_iter().filter(|frame| !frame.is_response());
+    let ends = frames.filter(|frame| frame.request_code() == RequestCode::END_TRANSACTION);
+    ends.map(|frame| frame.parse().unwrap()).collect()
+}
+
+/// Waits until the brokers have checked all earlier half messages, by leaving one on each.
+async fn barrier(site: &Site, producer: &TransactionProducer, topic: &str) -> Result<()> {
+    let mut ids = Vec::new();
+    for queue in producer.queues(topic).await?.into_iter().filter(|queue| queue.id == 0) {
+        let message = Message::new(topic, "declined").queue(queue);
+        ids.push(producer.begin(message).await?.id().to_string());
+    }
+    let answered = |id: &String| ends(site).iter().any(|e| e.message_id == *id && e.decision != 0);
+    checking(site, "a round of checks", || ids.iter().all(answered)).await
+}
+
+fn sorted_bodies(messages: &[Received]) -> Vec<&[u8]> {
+    let mut bodies: Vec<&[u8]> = messages.iter().map(|message| &message.body[..]).collect();
+    bodies.sort();
+    bodies.dedup();
+    bodies
+}
+
+fn settlement(site: &Site) -> Settlement {
+    if site.server == Server::Proxy { Settlement::LeftToCheck } else { Settlement::Confirmed }
+}
+
+async fn commit_rollback_and_unknown(site: Site) -> Result<()> {
+    let (topic, oracle) = (site.typed_topic(MessageType::Transaction).await?, Oracle::new(Commit));
+    let producer = oracle.producer(&site.client().await?, &topic).build().await?;
+    let paid = producer.begin(Message::new(&topic, "paid")).await?;
+    assert_eq!(paid.commit().await?, settlement(&site));
+    let declined = producer.begin(Message::new(&topic, "declined")).await?;
+    assert_eq!(declined.rollback().await?, settlement(&site));
+
+    let long = "unsure ".repeat(1000);
+    let unsure = Message::new(&topic, long.clone()).tag("支付").key("order-3").property("a", "b");
+    let local = async |_| Err::<(TransactionState, ()), _>("the database is away");
+    let done = producer.run(unsure.clone(), local).await?;
+    assert_eq!((done.state, done.settlement?), (Unknown, Settlement::LeftToCheck));
+    barrier(&site, &producer, &topic).await?;
+
+    let messages = site.read_at_least(&topic, 2).await?;
+    assert_eq!(sorted_bodies(&messages), [b"paid", long.as_bytes()]);
+    let id = done.receipt.id().as_str();
+    let checked = messages.iter().find(|message| message.id == id).unwrap();
+    assert_eq!((checked.tag.as_deref(), &*checked.keys[0]), (Some("支付"), "order-3"));
+    let asked = oracle.asked().into_iter().find(|half| half.id() == id).unwrap().to_message();
+    assert_eq!((asked.topic(), asked.body()), (&*topic, unsure.body()));
+    assert_eq!(asked.properties().get("a"), Some("b"));
+    Ok(())
+}
+
+async fn a_slow_transaction_is_delivered_once(site: Site) -> Result<()> {
+    let (topic, oracle) = (site.typed_topic(MessageType::Transaction).await?, Oracle::new(Commit));
+    let producer = oracle.producer(&site.client().await?, &topic).build().await?;
+    let slow = producer.begin(Message::new(&topic, "slow")).await?;
+    for checks in 1..=2 {
+        checking(&site, "a check", || ends(&site).len() >= checks).await?;
+    }
+    assert!(oracle.asked().is_empty() && ends(&site).iter().all(|end| end.decision == 0));
+    slow.commit().await?;
+    barrier(&site, &producer, &topic).await?;
+    site.read(&topic, 1).await.map(drop)
+}
+
+async fn the_proxy_drops_the_first_end(site: Site) -> Result<()> {
+    let (topic, oracle) = (site.typed_topic(MessageType::Transaction).await?, Oracle::new(Unknown));
+    let producer = oracle.producer(&site.client().await?, &topic).build().await?;
+    let paid = producer.begin(Message::new(&topic, "paid")).await?;
+    let queue = paid.receipt().queue().clone();
+    assert_eq!(paid.commit().await?, Settlement::LeftToCheck);
+    checking(&site, "a check", || ends(&site).len() > 1).await?;
+    assert_eq!(site.admin.offsets(&topic, &queue).await?, 0..0);
+
+    oracle.0.lock().unwrap().0 = Commit;
+    barrier(&site, &producer, &topic).await?;
+    site.read_at_least(&topic, 1).await.map(drop)
+}
+
+async fn a_namespace_is_absent_from_checks(site: Site) -> Result<()> {
+    let (topic, oracle) = (site.name("topic"), Oracle::new(Commit));
+    let wrapped = format!("shop%{topic}");
+    site.admin.create_topic(NewTopic::new(&wrapped).message_type(MessageType::Transaction)).await?;
+    let client = site.client_builder().namespace("shop").connect().await?;
+    let producer = oracle.producer(&client, &topic).build().await?;
+    producer.begin(Message::new(&topic, "told")).await?.commit().await?;
+    drop(producer.begin(Message::new(&topic, "asked")).await?);
+    barrier(&site, &producer, &topic).await?;
+
+    assert_eq!(sorted_bodies(&site.read_at_least(&wrapped, 2).await?), [&b"asked"[..], b"told"]);
+    assert!(oracle.asked().iter().any(|half| half.body == "asked"));
+    for half in oracle.asked() {
+        assert!(half.topic == topic && !half.wire_properties.contains("shop"), "{half:?}");
+    }
+    Ok(())
+}
+
+async fn a_thousand_at_once(site: Site) -> Result<()> {
+    let (topic, oracle) = (site.typed_topic(MessageType::Transaction).await?, Oracle::new(Commit));
+    let producer = oracle.producer(&site.client().await?, &topic).build().await?;
+    let all_running = &tokio::sync::Barrier::new(1000);
+    let run = async |number: usize| {
+        let (body, state) =
+            if number % 10 == 0 { ("declined", Rollback) } else { ("paid", Commit) };
+        let local = async |_| anyhow::Ok((state, all_running.wait().await));
+        producer.run(Message::new(&topic, body), local).await
+    };
+    let mut committed = HashSet::new();
+    for done in try_join_all((0..1000).map(run)).await? {
+        committed.extend((done.state == Commit).then(|| done.receipt.id().to_string()));
+    }
+    assert_eq!(committed.len(), 900);
+    barrier(&site, &producer, &topic).await?;
+    let read =
+        async || Ok(site.read_at_least(&topic, 900).await?.into_iter().map(|m| m.id).collect());
+    until("exactly the committed ids", read, |ids: &HashSet<_>| *ids == committed).await.map(drop)
+}
+
+async fn acl_admits_ends_and_answers(site: Site) -> Result<()> {
+    let (topic, oracle) = (site.typed_topic(MessageType::Transaction).await?, Oracle::new(Commit));
+    let producer = oracle.producer(&site.client().await?, &topic).build().await?;
+    let told = producer.begin(Message::new(&topic, "told")).await?;
+    assert_eq!(told.end(Commit, "a remark").await?, settlement(&site));
+
+    let asked = producer.begin(Message::new(&topic, "asked")).await?;
+    producer.client().set_credentials(Credentials::new(ACCESS_KEY, "wrong-secret"))?;
+    assert_eq!(asked.commit().await.unwrap_err().kind(), ErrorKind::Denied);
+    producer.client().close().await;
+
+    let restarted = oracle.producer(&site.client().await?, &topic).build().await?;
+    if site.kit().is_some() {
+        barrier(&site, &restarted, &topic).await?;
+    }
+    assert_eq!(sorted_bodies(&site.read_at_least(&topic, 2).await?), [&b"asked"[..], b"told"]);
+    Ok(())
+}
+
+async fn ends_are_traced(site: Site) -> Result<()> {
+    let (topic, client) = (site.typed_topic(MessageType::Transaction).await?, site.client().await?);
+    // The way for trace records is opened first, since a close gives them little time.
+    let plain = Producer::builder(&client, site.name("group")).timeout(PATIENCE).build().await?;
+    plain.send(Message::new(TRACE_TOPIC, "warm-up")).await?;
+    let builder = Oracle::new(Commit).producer(&client, &topic).producer(|plain| plain.trace());
+    let (producer, key) = (builder.build().await?, site.name("order"));
+    let transaction = producer.begin(Message::new(&topic, "paid").tag("t").key(&key)).await?;
+    let id = transaction.id().to_string();
+    transaction.commit().await?;
+    producer.close().await;
+
+    let records = site.java(move |java| {
+        let messages = java.query_key(TRACE_TOPIC, &key, 2)?;
+        java.decode_trace(&messages.into_iter().flat_map(|m| m.body).collect::<Vec<u8>>())
+    });
+    let records = records.await?;
+    let half = records.iter().find(|record| record.trace_type == "Pub").unwrap();
+    assert_eq!(half.msg_type.as_deref(), Some("Trans_Msg_Half"));
+    let mut ends = records.iter().filter(|record| record.trace_type == "EndTransaction");
+    let end = ends.find(|end| !end.from_transaction_check).unwrap();
+    assert_eq!([&end.msg_id, &end.topic, &end.group_name, &end.tags], [&id, &topic, &topic, "t"]);
+    assert_eq!(end.transaction_state.as_deref(), Some("COMMIT_MESSAGE"));
+    assert_eq!(end.transaction_id, Some(id));
+    Ok(())
+}
+
+/// On a cluster of its own, without auto-creation, whose broker can be killed.
+async fn a_silent_producer_is_checked_after_restarts(site: Site) -> Result<()> {
+    let options = Options::new(site.server).brokers(1).for_tests();
+    let options =
+        options.property("autoCreateTopicEnable", false).property("transactionCheckMax", 1000);
+    let mut cluster = Cluster::start(options)?;
+    let name_server = cluster.name_server();
+    let connect = || Client::builder(&name_server).request_timeout(PATIENCE).connect();
+    let (crashing, oracle) = (connect().await?, Oracle::new(Unknown));
+    crashing.create_topic("orders").await?;
+    let first = Oracle::new(Unknown).producer(&crashing, "orders").build().await?;
+    drop(first.begin(Message::new("orders", "paid")).await?);
+    crashing.close().await;
+
+    let _silent = oracle.producer(&connect().await?, "orders").build().await?;
+    until("a check", async || Ok(oracle.asked().len()), |&asked| asked > 0).await?;
+    cluster.kill(Node::Broker(0))?;
+    oracle.0.lock().unwrap().0 = Commit;
+    let read = tokio::task::spawn_blocking(move || {
+        cluster.restart(Node::Broker(0))?;
+        cluster.java().read("orders", 1)
+    });
+    assert_eq!(sorted_bodies(&read.await??), [b"paid"]);
+    Ok(())
+}

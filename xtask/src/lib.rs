@@ -22,7 +22,8 @@ mod jvm;
 mod server;
 
 pub use cluster::{
-    ACCESS_KEY, CLUSTER_NAME, Certificates, Cluster, Node, Options, SECRET_KEY, Tls, background,
+    ACCESS_KEY, CLUSTER_NAME, Certificates, Cluster, Node, Options, SECRET_KEY, Scratch, Tls,
+    background,
 };
 pub use command::cargo;
 pub use server::Server;

@@ -41,10 +41,10 @@ struct Forwarded {
 }
 
 impl Forwarded {
-    /// Becomes one of the `interop` crate's programs, so signals and the exit code are its own.
-    fn run(self, program: &str, profile: &str) -> Result<()> {
+    /// Becomes a package's program, so signals and the exit code are its own.
+    fn run(self, package: &str, program: &str) -> Result<()> {
         let mut cargo = cargo();
-        cargo.args(["run", "--profile", profile, "-p", "interop", "--bin", program, "--"]);
+        cargo.args(["run", "-p", package, "--bin", program, "--"]);
         Err(cargo.args(self.args).exec()).context("cannot run cargo")
     }
 
@@ -76,8 +76,8 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Cluster(task) => cluster(task),
         Task::Interop { server, test_args } => interop::run(&one_or_all(server), &test_args),
-        Task::Chaos(args) => args.run("chaos", "dev"),
-        Task::CrashTest(args) => args.run("crash-test", "dev"),
+        Task::Chaos(args) => args.run("interop", "chaos"),
+        Task::CrashTest(args) => args.run("crash-test", "crash-test"),
         Task::Bench(args) => args.measure("bench"),
         Task::Million(args) => args.measure("million"),
     }

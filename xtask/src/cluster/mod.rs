@@ -19,7 +19,7 @@ use self::config::Config;
 pub use self::options::{ACCESS_KEY, CLUSTER_NAME, Options, SECRET_KEY, Tls};
 use self::ports::Ports;
 use self::process::Process;
-pub(crate) use self::scratch::Scratch;
+pub use self::scratch::Scratch;
 use crate::Server;
 use crate::java::Java;
 use crate::jvm::Jvm;

@@ -9,15 +9,17 @@ use tempfile::TempDir;
 
 use crate::command::spawn;
 
+/// A folder that is removed when this is dropped, or when this process ends.
 #[derive(Debug)]
-pub(crate) struct Scratch {
+pub struct Scratch {
     folder: TempDir,
     /// Removes the folder when its input closes, after a pause for the JVMs to halt.
     janitor: Child,
 }
 
 impl Scratch {
-    pub(crate) fn new() -> Result<Self> {
+    /// Makes an empty folder.
+    pub fn new() -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("rktmq-").tempdir()?;
         let mut shell = Command::new("sh");
         shell.args(["-c", r#"read _; sleep 2; rm -rf -- "$0""#]).arg(folder.path());
@@ -25,7 +27,8 @@ impl Scratch {
         Ok(Self { janitor: spawn(&mut shell)?, folder })
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    /// Where it is.
+    pub fn path(&self) -> &Path {
         self.folder.path()
     }
 

@@ -177,7 +177,7 @@ impl Settings {
                 ));
             }
         }
-        let Namespace { v1, v2 } = &self.namespace;
+        let Namespace { v1, v2, .. } = &self.namespace;
         if [v1, v2]
             .iter()
             .any(|ns| !ns.is_empty() && (ns.contains('%') || name::check_topic(ns).is_err()))

@@ -92,7 +92,7 @@ impl Shared {
 
     /// The route that a topic will have once brokers create it; `None` if none would.
     async fn fetch_template(&self, topic: &str) -> Result<Option<(Address, TopicRoute)>, Error> {
-        if name::is_system_topic(topic) || topic.ends_with(name::REPLY_TOPIC_SUFFIX) {
+        if self.settings.namespace.is_system_topic(topic) {
             return Ok(None);
         }
         let (server, mut template) = match self.fetch_route(AUTO_CREATE_TOPIC).await {

@@ -2,20 +2,25 @@
 //! other code knows of them.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::sync::Mutex;
 
 use rktmq_protocol::heartbeat::Heartbeat;
 use rktmq_protocol::name::{self, DLQ_PREFIX, REPLY_TOPIC_SUFFIX, RETRY_PREFIX};
 use rktmq_protocol::property::{INSTANCE_ID, PGROUP};
 use rktmq_protocol::{Frame, Payload, Properties, RequestCode, StoredMessage};
 
+use crate::lock;
 use crate::read::READER_GROUP;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Namespace {
     /// Goes before topics and groups; empty for none.
     pub(crate) v1: String,
     /// Travels beside them; empty for none.
     pub(crate) v2: String,
+    /// The clusters seen in routes. A user's own topic may end as their reply topics do.
+    pub(crate) clusters: Mutex<BTreeSet<String>>,
 }
 
 impl Namespace {
@@ -62,12 +67,16 @@ impl Namespace {
         heartbeat.write(frame);
     }
 
+    pub(crate) fn is_system_topic(&self, topic: &str) -> bool {
+        let cluster = topic.strip_suffix(REPLY_TOPIC_SUFFIX);
+        name::is_system_topic(topic)
+            || cluster.is_some_and(|name| lock(&self.clusters).contains(name))
+    }
+
     /// A topic or group as servers know it.
     pub(crate) fn wrap<'a>(&self, name: &'a str) -> Cow<'a, str> {
-        let is_shared = name::is_system_topic(name)
-            || name.ends_with(REPLY_TOPIC_SUFFIX)
-            || name.starts_with("CID_RMQ_SYS_")
-            || name == READER_GROUP;
+        let is_shared =
+            self.is_system_topic(name) || name.starts_with("CID_RMQ_SYS_") || name == READER_GROUP;
         if is_shared || self.unwrap(name).is_some() {
             return name.into();
         }

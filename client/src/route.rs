@@ -7,7 +7,7 @@ use rktmq_protocol::route::{TopicRoute, perm};
 use rktmq_remoting::Address;
 
 use crate::client::Shared;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, lock};
 
 /// Where a topic lives, at one moment.
 #[derive(Debug)]
@@ -33,6 +33,8 @@ impl Route {
         // Name servers list these in any order.
         data.queues.sort_by(|a, b| a.broker_name.cmp(&b.broker_name));
         data.brokers.sort_by(|a, b| a.broker_name.cmp(&b.broker_name));
+        let clusters = data.brokers.iter().map(|broker| broker.cluster.clone());
+        lock(&shared.settings.namespace.clusters).extend(clusters);
         let addresses = data.brokers.iter().map(|broker| {
             let dialable = broker.addresses.iter().filter_map(|(&id, advertised)| {
                 let address = shared.broker_address(advertised);

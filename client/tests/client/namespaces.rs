@@ -102,6 +102,7 @@ async fn names_are_wrapped_as_java_wraps_them() {
     for (given, sent) in [
         ("shop%a", "shop%a"),
         ("shopping", "shop%shopping"),
+        ("ORDER_REPLY_TOPIC", "shop%ORDER_REPLY_TOPIC"),
         ("other%a", "shop%other%a"),
         ("%RETRY%g", "%RETRY%shop%g"),
         ("%DLQ%shop%g", "%DLQ%shop%g"),

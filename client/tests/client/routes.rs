@@ -87,7 +87,7 @@ async fn a_route_is_borrowed_only_when_name_servers_deny_the_topic() {
         name_server.fail_requests(GET_ROUTE, [fault]);
         assert_ne!(client.route(TOPIC).await.unwrap_err().kind(), ErrorKind::TopicNotFound);
     }
-    for no_ones_to_create in ["RMQ_SYS_TRACE_TOPIC", "Other_REPLY_TOPIC"] {
+    for no_ones_to_create in ["RMQ_SYS_TRACE_TOPIC", "rmq_sys_other"] {
         let error = client.route(no_ones_to_create).await.unwrap_err();
         assert_error(&error, ErrorKind::TopicNotFound, &[no_ones_to_create]);
     }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::join_all;
 use rktmq_protocol::header::{GetClusterInfo, GetMaxOffset, GetRoute};
-use rktmq_protocol::heartbeat::Heartbeat;
+use rktmq_protocol::heartbeat::{Heartbeat, ProducerData};
 use rktmq_protocol::name::{self, AUTO_CREATE_TOPIC};
 use rktmq_protocol::route::{BrokerData, QueueData, TopicRoute, perm};
 use rktmq_protocol::{ResponseCode, Version};
@@ -19,6 +19,8 @@ use self::probe::Probe;
 use crate::{Client, Error, ErrorKind};
 
 const V4_9_0: Version = Version(393);
+/// With authorization on, 5.5 refuses a heartbeat that names no group.
+const GROUP: &str = "rktmq-diagnosis";
 
 /// What one name server, or one proxy, says.
 struct View {
@@ -79,10 +81,11 @@ impl Client {
             (Some(topic), None) => findings.push(probe.missing_topic(topic, fullest).await),
             (None, _) => {}
         }
-        let brokers: Vec<&BrokerData> = match &fullest.route {
+        let mut brokers: Vec<&BrokerData> = match &fullest.route {
             Some(route) if topic.is_some() || known.is_none() => route.brokers.iter().collect(),
             _ => known.into_iter().flat_map(BTreeMap::values).collect(),
         };
+        brokers.sort_by_key(|broker| &broker.broker_name);
         let masterless = brokers.iter().filter(|broker| broker.master().is_none());
         findings.extend(masterless.map(|broker| {
             Kind::NoMaster.about(format!("broker {}", broker.broker_name), "has no master")
@@ -183,7 +186,7 @@ impl Probe<'_> {
         let request = GetRoute { topic: topic.unwrap_or(AUTO_CREATE_TOPIC).into() };
         let asked = async {
             let (version, route) = self.ask(server, &request).await?;
-            let mut route = match route {
+            let route = match route {
                 Err(error) if error.kind() == ErrorKind::TopicNotFound => None,
                 // The proxy knows the account, which need not have a right to this topic.
                 Err(error) if topic.is_none() && error.to_string().contains("no permission") => {
@@ -191,9 +194,6 @@ impl Probe<'_> {
                 }
                 route => Some(route?),
             };
-            route.iter_mut().for_each(|route| {
-                route.brokers.sort_by(|a, b| a.broker_name.cmp(&b.broker_name));
-            });
             let brokers = match self.ask(server, &GetClusterInfo {}).await?.1 {
                 Err(error) if error.kind() == ErrorKind::Unsupported => None,
                 info => Some(info?.brokers),
@@ -271,7 +271,7 @@ impl Probe<'_> {
         findings
     }
 
-    /// A heartbeat without groups changes nothing on a broker, but has its signature checked.
+    /// A broker checks a heartbeat's signature, and forgets its group when the connection closes.
     async fn greet(
         &self,
         subject: &str,
@@ -282,8 +282,11 @@ impl Probe<'_> {
             Ok(address) => address,
             Err(error) => return (unreachable.about(subject, error), None),
         };
-        let client_id = self.shared.settings.id.clone();
-        let answer = self.ask(&address, &Heartbeat { client_id, ..Heartbeat::default() }).await;
+        // Under the client's own id, it would draw the client's replies to this connection.
+        let client_id = format!("{}-diagnosis", self.shared.settings.id);
+        let producers = vec![ProducerData { group: GROUP.into() }];
+        let heartbeat = Heartbeat { client_id, producers, consumers: Vec::new() };
+        let answer = self.ask(&address, &heartbeat).await;
         match answer.and_then(|(version, accepted)| accepted.map(|()| version)) {
             Ok(version) => {
                 let with = if self.has_credentials() { "with these" } else { "without" };

@@ -11,8 +11,9 @@ use super::{Finding, FindingKind as Kind};
 use crate::client::{Shared, parse};
 use crate::{Error, ErrorKind};
 
-/// A TLS record with an empty ClientHello, which a TLS server answers with an alert.
-const EMPTY_HELLO: [u8; 9] = [0x16, 3, 1, 0, 4, 1, 0, 0, 0];
+/// A TLS record with a ClientHello that is too short, which a TLS server answers with an alert.
+/// 5.x servers wait for 12 bytes before they look at any.
+const SHORT_HELLO: [u8; 13] = [0x16, 3, 1, 0, 8, 1, 0, 0, 4, 3, 3, 0, 0];
 const ALERT: u8 = 0x15;
 
 /// What the text of a failed connection gives away. A transport is opaque, so text is all there
@@ -76,14 +77,15 @@ impl<'a> Probe<'a> {
             ErrorKind::Unsupported => Kind::WrongService,
             _ => Kind::ServerError,
         };
-        // An error ends with a general remedy, and the finding has a better one.
-        kind.about(subject, text.rsplit_once("; ").map_or(&*text, |(cause, _)| cause))
+        // The finding has a better remedy than the one after the server's quoted remark.
+        let split = text.rsplit_once("; ").filter(|(_, remedy)| !remedy.contains('"'));
+        kind.about(subject, split.map_or(&*text, |(cause, _)| cause))
     }
 
     async fn speaks_tls(&self, server: &Address) -> bool {
         let first_byte = async {
             let mut stream = self.shared.settings.transport.connect(server).await?;
-            stream.write_all(&EMPTY_HELLO).await?;
+            stream.write_all(&SHORT_HELLO).await?;
             stream.flush().await?;
             stream.read_u8().await
         };

@@ -93,7 +93,8 @@ impl Job {
         std::iter::once(self.topic.clone()).chain(further).collect()
     }
 
-    pub(crate) fn width(&self) -> usize {
+    /// Senders, or messages in flight.
+    pub fn width(&self) -> usize {
         self.outstanding.unwrap_or(self.mode.outstanding()).max(1)
     }
 }
@@ -183,27 +184,25 @@ impl Outcome {
 }
 
 /// Gathers an [`Outcome`] in fixed memory, from any thread.
-pub(crate) struct Tally {
+pub struct Tally {
     buckets: Vec<AtomicU32>,
     failed: AtomicU32,
 }
 
-impl Tally {
-    pub(crate) fn new() -> Self {
+impl Default for Tally {
+    fn default() -> Self {
         let buckets = (0..=Self::bucket(Duration::MAX)).map(|_| AtomicU32::new(0)).collect();
         Self { buckets, failed: AtomicU32::new(0) }
     }
+}
 
+impl Tally {
     fn bucket(latency: Duration) -> usize {
         ((latency.as_nanos() as u64 as f32).to_bits() >> 16) as usize
     }
 
-    pub(crate) fn record<T>(
-        &self,
-        result: Result<T, impl fmt::Display>,
-        count: u32,
-        latency: Duration,
-    ) {
+    /// Notes the result of `count` messages. The first failure is printed.
+    pub fn record<T>(&self, result: Result<T, impl fmt::Display>, count: u32, latency: Duration) {
         match result {
             Ok(_) => drop(self.buckets[Self::bucket(latency)].fetch_add(count, Relaxed)),
             Err(error) if self.failed.fetch_add(count, Relaxed) == 0 => {
@@ -213,7 +212,8 @@ impl Tally {
         }
     }
 
-    pub(crate) fn outcome(&self, elapsed: Duration) -> Outcome {
+    /// All that was noted.
+    pub fn outcome(&self, elapsed: Duration) -> Outcome {
         let counts = (0..).zip(self.buckets.iter().map(|count| u64::from(count.load(Relaxed))));
         Outcome {
             nanos: elapsed.as_nanos() as u64,
@@ -229,7 +229,7 @@ mod tests {
 
     #[test]
     fn only_acknowledgements_count_and_percentiles_are_within_a_bucket() {
-        let tally = Tally::new();
+        let tally = Tally::default();
         for micros in 1..=1000 {
             tally.record(Ok::<_, &str>(()), 2, Duration::from_micros(micros));
         }

@@ -9,4 +9,4 @@ mod ours;
 mod replay;
 mod sink;
 
-pub use job::{Job, Mode, Outcome, QUEUES};
+pub use job::{Job, Mode, Outcome, QUEUES, Tally};

@@ -35,7 +35,7 @@ impl Ours {
                 )
             }
         };
-        let (messages, tally) = (Messages::new(job), Tally::new());
+        let (messages, tally) = (Messages::new(job), Tally::default());
         let started = Instant::now();
         let run = Arc::new(Run {
             job: job.clone(),

@@ -70,7 +70,7 @@ impl Replay {
     }
 
     pub(crate) fn run(&self, job: &Job) -> Result<Outcome> {
-        let (tally, started) = (Tally::new(), Instant::now());
+        let (tally, started) = (Tally::default(), Instant::now());
         let deadline = started + Duration::from_millis(job.millis);
         let frames = (job.messages / (self.batch * self.brokers.len()) as u64).max(1);
         std::thread::scope(|scope| {

@@ -61,6 +61,8 @@ func main() {
 	debug.SetGCPercent(400)
 	p, err := rocketmq.NewProducer(
 		producer.WithGroupName("bench-go"),
+		// A full window of large bodies may wait for longer than the default 3 s.
+		producer.WithSendMsgTimeout(30*time.Second),
 		producer.WithNsResolver(primitive.NewPassthroughResolver(os.Args[1:2])),
 		producer.WithQueueSelector(selector{producer.NewRoundRobinQueueSelector()}))
 	check(err)

@@ -23,6 +23,8 @@ public final class Load {
     public static void main(String[] args) {
         try {
             PRODUCER.setNamesrvAddr(args[0]);
+            // A full window of large bodies may wait for longer than the default 3 s.
+            PRODUCER.setSendMsgTimeout(30_000);
             if (Boolean.getBoolean("autobatch")) {
                 // This file also compiles against 4.9, which has no accumulator.
                 DefaultMQProducer.class.getMethod("setAutoBatch", boolean.class).invoke(PRODUCER, true);

@@ -76,8 +76,8 @@ struct Bench {
     /// The length of a timed window, which also ends at about 256 MiB
     #[arg(long, default_value = "2", value_parser = millis)]
     seconds: u64,
-    /// The seconds that the brokers and each JVM warm up for, in each mode
-    #[arg(long, default_value = "4", value_parser = millis)]
+    /// The seconds of a warm-up run; a JVM repeats it in each mode until it gets no faster
+    #[arg(long, default_value = "2", value_parser = millis)]
     warm_up: u64,
     /// rktmq's tokio runtime; a second one joins the table as a further client
     #[arg(long, value_delimiter = ',', default_value = "multi")]
@@ -165,7 +165,7 @@ impl Bench {
         take(Scenario::Sink, &mut || scenarios::sink(&ours, &plan));
         take(Scenario::Counts, &mut || scenarios::counts(runtime));
         if compares || wants(Scenario::Scale) {
-            let stage = Stage::cluster(self.on.server, plan.warm_up)?;
+            let stage = Stage::cluster(self.on.server, 2 * plan.warm_up)?;
             take(Scenario::Table, &mut || {
                 table.measure(&stage, &programs, &plan).map(|()| targets::of_table(&table))
             });

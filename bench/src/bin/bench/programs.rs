@@ -98,6 +98,8 @@ impl Program {
         }
         command.args(&self.words[1..]).arg(name_server);
         command.current_dir(home).env("HOME", home).env("NAMESRV_ADDR", name_server);
+        // Binary headers for rocketmq-client-rust. The Go client has no such switch.
+        command.env("ROCKETMQ_SERIALIZE_TYPE", "ROCKETMQ");
         command
     }
 }

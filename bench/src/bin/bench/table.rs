@@ -12,6 +12,7 @@ use crate::stage::{Stage, window};
 
 /// A short run before each window wakes the client's threads and fills its caches.
 pub(crate) const LEAD_IN_MILLIS: u64 = 150;
+const MAX_WARM_UPS: usize = 8;
 
 pub(crate) struct Plan {
     pub(crate) modes: Vec<Mode>,
@@ -106,8 +107,13 @@ impl Table {
                 sample.with_context(|| format!("{} {mode} {size}", all[at].name))
             };
             eprintln!("Warming up at {}", size_name(size));
-            for &cell in cells.iter().filter(|(_, at)| all[*at].kind.is_java()) {
-                run(cell, if size == plan.sizes[0] { plan.warm_up } else { plan.warm_up / 8 })?;
+            // Backwards, so that the slow modes come last and find their code compiled.
+            for &cell in cells.iter().rev().filter(|(_, at)| all[*at].kind.is_java()) {
+                if size == plan.sizes[0] {
+                    until_steady(|| run(cell, plan.warm_up))?;
+                } else {
+                    run(cell, plan.warm_up / 4)?;
+                }
             }
             let mut samples: Vec<Vec<Sample>> = cells.iter().map(|_| Vec::new()).collect();
             for round in 1..=plan.rounds {
@@ -186,6 +192,21 @@ impl Table {
         }
         text
     }
+}
+
+/// Runs until the CPU time per message stops falling: a JIT compiler takes longer on a slow or
+/// busy machine, and a fixed warm-up would flatter us there.
+fn until_steady(mut run: impl FnMut() -> Result<Sample>) -> Result<()> {
+    let mut last = f64::INFINITY;
+    for _ in 0..MAX_WARM_UPS {
+        let cpu = run()?.cpu_us_per_msg;
+        if cpu > 0.95 * last {
+            return Ok(());
+        }
+        last = cpu;
+    }
+    eprintln!("warning: a JVM is still getting faster; raise --warm-up");
+    Ok(())
 }
 
 /// A Markdown table that lines up in a terminal too. The first `left` columns are text.

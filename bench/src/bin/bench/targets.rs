@@ -70,7 +70,13 @@ pub(crate) fn of_table(table: &Table) -> Vec<Check> {
         let (mode, size) = (cell[0].mode, cell[0].size);
         let peers = cell.iter().filter(|row| !matches!(row.kind, Kind::Rktmq | Kind::Replay));
         if let Some(best) = peers.max_by(|a, b| a.rate.median.total_cmp(&b.rate.median)) {
-            compare(mode, size, &best.client, ("lead", RATE.1), Goal::AtLeast(1.0));
+            compare(
+                mode,
+                size,
+                &best.client,
+                ("throughput (best peer)", RATE.1),
+                Goal::AtLeast(1.0),
+            );
         }
         if mode == Mode::Pipelined {
             compare(mode, size, "replay", RATE, Goal::AtLeast(0.7));

@@ -1,0 +1,86 @@
+//! The driver's hold on a process of the service.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+
+pub(crate) const SETPRIV: &str = "cannot run `setpriv` (Debian: util-linux)";
+
+/// Runs the program in its next arguments, which gets `signal` if the driver dies.
+pub(crate) fn tethered(signal: &str) -> Command {
+    let mut command = Command::new("setpriv");
+    command.args(["--pdeathsig", signal]).stdin(Stdio::null());
+    command
+}
+
+/// What all processes of a case have reported: for each first word, the rest of its lines.
+#[derive(Clone, Default)]
+pub(crate) struct Events(Arc<Mutex<HashMap<String, Vec<String>>>>);
+
+impl Events {
+    pub(crate) fn all(&self, event: &str) -> Vec<String> {
+        self.0.lock().unwrap().get(event).cloned().unwrap_or_default()
+    }
+
+    pub(crate) fn count(&self, event: &str) -> usize {
+        self.0.lock().unwrap().get(event).map_or(0, Vec::len)
+    }
+
+    pub(crate) fn add(&self, line: &str) {
+        let (event, rest) = line.split_once(' ').unwrap_or((line, ""));
+        self.0.lock().unwrap().entry(event.into()).or_default().push(rest.into());
+    }
+}
+
+/// Dropping it sends SIGKILL, and waits for its last events.
+pub(crate) struct Process {
+    child: Child,
+    reader: Option<JoinHandle<()>>,
+}
+
+impl Process {
+    pub(crate) fn start(args: &[String], events: &Events) -> Result<Self> {
+        let mut command = tethered("KILL");
+        // Not its path, which a build may have given to another file by now.
+        command.arg(format!("/proc/{}/exe", std::process::id())).arg("service").args(args);
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context(SETPRIV)?;
+        let (output, events) = (child.stdout.take().context("no output")?, events.clone());
+        let lines = BufReader::new(output).lines().map_while(Result::ok);
+        let reader = std::thread::spawn(move || lines.for_each(|line| events.add(&line)));
+        Ok(Self { child, reader: Some(reader) })
+    }
+
+    /// A process that has just died misses the command, as a service would miss a request.
+    pub(crate) fn tell(&mut self, command: &str) {
+        if let Some(input) = &mut self.child.stdin {
+            let _ = input.write_all(format!("{command}\n").as_bytes());
+        }
+    }
+
+    pub(crate) fn thaw(&self) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.child), Signal::CONT)?)
+    }
+
+    /// Fails if the process has ended in any other way than by SIGKILL.
+    pub(crate) fn check(&mut self) -> Result<()> {
+        let status = self.child.try_wait()?;
+        let is_killed = |status: std::process::ExitStatus| status.signal() == Some(9);
+        ensure!(status.is_none_or(is_killed), "a service ended by itself: {status:?}");
+        Ok(())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        let _ = self.reader.take().map(JoinHandle::join);
+    }
+}

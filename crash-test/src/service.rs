@@ -1,0 +1,170 @@
+//! One process of the order service. It takes a command on each line of its input, and reports
+//! an event on each line of its output.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use clap::{Args, ValueEnum};
+use rktmq_transaction::sqlx::{self, Pool};
+use rktmq_transaction::{Client, CommitError, LoggedProducer, Message, ProducerBuilder};
+use rktmq_transaction::{StoredMessage, TransactionLog, TransactionProducer, TransactionState};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::time::sleep;
+
+use crate::database::{Database, Sql, ask};
+use crate::step::{ARMED, Crash, Hooks, Step, reach};
+
+#[derive(Args)]
+pub(crate) struct Settings {
+    pub(crate) database: Database,
+    url: String,
+    name_server: String,
+    /// Also the group's name.
+    topic: String,
+    /// Use no log, and a checker for which no order means rollback.
+    #[arg(long)]
+    naive: bool,
+    #[arg(long)]
+    die_at: Option<Step>,
+}
+
+/// How an order ends, unless a crash comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "verbatim")]
+pub(crate) enum Plan {
+    Commit,
+    /// The database commits, and the broker does not hear of it.
+    LoseCommit,
+    Rollback,
+    /// Both transactions are dropped.
+    Abandon,
+}
+
+tokio::task_local! {
+    /// Set on an order's task, but not on those of checks and recovery.
+    pub(crate) static PLAN: Plan;
+}
+
+#[derive(Clone)]
+enum Sender<L> {
+    Logged(L),
+    Naive(TransactionProducer),
+}
+
+pub(crate) async fn run<DB: Sql>(settings: Settings) -> Result<()> {
+    let Settings { url, name_server, topic, naive, die_at, .. } = settings;
+    *ARMED.lock().unwrap() = die_at.map(|step| (step, Crash::Kill));
+    tracing::subscriber::set_global_default(Hooks)?;
+    let pool = Pool::<DB>::connect(&url).await?;
+    let client = Client::builder(name_server).request_timeout(Duration::from_secs(30));
+    let (client, hooked) =
+        (client.connect().await?, |plain: ProducerBuilder| plain.interceptor(Hooks));
+    let sender = if naive {
+        let pool = pool.clone();
+        let checker = move |half: StoredMessage| {
+            let sql = format!("SELECT name FROM orders WHERE message_id = '{}'", half.id());
+            let pool = pool.clone();
+            async move {
+                let is_missing = ask(&pool, &sql).await?.is_empty();
+                Ok(if is_missing { TransactionState::Rollback } else { TransactionState::Commit })
+            }
+        };
+        let builder = TransactionProducer::builder(&client, &topic, checker);
+        Sender::Naive(builder.topics([&topic]).producer(hooked).build().await?)
+    } else {
+        // Rows are pruned so soon that late checks and thawed transactions miss them.
+        let log = TransactionLog::new(&pool)
+            .recover_after(Duration::from_secs(3))
+            .retention(Duration::from_secs(4))
+            .upkeep_interval(Duration::from_millis(500));
+        let builder = LoggedProducer::builder(&client, &topic, log);
+        Sender::Logged(builder.topics([&topic]).producer(hooked).build().await?)
+    };
+    println!("ready");
+
+    let mut commands = BufReader::new(tokio::io::stdin()).lines();
+    while let Some(command) = commands.next_line().await? {
+        let (step, crash) = match command.split(' ').collect::<Vec<&str>>()[..] {
+            ["order", name, plan] => {
+                let order = order(sender.clone(), pool.clone(), topic.clone(), name.into());
+                tokio::spawn(PLAN.scope(parse(plan)?, async {
+                    order.await.unwrap_or_else(|error| println!("warning {:?}", error.to_string()));
+                }));
+                continue;
+            }
+            ["kill", step] => (step, Crash::Kill),
+            ["freeze", step] => (step, Crash::Freeze(None)),
+            ["freeze", step, then] => (step, Crash::Freeze(Some(parse(then)?))),
+            _ => bail!("unknown command {command:?}"),
+        };
+        *ARMED.lock().unwrap() = Some((parse(step)?, crash));
+    }
+    Ok(())
+}
+
+fn parse<T: ValueEnum>(word: &str) -> Result<T> {
+    T::from_str(word, false).map_err(|error| anyhow!(error))
+}
+
+async fn order<DB: Sql>(
+    sender: Sender<LoggedProducer<DB>>,
+    pool: Pool<DB>,
+    topic: String,
+    name: String,
+) -> Result<()> {
+    let (message, plan) = (Message::new(topic, name.clone()), PLAN.get());
+    let event = match sender {
+        Sender::Logged(producer) => {
+            let transaction = producer.begin(message).await?;
+            let sql = work(&pool, &name, transaction.id().as_str()).await?;
+            match plan {
+                Plan::Abandon => "rollback",
+                Plan::Rollback => {
+                    sql.rollback().await?;
+                    transaction.rollback().await;
+                    "rollback"
+                }
+                Plan::Commit | Plan::LoseCommit => match transaction.commit(sql).await {
+                    Ok(_) => "commit",
+                    Err(CommitError::Fenced) => "refusal",
+                    Err(CommitError::RolledBack(_)) => "rollback",
+                    Err(unknown) => bail!(unknown),
+                },
+            }
+        }
+        Sender::Naive(producer) => {
+            let transaction = producer.begin(message).await?;
+            let sql = work(&pool, &name, transaction.id().as_str()).await?;
+            match plan {
+                Plan::Abandon => "rollback",
+                Plan::Rollback => {
+                    sql.rollback().await?;
+                    let _ = transaction.rollback().await;
+                    "rollback"
+                }
+                Plan::Commit | Plan::LoseCommit => {
+                    sql.commit().await?;
+                    let _ = transaction.commit().await;
+                    "commit"
+                }
+            }
+        }
+    };
+    println!("{event} {name}");
+    Ok(())
+}
+
+/// The business transaction, short of its commit.
+async fn work<DB: Sql>(
+    pool: &Pool<DB>,
+    name: &str,
+    id: &str,
+) -> Result<sqlx::Transaction<'static, DB>> {
+    println!("transaction {name}");
+    reach(Step::HalfStored, id);
+    sleep(Duration::from_millis(fastrand::u64(..30))).await;
+    let mut sql = pool.begin().await?;
+    DB::ask(&mut sql, format!("INSERT INTO orders VALUES ('{name}', '{id}')")).await?;
+    reach(Step::OrderWritten, id);
+    Ok(sql)
+}

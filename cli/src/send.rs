@@ -175,7 +175,10 @@ fn watch_interrupts(window: Arc<Semaphore>, stop: Arc<Notify>) -> Result<Arc<Onc
         window.close();
         stop.notify_one();
         let second = interrupts.next().await;
-        note("interrupted again: lines without a result may have been stored");
+        // Standard error may be stuck too.
+        let warn = || note("interrupted again: lines without a result may have been stored");
+        let _ =
+            tokio::time::timeout(Duration::from_secs(1), tokio::task::spawn_blocking(warn)).await;
         std::process::exit(second.into())
     });
     Ok(status)

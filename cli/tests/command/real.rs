@@ -1,6 +1,6 @@
 //! Every command on Apache's servers. With `--nocapture`, the tests show what it printed.
 
-use xtask::{ACCESS_KEY, Cluster, Node, Options, SECRET_KEY, Server, Tls};
+use xtask::{ACCESS_KEY, CLUSTER_NAME, Cluster, Node, Options, SECRET_KEY, Server, Tls};
 
 use crate::support::{Ended, Rktmq, rktmq, until};
 
@@ -57,6 +57,13 @@ fn open_cluster(server: Server) {
     let doctor = || client("doctor --topic orders --output json");
     finds(doctor().env("NAMESRV_ADDR", &cluster.brokers()[0]), "wrong_service");
     if !is_proxy {
+        shown(client("send --topic orders --delay-level 1").feed("x\n")).exits(0);
+        let has_no_timers = server == Server::V4;
+        shown(client("send --topic orders --delay 2s").feed("x\n")).exits(has_no_timers.into());
+        cluster.admin(&["updateTopic", "-c", CLUSTER_NAME, "-t", "closed", "-p", "4"]).unwrap();
+        let closed = || client("doctor --topic closed --output json");
+        until(|| closed().run().status == 1);
+        finds(closed(), "topic_read_only");
         finds(client("doctor --tls-insecure --output json"), "tls_unavailable");
         cluster.freeze(Node::Broker(0)).unwrap();
         finds(doctor(), "hung");

@@ -60,6 +60,20 @@ fn an_interrupt_drains_and_names_the_first_line_that_was_not_sent() {
 }
 
 #[test]
+fn a_second_interrupt_does_not_wait_for_the_broker() {
+    let site = Site::new();
+    site.broker(0).script_sends(|_| Some(Fault::hang()));
+    let mut send = site.rktmq(&format!("{SEND} --timeout 1h")).spawn();
+    send.write("stuck\n");
+    until(|| !site.broker(0).sends().is_empty());
+    // Two of one kind could arrive as one.
+    send.signal(Signal::INT);
+    send.signal(Signal::TERM);
+    let ended = send.wait().says("may have been stored");
+    assert!([130, 143].contains(&ended.status), "{ended:?}");
+}
+
+#[test]
 fn an_unread_output_stops_the_intake_and_loses_no_receipt() {
     let site = Site::new();
     let mut send = site.rktmq(SEND).spawn();

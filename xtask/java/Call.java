@@ -9,6 +9,7 @@ import org.apache.rocketmq.acl.common.AclClientRPCHook;
 import org.apache.rocketmq.acl.common.SessionCredentials;
 import org.apache.rocketmq.client.ClientConfig;
 import org.apache.rocketmq.client.consumer.DefaultMQPullConsumer;
+import org.apache.rocketmq.client.impl.MQClientManager;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageAccessor;
@@ -61,6 +62,7 @@ final class Call implements AutoCloseable {
     <C extends ClientConfig> C configure(C client) {
         client.setNamesrvAddr(nameServer);
         client.setNamespace(namespace);
+        client.setMqClientApiTimeout(TIMEOUT_MILLIS);
         // Clients of one name share their connections, routes and keys.
         client.setInstanceName(UUID.randomUUID().toString());
         return client;
@@ -80,6 +82,7 @@ final class Call implements AutoCloseable {
         var reader = configure(new DefaultMQPullConsumer("java-peer-reader", signer()));
         reader.start();
         onClose(reader::shutdown);
+        MQClientManager.getInstance().getOrCreateMQClientInstance(reader).getMQAdminImpl().setTimeoutMillis(TIMEOUT_MILLIS);
         return reader;
     }
 

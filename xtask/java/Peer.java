@@ -28,6 +28,8 @@ public final class Peer {
     private static final ByteArrayOutputStream PRINTED = new ByteArrayOutputStream();
 
     public static void main(String[] args) throws Exception {
+        // A cold TLS handshake on a busy machine takes longer than the usual 3 s.
+        System.setProperty("com.rocketmq.remoting.client.connect.timeout", String.valueOf(Call.TIMEOUT_MILLIS));
         PrintStream errors = System.err;
         System.setOut(new PrintStream(PRINTED));
         System.setErr(System.out);

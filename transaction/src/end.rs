@@ -1,14 +1,10 @@
 //! Telling a broker a decision, and what its answer is worth.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Mutex;
 
-use rktmq_producer::protocol::Frame;
-use rktmq_producer::protocol::header::GetRoute;
-use rktmq_producer::{Address, Error, Producer, ResponseCode, TransactionEnd, TransactionState};
+use rktmq_producer::{Address, Error, Producer, TransactionEnd, TransactionState};
 
-use crate::lock;
+use crate::proxy::Proxies;
 
 /// What is known after a broker was told a decision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,15 +17,15 @@ pub enum Settlement {
     LeftToCheck,
 }
 
-/// The plain producer, and which of the addresses that it talks to are brokers themselves.
+/// The plain producer, and which of the addresses that it talks to are proxies.
 pub(crate) struct Ender {
     pub(crate) producer: Producer,
-    direct: Mutex<HashMap<Address, bool>>,
+    pub(crate) proxies: Proxies,
 }
 
 impl Ender {
     pub(crate) fn new(producer: Producer) -> Self {
-        Self { producer, direct: Mutex::default() }
+        Self { producer, proxies: Proxies::default() }
     }
 
     /// Sends the decision once. `store_host` is the broker's own name for itself.
@@ -45,28 +41,14 @@ impl Ender {
         Ok(if confirmed { Settlement::Confirmed } else { Settlement::LeftToCheck })
     }
 
-    /// True only on proof that no proxy stands between: the address is the broker's own, or it
-    /// refuses to serve routes, which a proxy must do.
+    /// True only on proof that no proxy stands between.
     pub(crate) async fn is_direct(
         &self,
         address: &Address,
         store_host: Option<SocketAddr>,
         topic: &str,
     ) -> bool {
-        if store_host.is_some_and(|host| Address::from(host) == *address) {
-            return true;
-        }
-        if let Some(&known) = lock(&self.direct).get(address) {
-            return known;
-        }
-        let probe = Frame::request(&GetRoute { topic: topic.into() });
-        let answer = self.producer.client().exchange(address, probe).await;
-        let direct = match answer.map(|answer| answer.response_code()) {
-            Ok(ResponseCode::REQUEST_CODE_NOT_SUPPORTED) => true,
-            Ok(ResponseCode::SUCCESS) => false,
-            _ => return false,
-        };
-        lock(&self.direct).insert(address.clone(), direct);
-        direct
+        store_host.is_some_and(|host| Address::from(host) == *address)
+            || self.proxies.contain(self.producer.client(), address, topic).await == Some(false)
     }
 }

@@ -38,6 +38,7 @@ mod end;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 mod log;
 mod producer;
+mod proxy;
 mod transaction;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

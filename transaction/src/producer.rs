@@ -1,19 +1,19 @@
 //! The handle, and the start of a transaction.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use rktmq_producer::protocol::Prepared;
 use rktmq_producer::protocol::property::{PGROUP, TRAN_MSG};
 use rktmq_producer::{Client, Durability, Error, ErrorKind, InvalidInput, Message, MessageId};
 use rktmq_producer::{Outcome, Queue, Receipt, Registration, SendError};
 use rktmq_producer::{StoredMessage, TransactionState};
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, watch};
 
 use crate::checks::Checks;
 use crate::end::Ender;
-use crate::{Checker, CheckerError, Settlement, Transaction, TransactionProducerBuilder, lock};
+use crate::{Checker, CheckerError, Settlement, Transaction, TransactionProducerBuilder, proxy};
 
 /// Sends half messages for one group, and answers the brokers' checks. Clones share everything.
 ///
@@ -28,7 +28,7 @@ pub(crate) struct Inner {
     checks: Checks,
     /// `None` once closed.
     registration: RwLock<Option<Registration>>,
-    announced: Mutex<HashSet<String>>,
+    announced: watch::Sender<BTreeSet<String>>,
 }
 
 /// All that came of [`TransactionProducer::run`].
@@ -66,7 +66,9 @@ impl TransactionProducer {
 
     pub(crate) fn start(ender: Arc<Ender>, checks: Checks, registration: Registration) -> Self {
         let registration = RwLock::new(Some(registration));
-        Self { inner: Arc::new(Inner { ender, checks, registration, announced: Mutex::default() }) }
+        let (announced, topics) = watch::channel(BTreeSet::new());
+        tokio::spawn(proxy::keep_subscribed(ender.clone(), topics));
+        Self { inner: Arc::new(Inner { ender, checks, registration, announced }) }
     }
 
     /// Stores a half message, which consumers cannot see yet.
@@ -155,7 +157,8 @@ impl TransactionProducer {
     /// Finishes the checks that are running, stops intake for all clones, and leaves the group.
     /// Open transactions can still be ended, as long as the client is open.
     pub async fn close(&self) {
-        let Inner { ender, checks, registration, .. } = &*self.inner;
+        let Inner { ender, checks, registration, announced } = &*self.inner;
+        announced.send_replace(BTreeSet::new());
         checks.stop().await;
         // Each `begin` reports its own failure.
         let _ = ender.producer.close().await;
@@ -182,9 +185,9 @@ impl TransactionProducer {
 
     /// Keeps the topic's brokers told of the group from now on, however long it sends nothing.
     pub(crate) async fn announce(&self, topic: &str) -> Result<(), Error> {
-        let is_new = lock(&self.inner.announced).insert(topic.into());
+        let is_new = || self.inner.announced.send_if_modified(|topics| topics.insert(topic.into()));
         match &*self.inner.registration.read().await {
-            Some(registration) if is_new => registration.announce(topic).await,
+            Some(registration) if is_new() => registration.announce(topic).await,
             _ => Ok(()),
         }
     }

@@ -63,6 +63,17 @@ async fn a_silent_producer_is_checked_also_after_a_broker_restart() -> Result<()
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_silent_producer_keeps_a_proxy_subscribed_and_stores_nothing() -> Result<()> {
+    let cluster = cluster(|builder| builder.proxy()).await?;
+    let (producer, proxy) = (answering(&cluster, Commit).await?, cluster.proxy().unwrap());
+    sleep(Duration::from_secs(70)).await;
+    producer.close().await;
+    sleep(Duration::from_secs(70)).await;
+    assert_eq!((proxy.sends().len(), cluster.half_messages().len()), (3, 0));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_open_transaction_is_unknown_and_commits_the_newest_half() -> Result<()> {
     let cluster = cluster(|same| same).await?;
     let producer = answering(&cluster, Rollback).await?;

@@ -7,6 +7,7 @@ use futures_util::future::try_join_all;
 use rktmq_testkit::{Fault, RequestCode, ResponseCode};
 use rktmq_transaction::TransactionState::{Commit, Rollback, Unknown};
 use rktmq_transaction::protocol::sys_flag;
+use rktmq_transaction::{Address, Stream, Transport, async_trait};
 use rktmq_transaction::{Client, DelayLevel, ErrorKind, Interceptor, Message, Outcome, Producer};
 use rktmq_transaction::{Refusal, Settlement, TransactionProducer, TransactionState};
 
@@ -161,13 +162,10 @@ async fn the_proxy_confirms_nothing() -> Result<()> {
 async fn a_broker_behind_another_address_is_no_proxy() -> Result<()> {
     let cluster = cluster(|same| same).await?;
     let (real, transport) = (cluster.broker(0).address(), cluster.transport());
-    struct Tunnel<T>(T, rktmq_transaction::Address);
-    #[rktmq_transaction::async_trait]
-    impl<T: rktmq_transaction::Transport> rktmq_transaction::Transport for Tunnel<T> {
-        async fn connect(
-            &self,
-            to: &rktmq_transaction::Address,
-        ) -> std::io::Result<Box<dyn rktmq_transaction::Stream>> {
+    struct Tunnel<T>(T, Address);
+    #[async_trait]
+    impl<T: Transport> Transport for Tunnel<T> {
+        async fn connect(&self, to: &Address) -> std::io::Result<Box<dyn Stream>> {
             self.0.connect(if to.host() == "tunnel" { &self.1 } else { to }).await
         }
     }
@@ -176,10 +174,11 @@ async fn a_broker_behind_another_address_is_no_proxy() -> Result<()> {
     let builder =
         TransactionProducer::builder(&client.connect().await?, GROUP, async |_| Ok(Unknown));
     let producer = builder.build().await?;
-    for _ in 0..3 {
+    for _ in 0..10 {
         assert_eq!(producer.begin(order("paid")).await?.commit().await?, Settlement::Confirmed);
     }
-    assert_eq!(cluster.broker(0).requests_of(RequestCode::GET_ROUTEINFO_BY_TOPIC).len(), 1);
+    assert!(cluster.broker(0).requests_of(RequestCode::GET_ROUTEINFO_BY_TOPIC).len() <= 2);
+    assert_eq!(cluster.broker(0).sends().len(), 10);
     Ok(())
 }
 

@@ -115,7 +115,9 @@ impl Config<'_> {
             "remotingAccessAddr": "127.0.0.1",
             "remotingListenPort": port,
             "grpcServerPort": port + 1,
-            "traceOn": self.options.proxy_trace,
+            "traceOn": self.options.for_tests,
+            // Until then, brokers do not know where to send a new group's checks.
+            "transactionHeartbeatPeriodSecond": if self.options.for_tests { 1 } else { 20 },
         }));
         if let Some(certificates) = self.certificates {
             all.extend(settings(json!({

@@ -32,7 +32,7 @@ pub struct Options {
     pub(super) acl: bool,
     pub(super) tls: Tls,
     pub(super) benchmark: bool,
-    pub(super) proxy_trace: bool,
+    pub(super) for_tests: bool,
 }
 
 impl Options {
@@ -46,7 +46,7 @@ impl Options {
             acl: false,
             tls: Tls::Off,
             benchmark: false,
-            proxy_trace: false,
+            for_tests: false,
         }
     }
 
@@ -68,7 +68,7 @@ impl Options {
 
     /// Checks transactions every second, and turns on trace, recall and SQL filters.
     pub fn for_tests(self) -> Self {
-        Self { proxy_trace: true, ..self }
+        Self { for_tests: true, ..self }
             .property("transactionCheckInterval", 1000)
             .property("transactionTimeOut", 1000)
             // 5.x checks an ended transaction again unless it has noted the end by then.

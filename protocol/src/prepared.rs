@@ -88,9 +88,8 @@ impl Prepared {
         self.message.properties().as_str().len() + key + id + 64
     }
 
-    /// Empty if there is none.
-    pub(crate) fn sharding_key(&self) -> &str {
-        self.message.ordered_by().filter(|_| self.fifo).map_or("", OrderKey::as_str)
+    pub(crate) fn sharding_key(&self) -> Option<&str> {
+        self.message.ordered_by().filter(|_| self.fifo).map(OrderKey::as_str)
     }
 
     pub(crate) fn write_properties(&self, out: &mut String) {
@@ -98,6 +97,6 @@ impl Prepared {
         if self.message.chosen_id().is_none() {
             property::append(out, UNIQ_KEY, self.id.as_str());
         }
-        property::append(out, SHARDING_KEY, self.sharding_key());
+        property::append(out, SHARDING_KEY, self.sharding_key().unwrap_or_default());
     }
 }

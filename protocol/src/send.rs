@@ -104,7 +104,11 @@ impl<'a> SendRequest<'a> {
                 properties.clear();
             }
             // The proxy sees only the envelope. An id, tag or key here would replace each member's.
-            property::append(&mut properties, SHARDING_KEY, first.sharding_key());
+            property::append(
+                &mut properties,
+                SHARDING_KEY,
+                first.sharding_key().unwrap_or_default(),
+            );
             request.body = body.into();
         } else {
             first.write_properties(&mut properties);

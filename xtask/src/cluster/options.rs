@@ -71,6 +71,7 @@ impl Options {
         Self { for_tests: true, ..self }
             .property("transactionCheckInterval", 1000)
             .property("transactionTimeOut", 1000)
+            .property("transactionCheckMax", 100)
             // 5.x checks an ended transaction again unless it has noted the end by then.
             .property("transactionOpBatchInterval", 50)
             .property("traceTopicEnable", true)

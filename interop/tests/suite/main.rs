@@ -58,3 +58,4 @@ mod servers;
 mod support;
 mod topics;
 mod trace;
+mod transactions;

@@ -25,8 +25,8 @@ pub(crate) enum Profile {
     Open,
     /// One master with ACL, trace and no auto-creation. Real servers also demand mutual TLS.
     Locked,
-    /// One sync master without its slave, with TLS and no timers, auto-creation or bodies over
-    /// 64 KiB. Real servers only.
+    /// One master without auto-creation, recall or trace. A real one also demands TLS, waits for
+    /// a missing slave, and takes no timers and no bodies over 64 KiB.
     Strict,
 }
 
@@ -67,7 +67,7 @@ impl Site {
                 .auto_create(false)
                 .topic(TRACE_TOPIC, 1)
                 .account(ACCESS_KEY, SECRET_KEY),
-            Profile::Strict => bail!("the testkit has no such settings"),
+            Profile::Strict => builder.brokers(1).auto_create(false),
         };
         let cluster = builder.start().await?;
         let target = Target {
@@ -88,9 +88,7 @@ impl Site {
                 let backend = Backend::Real(target.java(), None);
                 return Self::new(target, profile, backend).await;
             }
-            Profile::Locked => {
-                options.acl().tls(xtask::Tls::Mutual).property("traceTopicEnable", true)
-            }
+            Profile::Locked => options.acl().tls(xtask::Tls::Mutual).for_tests(),
             Profile::Strict => options
                 .tls(xtask::Tls::Enforcing)
                 .property("brokerRole", "SYNC_MASTER")
@@ -193,8 +191,8 @@ impl Site {
         tokio::task::spawn_blocking(move || call(java)).await?
     }
 
-    /// As [`java`](Self::java), for a call that may be repeated: Java gives name servers only
-    /// 3 s, which a busy machine can exceed.
+    /// As [`java`](Self::java), for a call that may be repeated: `mqadmin` has fixed time
+    /// limits, which a busy machine can exceed.
     pub(crate) async fn ask_java<T: Debug + Send + 'static>(
         &self,
         call: impl FnOnce(Java) -> Result<T> + Clone + Send + 'static,

@@ -10,7 +10,7 @@ use crate::support::{Site, pipeline, refusal};
 conformance!(Open [v4 v5 proxy] a_delay_level_holds_a_message_back);
 conformance!(Open [v5 proxy] timers_fire_unless_recalled, a_timer_is_at_most_three_days);
 conformance!(Open [v4] timers_and_recall_are_refused);
-conformance!(Locked [v5 proxy] recall_is_off_by_default);
+conformance!(Strict [v5 proxy] recall_is_off_by_default);
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -78,10 +78,9 @@ async fn timers_and_recall_are_refused(site: Site) -> Result<()> {
 }
 
 async fn recall_is_off_by_default(site: Site) -> Result<()> {
-    let (topic, producer) = (site.typed_topic(MessageType::Delay).await?, site.producer().await?);
-    let receipt = producer.send(Message::new(&topic, "x").deliver_after(HOUR)).await?;
-    let error = producer.recall(&topic, &receipt.recall_handle().context("no handle")?).await;
-    let error = error.unwrap_err();
+    let (topic, producer) = (site.topic().await?, site.producer().await?);
+    let handle = RecallHandle::new(&topic, "broker-a", 0, "id");
+    let error = producer.recall(&topic, &handle).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
     assert!(error.to_string().contains("recallMessageEnable"), "{error}");
     Ok(())

@@ -10,7 +10,7 @@ use xtask::java::TraceRecord;
 use crate::support::{Site, pipeline, until};
 
 conformance!(Locked [v4 v5] records_pass_tls_and_acl);
-conformance!(Locked [proxy] the_proxy_turns_trace_off_by_default);
+conformance!(Strict [proxy] the_proxy_turns_trace_off_by_default);
 real_only!(Open [v4 v5 proxy] sends_are_traced);
 real_only!(Open [v5 proxy] a_recall_is_traced);
 
@@ -83,10 +83,11 @@ async fn records_pass_tls_and_acl(site: Site) -> Result<()> {
 }
 
 async fn the_proxy_turns_trace_off_by_default(site: Site) -> Result<()> {
-    let topic = site.topic().await?;
-    let producer = site.producer_on(&site.client().await?).trace().build().await?;
+    let (topic, records) = (site.topic().await?, site.topic().await?);
+    let producer = site.producer_on(&site.client().await?).trace_to(records).build().await?;
     producer.send(Message::new(&topic, "x")).await?;
     producer.close().await?;
+    assert_eq!(producer.dropped_traces(), 0);
     assert!(site.tap.sends().iter().all(|frame| frame.fields.get("b") == Some(&topic)));
     Ok(())
 }

@@ -159,6 +159,9 @@ pub struct Outcome {
     /// Acknowledged messages by latency. A bucket is the upper 16 bits of the nanoseconds as a
     /// 32-bit float: under 1% wide, and one expression in every language.
     pub latencies: BTreeMap<u32, u64>,
+    /// How long a JIT compiler worked meanwhile.
+    #[serde(default)]
+    pub jit_nanos: u64,
 }
 
 impl Outcome {
@@ -219,6 +222,7 @@ impl Tally {
             nanos: elapsed.as_nanos() as u64,
             failed: self.failed.load(Relaxed).into(),
             latencies: counts.filter(|(_, count)| *count > 0).collect(),
+            jit_nanos: 0,
         }
     }
 }

@@ -60,7 +60,8 @@ impl Broker {
     fn serve(&self, mut socket: &TcpStream) -> Result<()> {
         socket.set_nodelay(true)?;
         let (mut input, mut output) = (Frames::new(socket), BytesMut::new());
-        while input.fill()? {
+        // A client that exits may reset its connection.
+        while input.fill().unwrap_or(false) {
             while let Some(request) = input.take()? {
                 self.answer(&request)?.encode(&mut output)?;
             }

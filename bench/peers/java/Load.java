@@ -1,5 +1,6 @@
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
+import java.lang.management.ManagementFactory;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
@@ -51,6 +52,7 @@ public final class Load {
     private final AtomicIntegerArray buckets = new AtomicIntegerArray(0x6000);
     private final AtomicLong offered = new AtomicLong();
     private final AtomicLong failed = new AtomicLong();
+    private final long jitBefore;
     private final long started;
     private final long deadline;
 
@@ -62,6 +64,7 @@ public final class Load {
         messages = Long.parseLong(job[5]);
         random = new byte[size + STARTS];
         new Random(1).nextBytes(random);
+        jitBefore = jitMillis();
         started = System.nanoTime();
         deadline = started + Long.parseLong(job[4]) * 1_000_000;
     }
@@ -79,7 +82,13 @@ public final class Load {
                 latencies.add("\"" + bucket + "\":" + buckets.get(bucket));
             }
         }
-        return "{\"nanos\":" + nanos + ",\"failed\":" + failed + ",\"latencies\":" + latencies + "}";
+        return "{\"nanos\":" + nanos + ",\"failed\":" + failed + ",\"latencies\":" + latencies
+                + ",\"jit_nanos\":" + (jitMillis() - jitBefore) * 1_000_000 + "}";
+    }
+
+    /** A job of one message times the start, which must not pay for the management classes. */
+    private long jitMillis() {
+        return messages == 1 ? 0 : ManagementFactory.getCompilationMXBean().getTotalCompilationTime();
     }
 
     private record Offer(long at, long number, Message message) {}

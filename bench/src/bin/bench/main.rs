@@ -76,7 +76,7 @@ struct Bench {
     /// The length of a timed window, which also ends at about 256 MiB
     #[arg(long, default_value = "2", value_parser = millis)]
     seconds: u64,
-    /// The seconds of a warm-up run; a JVM repeats it in each mode until it gets no faster
+    /// The seconds of a warm-up run; a JVM repeats it in each mode until its compiler rests
     #[arg(long, default_value = "2", value_parser = millis)]
     warm_up: u64,
     /// rktmq's tokio runtime; a second one joins the table as a further client
@@ -164,7 +164,9 @@ impl Bench {
             };
         take(Scenario::Sink, &mut || scenarios::sink(&ours, &plan));
         take(Scenario::Counts, &mut || scenarios::counts(runtime));
+        let mut servers = "A sink".to_owned();
         if compares || wants(Scenario::Scale) {
+            servers = format!("Two RocketMQ {} brokers", self.on.server.version());
             let stage = Stage::cluster(self.on.server, 2 * plan.warm_up)?;
             take(Scenario::Table, &mut || {
                 table.measure(&stage, &programs, &plan).map(|()| targets::of_table(&table))
@@ -173,9 +175,9 @@ impl Bench {
             take(Scenario::Scale, &mut || scenarios::scale(&stage, &ours, &plan));
         }
 
-        let (version, cores) = (self.on.server.version(), std::thread::available_parallelism()?);
+        let cores = std::thread::available_parallelism()?;
         let setting = format!(
-            "RocketMQ {version}, two brokers and the client on {cores} cores; tokio runtime: \
+            "{servers} and the client on {cores} cores; tokio runtime: \
              {runtime}. Medians of {} rounds; ± is half their range.\n",
             plan.rounds
         );

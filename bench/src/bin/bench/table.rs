@@ -109,10 +109,11 @@ impl Table {
             eprintln!("Warming up at {}", size_name(size));
             // Backwards, so that the slow modes come last and find their code compiled.
             for &cell in cells.iter().rev().filter(|(_, at)| all[*at].kind.is_java()) {
-                if size == plan.sizes[0] {
-                    until_steady(|| run(cell, plan.warm_up))?;
-                } else {
-                    run(cell, plan.warm_up / 4)?;
+                let millis = if size == plan.sizes[0] { plan.warm_up } else { plan.warm_up / 4 };
+                for _ in 0..MAX_WARM_UPS {
+                    if !is_cold(&run(cell, millis)?) {
+                        break;
+                    }
                 }
             }
             let mut samples: Vec<Vec<Sample>> = cells.iter().map(|_| Vec::new()).collect();
@@ -128,8 +129,11 @@ impl Table {
                     let sample = run(cells[index], plan.millis)?;
                     let (rate, cpu) =
                         (number(sample.outcome.rate()), number(sample.cpu_us_per_msg));
-                    let name = &all[at].name;
-                    eprintln!("{round}: {size:5} {mode:10} {name:14} {rate:>9}/s {cpu:>6} µs");
+                    let (name, note) =
+                        (&all[at].name, if is_cold(&sample) { " (cold JIT)" } else { "" });
+                    eprintln!(
+                        "{round}: {size:5} {mode:10} {name:14} {rate:>9}/s {cpu:>6} µs{note}"
+                    );
                     samples[index].push(sample);
                 }
             }
@@ -194,19 +198,10 @@ impl Table {
     }
 }
 
-/// Runs until the CPU time per message stops falling: a JIT compiler takes longer on a slow or
-/// busy machine, and a fixed warm-up would flatter us there.
-fn until_steady(mut run: impl FnMut() -> Result<Sample>) -> Result<()> {
-    let mut last = f64::INFINITY;
-    for _ in 0..MAX_WARM_UPS {
-        let cpu = run()?.cpu_us_per_msg;
-        if cpu > 0.95 * last {
-            return Ok(());
-        }
-        last = cpu;
-    }
-    eprintln!("warning: a JVM is still getting faster; raise --warm-up");
-    Ok(())
+/// Whether the JIT compiler worked for over a twentieth of the job. It takes longer on a slow or
+/// busy machine, where a fixed warm-up would flatter us.
+fn is_cold(sample: &Sample) -> bool {
+    sample.outcome.jit_nanos * 20 > sample.outcome.nanos
 }
 
 /// A Markdown table that lines up in a terminal too. The first `left` columns are text.

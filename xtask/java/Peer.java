@@ -78,8 +78,14 @@ public final class Peer {
         // 4.9 takes its keys from this file alone. JSON is valid YAML.
         var keys = call.accessKey == null ? Map.of() : Map.of("accessKey", call.accessKey, "secretKey", call.secretKey);
         Files.writeString(Path.of("conf/tools.yml"), JSON.toJson(keys));
-        MQAdminStartup.main(call.args);
-        String output = PRINTED.toString();
+        // Its time limits are fixed, and a JVM that is still cold can miss them on a busy machine.
+        String output;
+        int attempts = 0;
+        do {
+            PRINTED.reset();
+            MQAdminStartup.main(call.args);
+            output = PRINTED.toString();
+        } while (output.contains("RemotingTimeoutException") && ++attempts < 3);
         // It reports a failure only by printing.
         if (List.of("\tat org.apache.rocketmq.", "usage: mqadmin", "The sub command").stream().anyMatch(output::contains)) {
             throw new IllegalStateException("mqadmin " + String.join(" ", call.args) + ":\n" + output);

@@ -78,7 +78,7 @@ async fn timers_and_recall_are_refused(site: Site) -> Result<()> {
 }
 
 async fn recall_is_off_by_default(site: Site) -> Result<()> {
-    let (topic, producer) = (site.topic().await?, site.producer().await?);
+    let (topic, producer) = (site.typed_topic(MessageType::Delay).await?, site.producer().await?);
     let handle = RecallHandle::new(&topic, "broker-a", 0, "id");
     let error = producer.recall(&topic, &handle).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");

@@ -144,7 +144,13 @@ impl Run<'_> {
         (0..4).for_each(|_| self.order(0, Plan::Commit));
         self.feed_until("freezing", freezes).await?;
         self.feed(2);
-        sleep(SOME_CHECKS).await;
+        // A busy broker takes longer to check, and may ask only the frozen process.
+        let id = self.events.all("freezing").pop().context("no last words")?;
+        let wants_fence = step == Step::HalfStored;
+        let thaw_at = Instant::now() + SOME_CHECKS * if wants_fence { 4 } else { 1 };
+        while Instant::now() < thaw_at && !self.events.all("fence").contains(&id) {
+            sleep(Duration::from_millis(50)).await;
+        }
         self.pair[0].as_ref().context("no victim")?.thaw()?;
         if then_die_at.is_some() {
             self.feed_until("dying", deaths).await?;

@@ -87,7 +87,7 @@ impl Subscriber for Hooks {
         match &*fields[0] {
             "wrote the row" => reach(Step::RowWritten, ""),
             "fenced the transaction" => {
-                println!("fence");
+                println!("fence {}", fields[1].trim_matches('"'));
                 reach(Step::CheckFenced, "");
             }
             "claimed the row" => reach(Step::RecoveryClaimed, ""),

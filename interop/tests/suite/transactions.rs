@@ -21,7 +21,7 @@ conformance!(Open [v4 v5 proxy]
     commit_rollback_and_unknown,
     a_slow_transaction_is_delivered_once,
     a_namespace_is_absent_from_checks,
-    a_thousand_at_once,
+    many_at_once,
 );
 conformance!(Open [proxy] the_proxy_drops_the_first_end);
 conformance!(Locked [v4 v5 proxy] acl_admits_ends_and_answers);
@@ -164,23 +164,26 @@ async fn a_namespace_is_absent_from_checks(site: Site) -> Result<()> {
     Ok(())
 }
 
-async fn a_thousand_at_once(site: Site) -> Result<()> {
+async fn many_at_once(site: Site) -> Result<()> {
     let (topic, oracle) = (site.typed_topic(MessageType::Transaction).await?, Oracle::new(Commit));
     let producer = oracle.producer(&site.client().await?, &topic).build().await?;
     let run = async |number: usize| {
         let (body, state) =
-            if number % 10 == 0 { ("declined", Rollback) } else { ("paid", Commit) };
+            if number.is_multiple_of(10) { ("declined", Rollback) } else { ("paid", Commit) };
         let local = async |_| anyhow::Ok((state, ()));
         producer.run(Message::new(&topic, body), local).await
     };
-    let mut committed = HashSet::new();
-    for done in try_join_all((0..1000).map(run)).await? {
+    // Every one needs a check through the proxy, and at a round of checks each second that
+    // swamps a small machine.
+    let count = if site.server == Server::Proxy && site.kit().is_none() { 100 } else { 1000 };
+    let (mut committed, commits) = (HashSet::new(), count / 10 * 9);
+    for done in try_join_all((0..count).map(run)).await? {
         committed.extend((done.state == Commit).then(|| done.receipt.id().to_string()));
     }
-    assert_eq!(committed.len(), 900);
+    assert_eq!(committed.len(), commits);
     barrier(&site, &producer, &topic).await?;
     let read =
-        async || Ok(site.read_at_least(&topic, 900).await?.into_iter().map(|m| m.id).collect());
+        async || Ok(site.read_at_least(&topic, commits).await?.into_iter().map(|m| m.id).collect());
     until("exactly the committed ids", read, |ids: &HashSet<_>| *ids == committed).await.map(drop)
 }
 

@@ -46,7 +46,7 @@ pub(crate) struct Site {
 
 enum Backend {
     Testkit(rktmq_testkit::Cluster),
-    Real(Java, Option<&'static Certificates>),
+    Real(Box<Java>, Option<&'static Certificates>),
 }
 
 impl Site {
@@ -85,7 +85,7 @@ impl Site {
         let options = Options::new(server).brokers(1).property("autoCreateTopicEnable", false);
         let options = match profile {
             Profile::Open => {
-                let backend = Backend::Real(target.java(), None);
+                let backend = Backend::Real(target.java().into(), None);
                 return Self::new(target, profile, backend).await;
             }
             Profile::Locked => options.acl().tls(xtask::Tls::Mutual).for_tests(),
@@ -101,7 +101,7 @@ impl Site {
         let cluster = OWN[profile as usize].get_or_init(|| xtask::Cluster::start(options));
         let cluster = cluster.as_ref().map_err(|error| anyhow!("{error:#}"))?;
         let (name_server, admin_name_server) = (cluster.name_server(), cluster.admin_name_server());
-        let backend = Backend::Real(cluster.java(), cluster.certificates());
+        let backend = Backend::Real(cluster.java().into(), cluster.certificates());
         Self::new(Target { server, name_server, admin_name_server }, profile, backend).await
     }
 
@@ -187,7 +187,7 @@ impl Site {
         let Backend::Real(java, _) = &self.backend else {
             bail!("Java needs real servers: declare this test with real_only!");
         };
-        let java = java.clone();
+        let java = Java::clone(java);
         tokio::task::spawn_blocking(move || call(java)).await?
     }
 

@@ -1,8 +1,13 @@
 //! The log's checker, and proof of delivery through the proxy.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::future::ready;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::future::join_all;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use rktmq_producer::{Check, Client, Error, Queue, StoredMessage, TransactionState};
 use tokio::time::{sleep, timeout};
 
@@ -10,21 +15,25 @@ use super::Dialect;
 use super::table::{Rows, Verdict};
 use crate::checks::Question;
 use crate::end::Ender;
-use crate::{Checker, Settlement};
+use crate::{Checker, Settlement, lock};
 
 /// How long a committed message may take to show in its queue.
 const READ_BACK: Duration = Duration::from_secs(3);
 
+/// Brokers' names by their own addresses. A check through the proxy tells only the address.
+type Names = Mutex<HashMap<SocketAddr, Arc<str>>>;
+
 pub(super) fn checker<DB: Dialect>(rows: Arc<Rows<DB>>) -> Checker {
-    Checker(Arc::new(move |question| Box::pin(answer(rows.clone(), question))))
+    let names = Arc::<Names>::default();
+    Checker(Arc::new(move |question| Box::pin(answer(rows.clone(), names.clone(), question))))
 }
 
-async fn answer<DB: Dialect>(rows: Arc<Rows<DB>>, question: Question) {
+async fn answer<DB: Dialect>(rows: Arc<Rows<DB>>, names: Arc<Names>, question: Question) {
     let id = question.check.message.id();
     let state = match question.consult(async { Ok(rows.decide(id).await?) }).await {
         None => return,
-        Some(Verdict::Committed { broker }) => {
-            if deliver(&question, broker).await {
+        Some(Verdict::Committed) => {
+            if deliver(&question, &names).await {
                 rows.settle(id).await;
             }
             return;
@@ -38,36 +47,49 @@ async fn answer<DB: Dialect>(rows: Arc<Rows<DB>>, question: Question) {
 
 /// Commits the half message, and tells whether it is certainly delivered. Through the proxy,
 /// the only proof is to find it among what its queue gains from now on.
-async fn deliver(question: &Question, broker_name: String) -> bool {
+async fn deliver(question: &Question, names: &Names) -> bool {
     let (ender, Check { broker, message, .. }) = (&question.ender, &question.check);
     let commit = question.answer(TransactionState::Commit, String::new());
     if ender.is_direct(broker, Some(message.store_host), &message.topic).await {
         return commit.await == Settlement::Confirmed;
     }
-    let (client, queue) =
-        (ender.producer.client(), Queue::new(broker_name, message.queue_id as u32));
-    let before = client.offsets(&message.topic, &queue).await;
+    let client = ender.producer.client();
+    let known = lock(names).get(&message.store_host).cloned();
+    let candidates = match known {
+        Some(name) => vec![name],
+        None => client.route(&message.topic).await.map_or(Vec::new(), |route| {
+            route.data().queues.iter().map(|data| data.broker_name.as_str().into()).collect()
+        }),
+    };
+    let mark = |name| async move {
+        let queue = Queue::new(name, message.queue_id as u32);
+        Some((client.offsets(&message.topic, &queue).await.ok()?.end, queue))
+    };
+    let marks = join_all(candidates.into_iter().map(mark)).await.into_iter().flatten();
     commit.await;
-    let found = async { find(client, message, &queue, before?.end).await };
-    match timeout(READ_BACK, found).await {
-        Ok(Ok(())) => return true,
-        Ok(Err(error)) => tracing::warn!(id = message.id(), %error, "cannot read a commit back"),
-        Err(_) => tracing::debug!(id = message.id(), "a commit did not show in its queue"),
+    let searches = marks.map(|(offset, queue)| find(client, message, queue, offset));
+    let mut found = searches.collect::<FuturesUnordered<_>>().filter_map(|copy| ready(copy.ok()));
+    if let Ok(Some((host, name))) = timeout(READ_BACK, found.next()).await {
+        lock(names).insert(host, name);
+        return true;
     }
+    tracing::warn!(id = message.id(), "cannot read a commit back; it may be sent again");
+    lock(names).remove(&message.store_host);
     false
 }
 
+/// Waits for a copy of the message, and returns the address and the name of its broker.
 async fn find(
     client: &Client,
     message: &StoredMessage,
-    queue: &Queue,
+    queue: Queue,
     mut offset: i64,
-) -> Result<(), Error> {
+) -> Result<(SocketAddr, Arc<str>), Error> {
     let mut pause = Duration::from_millis(5);
     loop {
-        let pulled = client.pull(&message.topic, queue, offset, 32).await?;
-        if pulled.messages.iter().any(|found| found.id() == message.id()) {
-            return Ok(());
+        let pulled = client.pull(&message.topic, &queue, offset, 32).await?;
+        if let Some(copy) = pulled.messages.iter().find(|copy| copy.id() == message.id()) {
+            return Ok((copy.store_host, queue.broker));
         }
         if pulled.next_offset <= offset {
             sleep(pause).await;

@@ -181,7 +181,7 @@ impl<DB: Dialect> LoggedTransaction<DB> {
         let Err(error) = sql.commit().await else { return Ok(()) };
         // Perhaps only the answer was lost. The question that a check asks settles it.
         match self.rows.decide(self.id().as_str()).await {
-            Ok(Verdict::Committed { .. } | Verdict::Delivered) => Ok(()),
+            Ok(Verdict::Committed | Verdict::Delivered) => Ok(()),
             Ok(Verdict::Fenced) => Err(CommitError::RolledBack(error)),
             Err(_) => Err(CommitError::Unknown(error)),
         }

@@ -121,10 +121,7 @@ impl<DB: Dialect> fmt::Debug for TransactionLog<DB> {
 
 /// What the database says of a transaction, for good.
 pub(super) enum Verdict {
-    /// It committed, and the message's newest half went to this broker.
-    Committed {
-        broker: String,
-    },
+    Committed,
     Delivered,
     Fenced,
 }
@@ -210,11 +207,11 @@ impl<DB: Dialect> Rows<DB> {
     }
 
     async fn find(&self, id: &str) -> Result<Option<Verdict>> {
-        let sql = "SELECT format, state, broker FROM <table> WHERE id = ?";
+        let sql = "SELECT format, state FROM <table> WHERE id = ?";
         let rows = self.fetch(&format!("{sql}{}", DB::WORDS.after_read), &[Text(id)]).await?;
         let Some(row) = rows.first() else { return Ok(None) };
         Ok(Some(match (DB::int(row, "format")?, &*text::<DB>(row, "state")?) {
-            (Some(FORMAT), COMMITTED) => Verdict::Committed { broker: text::<DB>(row, "broker")? },
+            (Some(FORMAT), COMMITTED) => Verdict::Committed,
             (Some(FORMAT), DELIVERED) => Verdict::Delivered,
             (Some(FORMAT), FENCED) => Verdict::Fenced,
             _ => return Err(sqlx::Error::Decode("the row is from a newer release".into())),
@@ -264,12 +261,6 @@ impl<DB: Dialect> Rows<DB> {
             message = message.queue(Queue::new(text::<DB>(row, "broker")?, queue as u32));
         }
         Ok(Some(message.id(id)))
-    }
-
-    /// Notes where a new half message went.
-    pub(super) async fn moved(&self, half: &Receipt) -> Result<()> {
-        let values = [Bytes(half.queue().broker.as_bytes()), Text(half.id().as_str())];
-        self.execute("UPDATE <table> SET broker = ? WHERE id = ?", &values).await.map(drop)
     }
 
     /// Deletes up to a page of rows that were seen as delivered or as fences. Another process

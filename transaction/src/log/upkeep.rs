@@ -85,7 +85,6 @@ impl<DB: Dialect> Keeper<DB> {
         tracing::trace!(id, "claimed the row");
         check_provable(&self.producer.inner.ender, message.topic()).await?;
         let transaction = self.producer.begin(message).await?;
-        self.rows.moved(transaction.receipt()).await?;
         tracing::trace!(id, "stored a new half message");
         if transaction.commit().await? == Settlement::Confirmed {
             self.rows.settle(id).await;

@@ -278,6 +278,23 @@ async fn through_the_proxy_only_reading_the_message_back_settles_it() -> Result<
 }
 
 #[tokio::test]
+async fn a_copy_on_any_broker_is_proof_of_delivery() -> Result<()> {
+    let shop = Shop::new(|builder| builder.proxy().brokers(2)).await?;
+    let producer = shop.process().await?;
+    for broker in ["broker-a", "broker-b", "broker-a"] {
+        let transaction = producer.begin(order("paid").queue(Queue::new(broker, 1))).await?;
+        transaction.commit(shop.work().await?).await?;
+        // As when a retry or recovery has left a half message on another broker.
+        shop.run("UPDATE rktmq_transactions SET broker = 'broker-c'").await?;
+        check(&shop.cluster).await;
+        shop.delivered().await;
+        shop.run("DELETE FROM rktmq_transactions").await?;
+    }
+    assert_eq!(shop.counts().await, (3, 3));
+    Ok(())
+}
+
+#[tokio::test]
 async fn mistakes_are_named() -> Result<()> {
     let shop = Shop::new(|same| same).await?;
     let error = shop.process().await?.begin(order("paid").id("order-1")).await.unwrap_err();

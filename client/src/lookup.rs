@@ -120,8 +120,14 @@ impl Shared {
         if !add_missing(&mut data.clone(), old.data(), connected) {
             return false;
         }
-        let known = self.fetch_cluster_info().await.unwrap_or_default().brokers;
-        add_missing(data, old.data(), |name| connected(name) && !known.contains_key(name))
+        let known = match self.fetch_cluster_info().await {
+            // A connection to the proxy says nothing of the brokers behind it.
+            Err(error) if error.kind() == ErrorKind::Unsupported => return false,
+            info => info.unwrap_or_default().brokers,
+        };
+        // A slave may register first, and brings no queues.
+        let is_known = |name: &str| known.get(name).is_some_and(|broker| broker.master().is_some());
+        add_missing(data, old.data(), |name| connected(name) && !is_known(name))
     }
 
     pub(crate) async fn fetch_cluster_info(&self) -> Result<ClusterInfo, Error> {
@@ -148,6 +154,12 @@ fn add_missing(route: &mut TopicRoute, other: &TopicRoute, wanted: impl Fn(&str)
     for data in &missing {
         route.brokers.extend(other.broker(&data.broker_name).cloned());
         route.queues.push((*data).clone());
+        if let Some(mapping) = other.mappings.as_ref().and_then(|all| all.get(&data.broker_name)) {
+            route
+                .mappings
+                .get_or_insert_default()
+                .insert(data.broker_name.clone(), mapping.clone());
+        }
     }
     !missing.is_empty()
 }

@@ -2,10 +2,11 @@
 //! each question goes to all of them at once.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::panic::AssertUnwindSafe;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{FutureExt, join_all};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rktmq_protocol::{Frame, InvalidInput, Request};
 use rktmq_remoting::Address;
@@ -181,8 +182,9 @@ impl Shared {
         if address.ip().is_some() {
             return None;
         }
-        let lookup = self.settings.transport.resolve(address.host());
-        let ips = timeout(self.settings.connect_timeout, lookup).await.ok()?.ok()?;
+        let lookup =
+            AssertUnwindSafe(self.settings.transport.resolve(address.host())).catch_unwind();
+        let ips = timeout(self.settings.connect_timeout, lookup).await.ok()?.ok()?.ok()?;
         (!ips.is_empty()).then(|| ips.into_iter().map(|ip| address.resolved_to(ip)).collect())
     }
 

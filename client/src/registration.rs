@@ -21,6 +21,8 @@ pub struct Registration {
     client: Client,
     /// `None` once it has left.
     group: Option<Group>,
+    /// It was the group's last, so brokers were told.
+    told_brokers: bool,
 }
 
 impl Client {
@@ -52,7 +54,7 @@ impl Client {
         name::check_group(&self.shared.settings.namespace.wrap(name))?;
         lock(&self.shared.tables).join(&group, role)?;
         self.shared.wake.notify_one();
-        Ok(Registration { client: self.clone(), group: Some(group) })
+        Ok(Registration { client: self.clone(), group: Some(group), told_brokers: false })
     }
 
     /// Sends a broker a heartbeat now, and returns its release. Some group must be registered.
@@ -73,12 +75,19 @@ impl Client {
 
     async fn greet_masters(&self, topic: &str, again: bool) -> Result<(), Error> {
         let route = self.route(topic).await?;
-        let masters = route.addresses.values().filter_map(|broker| broker.get(&0));
+        let mut masters: Vec<&Address> =
+            route.addresses.values().filter_map(|broker| broker.get(&0)).collect();
+        if !again && masters.iter().any(|master| self.broker_version(master).is_some()) {
+            let unanswering = &lock(&self.shared.tables).unanswering;
+            masters.retain(|master| {
+                !unanswering.contains(master) || self.broker_version(master).is_some()
+            });
+        }
         let greet = async |master: &Address| match self.broker_version(master) {
             Some(version) if !again => Ok(version),
             _ => self.heartbeat(master).await,
         };
-        let mut greetings: FuturesUnordered<_> = masters.map(greet).collect();
+        let mut greetings: FuturesUnordered<_> = masters.into_iter().map(greet).collect();
         let mut result = route.check_writable();
         while let Some(greeted) = greetings.next().await {
             result = greeted.map(drop);
@@ -113,20 +122,20 @@ impl Registration {
     pub async fn unregister(mut self) {
         if let Some(told) = self.leave() {
             told.await;
-            self.client.shared.restore_replies();
         }
     }
 
     fn leave(&mut self) -> Option<impl Future<Output = ()> + Send + use<>> {
         let shared = &self.client.shared;
         let group = self.group.take().filter(|group| lock(&shared.tables).leave(group))?;
+        self.told_brokers = true;
         Some(shared.unregister(&group))
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if self.leave().is_some() {
+        if self.leave().is_some() || self.told_brokers {
             self.client.shared.restore_replies();
         }
     }

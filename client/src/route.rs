@@ -1,6 +1,7 @@
 //! A topic's route, ready for use.
 
 use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rktmq_protocol::Queue;
 use rktmq_protocol::route::{TopicRoute, perm};
@@ -103,6 +104,10 @@ impl Route {
 
 impl Shared {
     pub(crate) fn broker_address(&self, advertised: &str) -> Result<Address, Error> {
-        Ok((self.settings.rewrite)(&advertised.parse()?))
+        let address: Address = advertised.parse()?;
+        // This runs on the client's and the producers' tasks, which must outlive the user's panic.
+        catch_unwind(AssertUnwindSafe(|| (self.settings.rewrite)(&address))).map_err(|_| {
+            Error::new(ErrorKind::Invalid, format!("the address rewriter panicked on {address}"))
+        })
     }
 }

@@ -1,12 +1,12 @@
 //! The producer and consumer tables: what a heartbeat says.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use rktmq_protocol::InvalidInput;
 use rktmq_protocol::heartbeat::{ConsumerData, Heartbeat, ProducerData};
 
-use crate::Check;
+use crate::{Address, Check};
 
 pub(crate) type Checker = Arc<dyn Fn(Check) + Send + Sync>;
 
@@ -33,6 +33,8 @@ struct Member {
 #[derive(Default)]
 pub(crate) struct Tables {
     members: BTreeMap<Group, Member>,
+    /// The brokers that failed their last regular heartbeat.
+    pub(crate) unanswering: BTreeSet<Address>,
     /// Rises when brokers need a heartbeat at once.
     pub(crate) revision: u64,
     /// Rises when brokers may have lost the way to send this client replies.

@@ -91,5 +91,10 @@ async fn beat(shared: &Shared, broker: Address, rejoin: bool) -> (Address, bool)
     let result = shared.heartbeat(&broker).await;
     let accepted =
         result.inspect_err(|error| tracing::debug!(%error, "a heartbeat failed")).is_ok();
+    let unanswering = &mut lock(&shared.tables).unanswering;
+    match accepted {
+        true => unanswering.remove(&broker),
+        false => unanswering.insert(broker.clone()),
+    };
     (broker, accepted)
 }

@@ -1,7 +1,6 @@
 //! A producer's settings.
 
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
 use rktmq_client::{Client, Error, Registration};
@@ -11,6 +10,7 @@ use crate::admission::Room;
 use crate::interceptor::Interceptors;
 use crate::telemetry::Meters;
 use crate::trace::Trace;
+use crate::unread::Unreported;
 use crate::{Interceptor, MAX_WAIT, Producer};
 
 type Selector = Box<dyn Fn(&Message, &[Queue]) -> Option<usize> + Send + Sync>;
@@ -24,6 +24,7 @@ pub(crate) struct Setup {
     pub(crate) room: Room,
     pub(crate) meters: Meters,
     pub(crate) trace: Option<Trace>,
+    pub(crate) unreported: Unreported,
 }
 
 pub(crate) struct Options {
@@ -224,10 +225,9 @@ impl ProducerBuilder {
             .0
             .extend(trace.clone().map(|trace| Box::new(trace) as Box<dyn Interceptor>));
         let room = Room::new(max_bytes, max_messages);
-        Ok(Producer::start(
-            Arc::new(Setup { client, group, options, room, meters, trace }),
-            registration,
-        ))
+        let unreported = Unreported::default();
+        let setup = Setup { client, group, options, room, meters, trace, unreported };
+        Ok(Producer::start(setup.into(), registration))
     }
 }
 

@@ -73,7 +73,10 @@ impl Producer {
     /// A commit or rollback waits for the broker's answer. "Unknown" gets none.
     pub async fn end_transaction(&self, mut end: TransactionEnd<'_>) -> Result<(), Error> {
         let interceptors = &self.inner.setup.options.interceptors;
-        let result = match interceptors.ask(|hook| hook.before_end(&mut end)) {
+        let mut remark = end.remark.clone();
+        let allowed = interceptors.ask(|hook| hook.before_end(&end, &mut remark));
+        end.remark = remark;
+        let result = match allowed {
             Ok(()) => self.send_end(&end).await,
             refused => refused,
         };

@@ -80,7 +80,8 @@ impl SendError {
         &self.0.ids
     }
 
-    /// The message, or all of an explicit batch. None if the runtime shut down under the producer.
+    /// The message, or all of an explicit batch. None only for an empty batch, or if the
+    /// producer's task panicked.
     pub fn messages(&self) -> &[Message] {
         &self.0.messages
     }
@@ -122,8 +123,8 @@ impl fmt::Debug for SendError {
 
 impl std::error::Error for SendError {}
 
-/// The messages that failed while a flush or a close waited for them, and earlier ones that
-/// failed after their [`Delivery`](crate::Delivery) was dropped.
+/// The messages that failed while a flush or a close waited for them, and earlier ones whose
+/// [`Delivery`](crate::Delivery) was dropped unread.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
     "{not_stored} messages were not stored and {maybe_stored} may have been; the first: {first_cause}"

@@ -38,7 +38,8 @@ pub trait Interceptor: Send + Sync + 'static {
     fn after_send(&self, sent: &Sent<'_>) {}
 
     /// Runs before a broker is told of a transaction's end. A refusal leaves it to a later check.
-    fn before_end(&self, end: &mut TransactionEnd<'_>) -> Result<(), Refusal> {
+    /// The decision is the database's, so only the remark for the broker's log may change.
+    fn before_end(&self, end: &TransactionEnd<'_>, remark: &mut String) -> Result<(), Refusal> {
         Ok(())
     }
 

@@ -46,6 +46,7 @@ mod telemetry;
 mod trace;
 #[cfg(feature = "opentelemetry")]
 mod trace_context;
+mod unread;
 
 pub use builder::ProducerBuilder;
 pub use bytes::Bytes;

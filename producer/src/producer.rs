@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::builder::Setup;
 use crate::engine::{Command, Engine};
-use crate::receipt::orphaned;
+use crate::receipt::read_result;
 use crate::record::{Listener, Record};
 use crate::{Delivery, MAX_WAIT, Outcome, ProducerBuilder, Receipt, SendError, Undelivered};
 
@@ -38,7 +38,7 @@ pub(crate) struct Inner {
     pub(crate) requests: Semaphore,
     /// Set once the cluster is known to carry replies.
     pub(crate) carries_replies: OnceCell<()>,
-    task: Mutex<Option<JoinHandle<Option<Undelivered>>>>,
+    task: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Producer {
@@ -82,7 +82,7 @@ impl Producer {
         let record = self.prepare(message, Vec::new(), Listener::Oneway(listener))?;
         let id = record.first.id().clone();
         self.admit(record).await?;
-        written.await.unwrap_or_else(|_| Err(orphaned(&id))).map(|()| id)
+        read_result(written.await, &id).map(|()| id)
     }
 
     /// Sends messages in one request, to be stored side by side in one queue or not at all.
@@ -121,7 +121,8 @@ impl Producer {
     }
 
     /// Stops intake for all clones, waits for every admitted message, and leaves the group.
-    /// The wait is bounded by the [`timeout`](ProducerBuilder::timeout). A second call succeeds.
+    /// Messages take at most the [`timeout`](ProducerBuilder::timeout); trace records and a broker
+    /// that does not answer the goodbye may add 3 s each. A second call succeeds.
     pub async fn close(&self) -> Result<(), Undelivered> {
         self.close_within(MAX_WAIT).await
     }
@@ -180,9 +181,10 @@ impl Producer {
     async fn ended(&self) -> Result<(), Undelivered> {
         let mut task = self.inner.task.lock().await;
         let Some(running) = task.as_mut() else { return Ok(()) };
-        let report = running.await.unwrap_or(None);
+        // However it ended, it has accounted for what it held.
+        let _ = running.await;
         *task = None;
-        report.map_or(Ok(()), Err)
+        self.inner.setup.unreported.lock().take().map_or(Ok(()), Err)
     }
 }
 

@@ -8,8 +8,9 @@ use std::task::{Context, Poll};
 use rktmq_client::{Address, Error, ErrorKind};
 use rktmq_protocol::header::SendResponse;
 use rktmq_protocol::{MessageId, OffsetId, Queue, RecallHandle};
-use tokio::sync::oneshot;
+use tokio::sync::oneshot::{self, error::RecvError};
 
+use crate::unread::Unread;
 use crate::{Outcome, SendError};
 
 /// How safely a broker has stored a message. In all cases it has it.
@@ -105,7 +106,7 @@ impl fmt::Debug for Receipt {
 #[derive(Debug)]
 pub struct Delivery {
     pub(crate) id: MessageId,
-    pub(crate) result: oneshot::Receiver<Result<Receipt, SendError>>,
+    pub(crate) result: oneshot::Receiver<Result<Receipt, Unread>>,
 }
 
 impl Delivery {
@@ -119,18 +120,17 @@ impl Future for Delivery {
     type Output = Result<Receipt, SendError>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.result)
-            .poll(cx)
-            .map(|result| result.unwrap_or_else(|_| Err(orphaned(&self.id))))
+        Pin::new(&mut self.result).poll(cx).map(|received| read_result(received, &self.id))
     }
 }
 
-/// For a message whose producer's task is gone.
-pub(crate) fn orphaned(id: &MessageId) -> SendError {
-    let text = "the producer's runtime shut down; close the producer before that";
-    SendError::without_message(
-        Error::new(ErrorKind::Closed, text),
-        Outcome::MaybeStored,
-        id.clone(),
-    )
+pub(crate) fn read_result<T>(
+    received: Result<Result<T, Unread>, RecvError>,
+    id: &MessageId,
+) -> Result<T, SendError> {
+    let lost = |_| {
+        let cause = Error::new(ErrorKind::Closed, "the producer's task ended without a result");
+        SendError::without_message(cause, Outcome::MaybeStored, id.clone())
+    };
+    received.map_err(lost)?.map_err(Unread::read)
 }

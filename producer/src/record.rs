@@ -9,8 +9,9 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tracing::Span;
 
+use crate::Receipt;
 use crate::receipt::Ack;
-use crate::{Receipt, SendError};
+use crate::unread::Unread;
 
 /// Boxed, so that the queues it passes through move a pointer.
 pub(crate) type Record = Box<Contents>;
@@ -37,8 +38,8 @@ pub(crate) struct Contents {
 
 /// Who waits for the result.
 pub(crate) enum Listener {
-    Receipt(oneshot::Sender<Result<Receipt, SendError>>),
-    Oneway(oneshot::Sender<Result<(), SendError>>),
+    Receipt(oneshot::Sender<Result<Receipt, Unread>>),
+    Oneway(oneshot::Sender<Result<(), Unread>>),
 }
 
 /// Earlier attempts. Most records have none.
@@ -83,6 +84,10 @@ impl Contents {
 
     pub(crate) fn history(&mut self) -> &mut History {
         self.history.get_or_insert_default()
+    }
+
+    pub(crate) fn last_error(&self) -> Option<&Error> {
+        self.history.as_ref()?.last_error.as_ref()
     }
 
     pub(crate) fn has_weak_receipt(&self) -> bool {

@@ -110,14 +110,17 @@ impl Producer {
     async fn open_reply_path(&self, topic: &str) -> Result<SemaphorePermit<'_>, Error> {
         let client = self.client();
         let place = self.inner.requests.acquire().await;
-        // The proxy would take the request and lose the reply. It is known by what it refuses.
-        let probe = || async { client.cluster_info().await.map(drop) };
-        self.inner
-            .carries_replies
-            .get_or_try_init(probe)
-            .await
-            .map_err(|error| error.context("cannot wait for a reply"))?;
         let route = client.route(topic).await?;
+        // The proxy would take the request and lose the reply. It is known by what it refuses.
+        let probe = || async {
+            match client.cluster_info().await {
+                Err(error) if error.kind() == ErrorKind::Unsupported => {
+                    Err(error.context("cannot wait for a reply"))
+                }
+                _ => Ok(()),
+            }
+        };
+        self.inner.carries_replies.get_or_try_init(probe).await?;
         let clusters: BTreeSet<&String> =
             route.data().brokers.iter().map(|broker| &broker.cluster).collect();
         for cluster in clusters {

@@ -181,3 +181,28 @@ async fn a_host_name_is_resolved_again_and_all_its_records_are_used() {
     sleep(secs(60)).await;
     client.fetch_route(TOPIC).await.expect("the last records outlive the resolver");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slave_that_registers_before_its_master_moves_no_key() {
+    let (cluster, client) = start(kit().slaves()).await;
+    let _group = client.register_producer("g");
+    client.introduce(TOPIC).await.unwrap();
+    let before = queues(&client.route(TOPIC).await.unwrap());
+    cluster.name_servers()[0].restart().unwrap();
+    cluster.broker(0).register();
+    cluster.slaves().iter().for_each(|slave| slave.register());
+    client.suspect_route(TOPIC);
+    sleep(secs(3)).await;
+    assert_eq!(queues(&client.route(TOPIC).await.unwrap()), before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn behind_the_proxy_a_broker_that_left_is_dropped_at_once() {
+    let (cluster, client) = start(kit().proxy()).await;
+    let _group = client.register_producer("g");
+    client.introduce(TOPIC).await.unwrap();
+    cluster.broker(0).unregister();
+    client.suspect_route(TOPIC);
+    sleep(secs(3)).await;
+    assert_eq!(queues(&client.route(TOPIC).await.unwrap()), "b/0 b/1");
+}

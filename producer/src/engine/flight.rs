@@ -1,7 +1,8 @@
-//! One request on its way to a broker. This is the pipeline's only sending code.
+//! Requests on their way to a broker. This is the pipeline's only sending code.
 
 use futures_util::future::{Either, ready};
 use rktmq_client::{Address, Client, Error, ErrorKind};
+use rktmq_protocol::header::GetMaxOffset;
 use rktmq_protocol::{Frame, Queue, SendRequest, Version};
 use tokio::time::{Instant, timeout_at};
 
@@ -91,6 +92,30 @@ async fn send_timer(client: Client, to: Address, frame: Frame, deadline: Instant
             Err((no_timers(format_args!("{to} runs {version}")), false))
         }
         _ => send(&client, &to, frame, deadline).await,
+    }
+}
+
+/// Whether a broker answers. The proxy would answer a heartbeat itself, so behind it this asks
+/// for the end of a topic's queue.
+pub(super) fn probe(
+    client: &Client,
+    to: &Address,
+    behind_proxy: Option<(&str, &Queue)>,
+) -> impl Future<Output = bool> + Send + use<> {
+    let (client, to) = (client.clone(), to.clone());
+    let question = behind_proxy.map(|(topic, queue)| GetMaxOffset {
+        topic: topic.into(),
+        queue_id: queue.id,
+        broker_name: Some(queue.broker.to_string()),
+    });
+    async move {
+        let Some(question) = question else { return client.heartbeat(&to).await.is_ok() };
+        // An account that may only send must get its brokers back too.
+        client
+            .call(&to, &question)
+            .await
+            .err()
+            .is_none_or(|error| error.kind() == ErrorKind::Denied)
     }
 }
 

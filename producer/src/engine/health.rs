@@ -9,7 +9,7 @@ use tokio::time::Instant;
 /// Far below the 10,000 requests that a broker queues for all its clients.
 const MAX_IN_FLIGHT: usize = 1024;
 /// An answer that takes longer is slow, and a broker that gives none for longer is overdue.
-const SLOW: Duration = Duration::from_millis(500);
+pub(super) const SLOW: Duration = Duration::from_millis(500);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// A broker that passes probes and fails sends is tried less often: down to every 4 s.
 const MAX_STRIKES: u32 = 2;

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use crate::builder::Setup;
 use crate::receipt::Ack;
 use crate::record::{Contents, Listener, Record};
+use crate::unread::Unread;
 use crate::{Outcome, Receipt, SendError, Sent, Undelivered, telemetry};
 
 struct Flush {
@@ -35,8 +36,6 @@ pub(super) struct Ledger {
     flushes: Vec<Flush>,
     /// All failures count for the close from now on.
     pub(super) closing: bool,
-    /// Failures for the next flush or the close.
-    pub(super) unreported: Option<Undelivered>,
 }
 
 impl Ledger {
@@ -50,7 +49,6 @@ impl Ledger {
             freed: 0,
             flushes: Vec::new(),
             closing: false,
-            unreported: None,
         }
     }
 
@@ -63,11 +61,11 @@ impl Ledger {
 
     pub(super) fn flush(&mut self, listener: oneshot::Sender<Option<Undelivered>>) {
         for cancelled in self.flushes.extract_if(.., |flush| flush.listener.is_closed()) {
-            Undelivered::add(&mut self.unreported, cancelled.unheard);
+            Undelivered::add(&mut self.setup.unreported.lock(), cancelled.unheard);
         }
         let (unheard, report) = match self.closing {
-            true => (None, self.unreported.clone()),
-            false => (self.unreported.take(), None),
+            true => (None, self.setup.unreported.lock().clone()),
+            false => (self.setup.unreported.lock().take(), None),
         };
         self.flushes.push(Flush {
             sequence: self.next_sequence,
@@ -115,21 +113,21 @@ impl Ledger {
         self.close_account(&record);
         let error =
             SendError::new(cause.clone(), outcome, history.attempts, record.first, record.rest);
+        let is_awaited = |flush: &Flush| sequence < flush.sequence && !flush.listener.is_closed();
+        let is_counted = self.closing || self.flushes.iter().any(is_awaited);
+        let error = Unread::new(error, (!is_counted).then(|| self.setup.unreported.clone()));
         let heard = match record.listener {
             Listener::Receipt(listener) => listener.send(Err(error)).is_ok(),
             Listener::Oneway(listener) => listener.send(Err(error)).is_ok(),
         };
-        if !heard && self.unreported.is_none() {
-            tracing::warn!(%cause, ?outcome, "a message failed, and nobody waits for its result");
-        }
-        let mut needs_keeper = !heard && !self.closing;
+        let mut needs_keeper = is_counted && !heard && !self.closing;
         for flush in self.flushes.iter_mut().filter(|flush| sequence < flush.sequence) {
             let keeps = !flush.listener.is_closed() && std::mem::take(&mut needs_keeper);
             let report = if keeps { &mut flush.unheard } else { &mut flush.report };
             Undelivered::count(report, &cause, outcome, count);
         }
         if self.closing || needs_keeper {
-            Undelivered::count(&mut self.unreported, &cause, outcome, count);
+            Undelivered::count(&mut self.setup.unreported.lock(), &cause, outcome, count);
         }
     }
 
@@ -142,7 +140,7 @@ impl Ledger {
             let mut report = flush.unheard.clone();
             Undelivered::add(&mut report, flush.report);
             if flush.listener.send(report).is_err() {
-                Undelivered::add(&mut self.unreported, flush.unheard);
+                Undelivered::add(&mut self.setup.unreported.lock(), flush.unheard);
             }
         }
     }
@@ -164,12 +162,5 @@ impl Ledger {
         let elapsed = self.now - record.admitted;
         let sent = Sent { message: prepared.message(), id: prepared.id(), result, elapsed };
         telemetry::report(&self.setup, &record.span, &sent);
-    }
-}
-
-/// However the task ends, no caller may go on waiting for room.
-impl Drop for Ledger {
-    fn drop(&mut self) {
-        self.setup.room.permits.close();
     }
 }

@@ -107,7 +107,7 @@ impl Engine {
         }
     }
 
-    pub(crate) async fn run(mut self, registration: Option<Registration>) -> Option<Undelivered> {
+    pub(crate) async fn run(mut self, registration: Option<Registration>) {
         let (mut commands, mut events, mut departures) = (Vec::new(), Vec::new(), Vec::new());
         while !(self.intake_ended && self.ledger.live == 0) {
             poll_fn(|cx| self.poll_work(cx, &mut commands, &mut events)).await;
@@ -133,7 +133,6 @@ impl Engine {
         if let Some(registration) = registration {
             let _ = timeout_at(close_at, registration.unregister()).await;
         }
-        self.ledger.unreported.take()
     }
 
     /// Takes everything that is ready, so that one step serves many messages.
@@ -263,18 +262,22 @@ impl Engine {
             let flight = self.flights.insert((index, flight));
             self.io.push(Box::pin(async move { Event::Landed { flight, verdict: verdict.await } }));
         }
-        // Only brokers that a topic would use are probed, so one that is gone for good costs nothing.
-        for broker in
-            topic.targets.listed_brokers().filter(|_| self.setup.options.avoid_bad_brokers)
-        {
-            if self.brokers[broker].begin_probe(now) {
-                let (client, address) = (client.clone(), self.brokers[broker].address.clone());
+        if self.setup.options.avoid_bad_brokers {
+            self.probe(index);
+        }
+    }
+
+    /// Only brokers that a topic would use are probed, so one that is gone for good costs nothing.
+    fn probe(&mut self, index: usize) {
+        let (topic, started) = (&self.topics[index].topic, self.ledger.now);
+        for (broker, queue) in topic.targets.listed() {
+            if self.brokers[broker].begin_probe(started) {
+                let address = &self.brokers[broker].address;
+                let is_proxied = self.brokers.iter().filter(|b| b.address == *address).count() > 1;
+                let behind_proxy = is_proxied.then_some((&*topic.name, queue));
+                let answered = flight::probe(&self.setup.client, address, behind_proxy);
                 self.io.push(Box::pin(async move {
-                    Event::Probed {
-                        broker,
-                        started: now,
-                        answered: client.heartbeat(&address).await.is_ok(),
-                    }
+                    Event::Probed { broker, started, answered: answered.await }
                 }));
             }
         }
@@ -336,6 +339,20 @@ impl Engine {
             tracing::info!(broker = &**name, standing = ?marked, "a broker's standing changed");
             self.setup.meters.broker(name, *marked as u8);
         }
+    }
+}
+
+/// A runtime that shuts down drops the task. Its messages still get their results.
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.setup.room.permits.close();
+        self.intake.close();
+        self.ledger.closing = true;
+        while let Ok(command) = self.intake.try_recv() {
+            self.on_command(command);
+        }
+        self.abandon();
+        self.ledger.end_step();
     }
 }
 

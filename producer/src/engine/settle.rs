@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use rktmq_client::{Error, ErrorKind};
-use rktmq_protocol::{OrderKey, Queue};
+use rktmq_protocol::{OrderKey, Queue, ResponseCode};
 use tokio::time::Instant;
 
 use super::flight::Flight;
-use super::health::Standing;
+use super::health::{SLOW, Standing};
 use super::ledger::Ledger;
 use super::topic::{Topic, World};
 use super::verdict::{Failure, Next, Verdict};
@@ -16,8 +16,9 @@ use crate::Durability;
 use crate::receipt::Ack;
 use crate::record::{Contents, Record};
 
-/// A broker that stores and then fails every time would otherwise get dozens of copies.
-const MAX_POSSIBLE_COPIES: u32 = 8;
+/// As many as back-off allows in 10 s. Other messages' successes end a back-off, so one that is
+/// stored and then failed every time would otherwise leave hundreds of copies.
+const MAX_POSSIBLE_COPIES: u32 = 20;
 const MAX_WEAK_COPIES: u32 = 3;
 
 impl Topic {
@@ -28,9 +29,16 @@ impl Topic {
         {
             pinned.in_flight = false;
         }
+        let options = &world.setup.options;
+        let fair_time = SLOW.min(options.attempt_timeout).min(options.timeout / 4);
+        let was_hasty = flight.deadline < flight.started + fair_time;
         let evidence = match &verdict {
             Verdict::Stored(..) => Some(Standing::Good),
             Verdict::Written => None,
+            // One message's haste says nothing of a broker.
+            Verdict::Failed(failure) if failure.error.kind() == ErrorKind::Timeout && was_hasty => {
+                None
+            }
             Verdict::Failed(failure) => Some(failure.evidence),
         };
         world.brokers[target.broker].finish(flight.started, world.now, evidence);
@@ -67,6 +75,15 @@ impl Topic {
     fn settle_failure(&mut self, flight: Flight, failure: Failure, world: &mut World<'_>) {
         let Failure { error, maybe_stored, next, .. } = failure;
         tracing::debug!(topic = &*self.name, %error, ?next, "an attempt failed");
+        let may_repeat =
+            !maybe_stored || (world.setup.options.retry_unknown && !flight.records[0].is_oneway());
+        let brokers = self.targets.listed().count() as u32;
+        let max_attempts = match next {
+            Next::Elsewhere => brokers,
+            // Waiting does not bring a deleted topic back.
+            _ if error.code() == Some(ResponseCode::TOPIC_NOT_EXIST) => 2 * brokers + 1,
+            _ => u32::MAX,
+        };
         let target = &mut self.targets.all[flight.target];
         let may_retry = match next {
             Next::GiveUp => false,
@@ -81,12 +98,12 @@ impl Topic {
                 world.brokers[target.broker].note_no_timers(world.now);
                 flight.lane.is_none()
             }
+            Next::Elsewhere => may_repeat,
             Next::Retry => {
                 target.fail(flight.started, world.now);
                 world.setup.client.suspect_route(&self.name);
                 self.problem = Some((world.now, error.clone()));
-                !maybe_stored
-                    || (world.setup.options.retry_unknown && !flight.records[0].is_oneway())
+                may_repeat
             }
         };
         let (mut again, mut failed) = (Vec::new(), Vec::new());
@@ -94,8 +111,12 @@ impl Topic {
             let copies = note_attempt(&mut record, flight.target, maybe_stored);
             record.history().last_error = Some(error.clone());
             record.batchable &= next != Next::Split;
-            if may_retry && copies < MAX_POSSIBLE_COPIES { &mut again } else { &mut failed }
-                .push(record);
+            if may_retry && copies < MAX_POSSIBLE_COPIES && record.history().attempts < max_attempts
+            {
+                again.push(record);
+            } else {
+                failed.push(record);
+            }
         }
         self.requeue(again, flight.lane.as_ref(), world);
         self.fail(failed, Some(&error), world.ledger);
@@ -184,13 +205,12 @@ impl Topic {
     }
 
     fn why_late(&self, record: &Contents) -> Error {
-        let own = record.history.as_ref().and_then(|history| history.last_error.as_ref());
         let topics = self
             .problem
             .as_ref()
             .filter(|(at, _)| *at >= record.admitted)
             .map(|problem| &problem.1);
-        own.or(topics).cloned().unwrap_or_else(|| {
+        record.last_error().or(topics).cloned().unwrap_or_else(|| {
             let waited_for =
                 if self.routed { "a broker to answer earlier messages" } else { "a route" };
             let text = format!(

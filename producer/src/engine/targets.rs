@@ -54,6 +54,8 @@ pub(super) struct Wish {
     /// Goes now even if every window is full.
     pub(super) urgent: bool,
     pub(super) not_again: Option<usize>,
+    /// Its last attempt ran out of time.
+    pub(super) was_cut: bool,
     pub(super) avoid_bad_brokers: bool,
 }
 
@@ -124,8 +126,9 @@ impl Targets {
         !self.all[index].queues.is_empty()
     }
 
-    pub(super) fn listed_brokers(&self) -> impl Iterator<Item = usize> {
-        self.all.iter().filter(|target| !target.queues.is_empty()).map(|target| target.broker)
+    /// The brokers in the route, each with one of its queues.
+    pub(super) fn listed(&self) -> impl Iterator<Item = (usize, &Queue)> {
+        self.all.iter().filter_map(|target| Some((target.broker, target.queues.first()?)))
     }
 
     /// Among equals, a broker gets a turn for each of its queues, and uses them in turn.
@@ -137,7 +140,8 @@ impl Targets {
             let is_able = !(target.queues.is_empty() || (wish.timers && broker.lacks_timers(now)));
             is_able.then_some((index, target, broker, standing))
         });
-        if able.clone().next().is_none() {
+        let count = able.clone().count();
+        if count == 0 {
             return Choice::Never;
         }
         let up = able.clone().filter(|&(.., standing)| standing != Standing::Down).count();
@@ -161,7 +165,8 @@ impl Targets {
         Choice::Take {
             target: index,
             queue: target.queues[target.next_queue].clone(),
-            has_fallback: up > 1,
+            // When all look down, one may be back soon; but all may just be slow to flush.
+            has_fallback: up > 1 || (up == 0 && count > 1 && !wish.was_cut),
         }
     }
 }

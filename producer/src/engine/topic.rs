@@ -240,6 +240,7 @@ impl Topic {
             timers: head.first.message().has_timer(),
             urgent: lane.is_ripe() || world.now >= head.admitted + MAX_BATCH_WAIT,
             not_again: head.history.as_ref().map(|history| history.last_target),
+            was_cut: head.last_error().is_some_and(|error| error.kind() == ErrorKind::Timeout),
             avoid_bad_brokers: options.avoid_bad_brokers,
         };
         let is_open_batch = head.batchable;

@@ -24,6 +24,8 @@ pub(super) struct Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Next {
     Retry,
+    /// Try the other brokers, and hold nothing against this one.
+    Elsewhere,
     GiveUp,
     /// Try an automatic batch's members singly, since only some may be at fault.
     Split,
@@ -128,7 +130,7 @@ fn refusal(broker: &Address, response: &Frame) -> Failure {
         // A static topic's broker checks that it leads the queue again after the write.
         (Code::NOT_LEADER_FOR_QUEUE, _) => (true, Next::Retry, Good),
         // The requester is gone, or known only to another broker.
-        (Code::SYSTEM_ERROR, _) if says("push reply message") => (true, Next::Retry, Good),
+        (Code::SYSTEM_ERROR, _) if says("push reply message") => (true, Next::Elsewhere, Good),
         _ => (true, Next::Retry, Down),
     };
     Failure { error, maybe_stored, next, evidence }

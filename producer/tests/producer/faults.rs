@@ -1,6 +1,6 @@
 //! Brokers that are silent, slow, busy or gone: deadlines, retries and avoidance.
 
-use rktmq_producer::protocol::{Frame, RequestCode};
+use rktmq_producer::protocol::{Frame, RequestCode, ResponseCode};
 use rktmq_producer::{Address, Stream, Transport, async_trait};
 use rktmq_producer::{
     ClientBuilder, Credentials, DelayLevel, ErrorKind, Message, Outcome, Producer,
@@ -279,5 +279,69 @@ async fn the_last_good_route_outlives_its_name_server() {
     for _ in 0..30 {
         sleep(secs(20)).await;
         assert_eq!(stored_on(&rig.trickle(2).await, "broker-a"), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hiccup_of_the_good_broker_strands_nothing_on_the_frozen_one() {
+    let rig = Rig::start(masters(2)).await;
+    rig.cluster.broker(0).freeze();
+    rig.trickle(4).await;
+    rig.cluster.broker(1).fail_sends([Fault::disconnect()]);
+    rig.trickle(4).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn brokers_that_all_take_five_seconds_fail_nothing_under_load() {
+    let rig = Rig::start(masters(2)).await;
+    for broker in rig.cluster.brokers() {
+        broker.script_sends(|_| Some(Fault::reorder(secs(5))));
+    }
+    for message in orders(40) {
+        rig.producer.enqueue(message).await.unwrap();
+        sleep(ms(300)).await;
+    }
+    rig.producer.flush().await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_that_was_deleted_fails_well_before_the_deadline() {
+    let rig = Rig::start(masters(2)).await;
+    rig.cluster.brokers().iter().for_each(|broker| broker.delete_topic(TOPIC));
+    let (error, wait) = timed(rig.fail(order("gone"))).await;
+    assert_eq!((error.kind(), error.outcome()), (ErrorKind::TopicNotFound, Outcome::NotStored));
+    assert!(wait < secs(1), "{wait:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_ordered_message_outlasts_seconds_of_unknown_outcomes() {
+    let rig = Rig::start(masters(1)).await;
+    let unknown = || Fault::error(ResponseCode::SYSTEM_ERROR, "[PC_SYNCHRONIZED]broker busy");
+    rig.cluster.broker(0).fail_sends(std::iter::repeat_with(unknown).take(15));
+    assert!(timed(rig.send(order("paid").order_key(7))).await.1 > secs(5));
+}
+
+#[tokio::test(start_paused = true)]
+async fn behind_the_proxy_a_broker_is_taken_back_only_when_it_answers_itself() {
+    let rig = Rig::start(masters(2).proxy()).await;
+    let proxy = rig.cluster.proxy().unwrap();
+    proxy.script(|frame| {
+        let broker = frame.fields.get("n").or(frame.fields.get("bname"));
+        (broker == Some("broker-a")).then(Fault::hang)
+    });
+    rig.trickle(2).await;
+    assert!(timed(rig.trickle(200)).await.1 < secs(21));
+    proxy.clear_faults();
+    rig.trickle(50).await;
+    assert_eq!(stored_on(&rig.trickle(8).await, "broker-a"), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panicking_address_rewriter_fails_the_send_and_not_the_producer() {
+    let cluster = masters(1).start().await.unwrap();
+    let client = client_of(&cluster).rewrite_addresses(|_| panic!("a user's bug")).connect().await;
+    let producer = Producer::builder(&client.unwrap(), GROUP).build().await.unwrap();
+    for message in orders(2) {
+        assert_eq!(producer.send(message).await.unwrap_err().kind(), ErrorKind::NoMaster);
     }
 }

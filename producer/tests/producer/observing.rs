@@ -197,3 +197,43 @@ async fn the_callers_trace_context_travels_in_the_properties() {
     let expected = [[Some(parent), Some("vendor=x")], [Some("its-own"), None], [None, None]];
     assert_eq!(contexts.collect::<Vec<_>>(), expected);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_interceptor_annotates_or_refuses_a_transactions_end_and_sees_the_result() {
+    use rktmq_producer::{Error, Properties, TransactionEnd, TransactionState};
+
+    struct Auditor(Notes<Option<ErrorKind>>);
+    impl Interceptor for Auditor {
+        fn before_end(&self, end: &TransactionEnd<'_>, remark: &mut String) -> Result<(), Refusal> {
+            remark.push_str("audited");
+            if end.id == "refused" { Err("not now".into()) } else { Ok(()) }
+        }
+        fn after_end(&self, _: &TransactionEnd<'_>, result: Result<(), &Error>) {
+            self.0.push(result.err().map(Error::kind));
+        }
+    }
+
+    let results = Notes::new();
+    let rig = Rig::with(masters(1), |p| p.interceptor(Auditor(results.clone()))).await;
+    let broker = rig.cluster.broker(0);
+    for id in ["allowed", "refused"] {
+        let end = TransactionEnd {
+            broker: &broker.address(),
+            broker_name: None,
+            topic: TOPIC,
+            id,
+            properties: Properties::new(""),
+            transaction_id: None,
+            queue_offset: 0,
+            commit_log_offset: 0,
+            state: TransactionState::Unknown,
+            from_check: false,
+            remark: String::new(),
+        };
+        let _ = rig.producer.end_transaction(end).await;
+    }
+    settle().await;
+    assert_eq!(results.all(), [None, Some(ErrorKind::Intercepted)]);
+    let ends = broker.requests_of(rktmq_testkit::RequestCode::END_TRANSACTION);
+    assert!(ends.iter().map(|end| &end.remark).eq(["audited"]));
+}

@@ -148,3 +148,39 @@ async fn a_plain_message_expects_no_reply() {
     assert_eq!(reply_to(plain, "x").unwrap_err().field(), "request");
     assert_eq!(rig.producer.reply(plain, "x").await.unwrap_err().kind(), ErrorKind::Invalid);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_master_that_is_known_to_be_silent_delays_no_request() {
+    let rig = Rig::start(masters(2)).await;
+    ask(&rig, 0, "first").await;
+    rig.cluster.broker(0).freeze();
+    sleep(secs(40)).await;
+    let introduced = rig.client.introduce("DefaultCluster_REPLY_TOPIC");
+    assert_eq!(timed(introduced).await.1, ms(0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_to_a_departed_requester_tries_each_broker_once_without_resting_any() {
+    let rig = Rig::start(masters(2)).await;
+    let client = client_of(&rig.cluster).client_id("requester").connect().await.unwrap();
+    let requester = Producer::builder(&client, "asks").build().await.unwrap();
+    let (_, request) =
+        tokio::join!(requester.request(order("ping"), secs(1)), nth_request(&rig, 0));
+    client.close().await;
+    let (replied, wait) = timed(rig.producer.reply(&request, "pong")).await;
+    assert!(replied.is_err() && wait < ms(20), "{replied:?} after {wait:?}");
+    for broker in rig.cluster.brokers() {
+        assert_eq!(broker.requests_of(RequestCode::SEND_REPLY_MESSAGE_V2).len(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hasty_request_condemns_no_broker() {
+    let rig = Rig::start(masters(2)).await;
+    ask(&rig, 0, "first").await;
+    rig.cluster.broker(0).script_sends(|_| Some(Fault::reorder(ms(30))));
+    for _ in 0..2 {
+        rig.producer.request(order("hasty"), ms(20)).await.unwrap_err();
+    }
+    assert_eq!(stored_on(&rig.trickle(4).await, "broker-a"), 2);
+}

@@ -138,3 +138,41 @@ async fn closing_the_client_first_fails_sends_without_a_wait() {
     let (error, wait) = timed(rig.fail(order("late"))).await;
     assert!(error.kind() == ErrorKind::Closed && wait < secs(1), "{error} after {wait:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_that_is_dropped_unread_is_reported() {
+    let rig = Rig::start(masters(1).auto_create(false)).await;
+    let mut deliveries =
+        rig.enqueue((0..3).map(|_| rktmq_producer::Message::new("missing", "x"))).await;
+    settle().await;
+    deliveries.pop().unwrap().await.unwrap_err();
+    drop(deliveries);
+    assert_eq!(rig.producer.flush().await.unwrap_err().not_stored, 2);
+    rig.producer.close().await.unwrap();
+}
+
+#[test]
+fn messages_get_their_results_when_the_runtime_ends_under_them() {
+    let runtime = || {
+        tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build()
+            .unwrap()
+    };
+    let (rig, mut deliveries) = runtime().block_on(async {
+        let rig = Rig::start(masters(1)).await;
+        rig.cluster.broker(0).freeze();
+        let mut deliveries = rig.enqueue([order("in flight")]).await;
+        settle().await;
+        deliveries.extend(rig.enqueue([order("admitted")]).await);
+        (rig, deliveries)
+    });
+    runtime().block_on(async {
+        let left = rig.producer.close().await.unwrap_err();
+        assert_eq!((left.not_stored, left.maybe_stored), (1, 1));
+        let error = deliveries.pop().unwrap().await.unwrap_err();
+        assert_eq!(error.outcome(), Outcome::NotStored);
+        assert_eq!(error.into_message(), Some(order("admitted")));
+    });
+}

@@ -6,6 +6,7 @@
 mod connection;
 mod dev;
 mod doctor;
+mod failed_keys;
 mod lines;
 mod output;
 mod read;
@@ -14,6 +15,7 @@ mod row;
 mod send;
 mod signal;
 mod topic;
+mod window;
 
 use std::process::ExitCode;
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::Args;
 use futures_util::stream::{self, StreamExt};
+use rktmq_producer::protocol::route::{QueueData, perm};
 use rktmq_producer::{Client, Error, ErrorKind, Queue};
 
 use crate::connection::Connection;
@@ -51,7 +52,7 @@ impl Read {
             exit_when_stopped()?;
             return reader.follow().await;
         }
-        let queues = reader.client.read_queues(&reader.topic).await?;
+        let queues = reader.queues().await?;
         ensure!(!queues.is_empty(), "topic {} has no queue with read permission", reader.topic);
         reader.catch_up(&queues).await?;
         Ok(u8::from(!reader.problems.is_empty()).into())
@@ -72,7 +73,7 @@ impl Reader {
     async fn follow(&mut self) -> Result<ExitCode> {
         let mut queues = Vec::new();
         loop {
-            match self.client.read_queues(&self.topic).await {
+            match self.queues().await {
                 Ok(current) => queues = current,
                 Err(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Denied) => {
                     return Err(error.into());
@@ -83,6 +84,25 @@ impl Reader {
             self.earlier_problems = std::mem::take(&mut self.problems);
             tokio::time::sleep(FOLLOW_INTERVAL).await;
         }
+    }
+
+    /// The queues that may be read. It complains of the others, which may hold messages too.
+    async fn queues(&mut self) -> Result<Vec<Queue>, Error> {
+        let route = self.client.fetch_route(&self.topic).await?;
+        let route = route.data();
+        // All of a static topic's queues are tried, whatever their brokers list.
+        for data in route.queues.iter().filter(|_| !route.is_static()) {
+            let QueueData { broker_name, read_queues, write_queues, .. } = data;
+            if data.perm & perm::READ == 0 {
+                self.complain(format!("cannot read from {broker_name}: no read permission"));
+            } else if write_queues > read_queues {
+                self.complain(format!(
+                    "cannot read all of {broker_name}: the topic has {write_queues} write queues \
+                     there, and its read count is {read_queues}"
+                ));
+            }
+        }
+        route.read_queues().map_err(|error| Error::new(ErrorKind::BrokenResponse, error))
     }
 
     /// Prints what the queues hold now. All ends are fixed first, so no writer can keep it going.

@@ -124,7 +124,7 @@ impl Report {
         self.add(line, status);
     }
 
-    pub(crate) fn malformed(&mut self, line: u64, error: &Error) {
+    pub(crate) fn unsent(&mut self, line: u64, error: &Error) {
         self.add(line, Status::NotStored { id: None, error: format!("{error:#}") });
     }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rktmq_producer::protocol::property::{self, KEYS, SHARDING_KEY, TAGS};
 use rktmq_producer::{DelayLevel, Message, StoredMessage};
-use serde::de::{self, IgnoredAny, MapAccess, Visitor};
+use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 /// The largest body with every byte escaped, and room for the rest.
@@ -23,7 +23,7 @@ pub(crate) struct Row {
     pub(crate) body: Option<String>,
     pub(crate) body_base64: Option<String>,
     pub(crate) tag: Option<String>,
-    pub(crate) keys: Option<Vec<String>>,
+    pub(crate) keys: Option<Keys>,
     pub(crate) properties: Option<Properties>,
     pub(crate) flag: Option<i32>,
     pub(crate) order_key: Option<String>,
@@ -45,6 +45,16 @@ impl Row {
         })
     }
 
+    /// The order key of a row that may be wrong in other ways.
+    pub(crate) fn order_key_in(line: &str) -> Option<String> {
+        #[derive(Deserialize)]
+        struct Keyed {
+            order_key: String,
+        }
+        let line = Some(line).filter(|line| line.trim_start().starts_with('{'))?;
+        serde_json::from_str(line).ok().map(|row: Keyed| row.order_key)
+    }
+
     pub(crate) fn with_body(body: &str) -> Self {
         Self { body: Some(body.into()), ..Self::default() }
     }
@@ -61,7 +71,6 @@ impl Row {
             self.delay_level.is_none() || self.delay_ms.is_none(),
             "the row has both delay_level and delay_ms"
         );
-        ensure!(self.keys.iter().flatten().count() <= MAX_ENTRIES, "the row has too many keys");
         let message = self.apply(defaults.apply(Message::new(topic, body)));
         message.validate()?;
         Ok(message)
@@ -69,7 +78,7 @@ impl Row {
 
     fn apply(&self, mut message: Message) -> Message {
         message = self.tag.iter().fold(message, Message::tag);
-        message = self.keys.iter().flatten().fold(message, Message::key);
+        message = self.keys.iter().flat_map(|keys| &keys.0).fold(message, Message::key);
         for (name, value) in self.properties.iter().flat_map(|properties| &properties.0) {
             message.set_property(name, value);
         }
@@ -77,6 +86,33 @@ impl Row {
         message = self.order_key.iter().fold(message, Message::order_key);
         message = self.delay_level.map(DelayLevel).into_iter().fold(message, Message::delay_level);
         self.delay_ms.map(Duration::from_millis).into_iter().fold(message, Message::deliver_after)
+    }
+}
+
+/// A plain list would hold millions of keys before they could be counted.
+pub(crate) struct Keys(pub(crate) Vec<String>);
+
+impl<'de> Deserialize<'de> for Keys {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Keys {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a sequence of strings")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut keys: A) -> Result<Self, A::Error> {
+        while let Some(key) = keys.next_element()? {
+            if self.0.len() == MAX_ENTRIES {
+                return Err(de::Error::custom("too many keys"));
+            }
+            self.0.push(key);
+        }
+        Ok(self)
     }
 }
 

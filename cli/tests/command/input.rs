@@ -5,6 +5,7 @@ use rktmq_producer::Message;
 use crate::support::Site;
 
 const SEND: &str = "send --topic orders --order-key one --output json";
+const UNORDERED: &str = "send --topic orders --output json";
 const BODIES: [&str; 3] = ["café", " 杭州 🚀 ", "a\tb"];
 
 fn saved_forms(lines: [&str; 3]) -> Vec<(&'static str, Vec<u8>, [&'static str; 3])> {
@@ -45,11 +46,33 @@ fn other_encodings_are_refused() {
         (&b"caf\xe9\n"[..], "not UTF-8"),
         (b"h\0i\0\r\0\n\0", "not UTF-8"),
         (b"one\rtwo\r", "CR alone"),
+        (b"a\rb\rc\n", "CR alone"),
     ] {
         let ended = site.rktmq("send --topic orders").feed(input).exits(1);
         ended.says("line 1: not stored").says(cause);
     }
+    site.rktmq("send --topic orders").feed("\na\rb\n").exits(1).says("line 2: not stored");
     assert!(site.bodies().is_empty());
+}
+
+#[test]
+fn damaged_utf16_refuses_its_line() {
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let units = [0xfeff, 0x61, 0xd83d, 0x0a, 0xfffd, 0x0a, 0xde80, 0x61, 0x0a, 0x61, 0x61];
+        let mut input: Vec<u8> = units.into_iter().flat_map(to_bytes).collect();
+        input.pop();
+        let site = Site::new();
+        let ended = site.rktmq("send --topic orders").feed(input).exits(1);
+        ended.says("damaged").says("3 not stored (lines 1, 3-4)");
+        assert_eq!(site.bodies(), ["\u{fffd}"]);
+    }
+}
+
+#[test]
+fn keys_are_counted_before_the_row_is_read_whole() {
+    let row = format!(r#"{{"keys":[{}never parsed"#, r#""a","#.repeat(100_000));
+    let site = Site::new();
+    site.rktmq("send --topic orders --input jsonl").feed(row).exits(1).says("too many keys");
 }
 
 #[test]
@@ -76,7 +99,7 @@ fn a_bad_row_is_reported_with_its_line_and_the_others_are_sent() {
     let site = Site::new();
     let input: String =
         bad.iter().map(|(row, _)| format!("{row}\n{{\"body\":\"ok\"}}\n")).collect();
-    let ended = site.rktmq(&format!("{SEND} --input jsonl")).feed(input).exits(1);
+    let ended = site.rktmq(&format!("{UNORDERED} --input jsonl")).feed(input).exits(1);
     for (index, (pair, (_, cause))) in ended.rows().chunks(2).zip(bad).enumerate() {
         assert_eq!(pair[0]["line"], 2 * index + 1);
         assert_eq!([&pair[0]["status"], &pair[1]["status"]], ["not_stored", "stored"]);
@@ -90,9 +113,11 @@ fn a_bad_row_is_reported_with_its_line_and_the_others_are_sent() {
 fn the_largest_body_fits_and_a_longer_line_does_not() {
     let (site, largest) = (Site::new(), "x".repeat(Message::MAX_BODY_BYTES));
     let input = format!("\u{feff}{largest}\r\n{largest}y\n{largest}{largest}\nlast");
-    let ended = site.rktmq(SEND).feed(input).exits(1).says("2 not stored (lines 2-3)");
+    let ended = site.rktmq(UNORDERED).feed(input).exits(1).says("2 not stored (lines 2-3)");
     assert!(ended.column("error")[1..3].iter().all(|error| error.contains("limit of 4 MiB")));
-    assert!(site.bodies() == [&largest, "last"]);
+    let mut bodies = site.bodies();
+    bodies.sort();
+    assert!(bodies == ["last", &largest]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 use rktmq_producer::{Compression, Message, Queue};
 use rktmq_testkit::protocol::header::PullMessage;
+use rktmq_testkit::protocol::route::perm;
 use rktmq_testkit::{Cluster, Fault, RequestCode};
 use rustix::process::Signal;
 
@@ -103,4 +104,21 @@ fn a_dead_broker_fails_the_read_and_spares_the_others() {
     let ended = site.rktmq(READ).run().exits(1).says("cannot read from broker-a");
     assert_eq!(ended.column("body"), ["kept"]);
     site.rktmq("read --topic absent").run().exits(1).says("does not exist");
+}
+
+#[test]
+fn queues_that_may_not_be_read_fail_the_read_and_spare_the_others() {
+    let site = Site::with(Cluster::builder());
+    site.produce(Message::new("orders", "kept").queue(Queue::new("broker-b", 0)));
+    let name_server = &site.name_servers()[0];
+    let mut route = name_server.route("orders").unwrap();
+    for (perm, write_queues, problem) in [
+        (perm::WRITE, 1, "cannot read from broker-a: no read permission"),
+        (perm::WRITE | perm::READ, 2, "cannot read all of broker-a"),
+    ] {
+        let data = route.queues.iter_mut().find(|data| data.broker_name == "broker-a").unwrap();
+        (data.perm, data.write_queues) = (perm, write_queues);
+        name_server.set_route("orders", Some(route.clone()));
+        assert_eq!(site.rktmq(READ).run().exits(1).says(problem).column("body"), ["kept"]);
+    }
 }

@@ -79,7 +79,12 @@ fn an_unread_output_stops_the_intake_and_loses_no_receipt() {
     let mut send = site.rktmq(SEND).spawn();
     let mut stdin = send.child.stdin.take().unwrap();
     std::thread::spawn(move || while stdin.write_all("again\n".repeat(1000).as_bytes()).is_ok() {});
-    until(|| site.messages("orders").len() >= 16_384);
+    let mut seen = 0;
+    until(|| {
+        std::thread::sleep(Duration::from_millis(200));
+        let before = std::mem::replace(&mut seen, site.messages("orders").len());
+        seen > 100 && seen == before
+    });
     send.signal(Signal::INT);
     let (ended, stored) = (send.wait().exits(130), site.messages("orders").len());
     assert!(stored < 20_000, "{stored} were taken in");
@@ -119,4 +124,65 @@ fn what_would_fail_every_line_is_one_error() {
 fn quiet_prints_only_failures() {
     let ended = Site::new().rktmq(&format!("{SEND} --quiet")).feed(b"a\n\xff\nb\n").exits(1);
     assert_eq!(ended.column("line"), ["2"]);
+}
+
+#[test]
+fn a_backlog_longer_than_the_timeout_does_not_expire() {
+    let site = Site::new();
+    site.broker(0).script_sends(|_| Some(Fault::delay(Duration::from_millis(50))));
+    // Ordered and delayed, they go one at a time: 4 s in all.
+    let send = site.rktmq(&format!("{SEND} --order-key one --delay-level 1 --timeout 3s"));
+    send.feed("a\n".repeat(80)).exits(0).says("80 stored");
+}
+
+#[test]
+fn the_window_grows_on_a_fast_cluster() {
+    let site = Site::new();
+    let send = site.rktmq(&format!("{SEND} --order-key one --timeout 1h"));
+    site.broker(0).script_sends(|_| Some(Fault::delay(Duration::from_millis(20))));
+    send.feed("a\n".repeat(4000)).exits(0);
+    let requests = site.broker(0).sends().len();
+    assert!(requests < 400, "{requests} requests");
+}
+
+#[test]
+fn a_failed_send_stops_its_order_key_and_no_other() {
+    let site = Site::new();
+    site.broker(0).fail_sends([Fault::error(ResponseCode::MESSAGE_ILLEGAL, "no")]);
+    let mut send = site.rktmq(&format!("{SEND} --input jsonl")).spawn();
+    let rows = [Some("a"), Some("a"), Some("b"), None].map(|key| {
+        send.write(&format!("{}\n", json!({"body": key.unwrap_or("none"), "order_key": key})));
+        send.row()
+    });
+    assert!(rows[1]["error"].as_str().unwrap().starts_with("line 1 has the same order key"));
+    drop(send.child.stdin.take());
+    send.wait().exits(1).says("2 not stored (lines 1-2)");
+    assert_eq!(site.bodies(), ["b", "none"]);
+}
+
+#[test]
+fn a_malformed_row_stops_its_order_key() {
+    let site = Site::new();
+    let rows = [
+        r#"{"body":"x","typo":1,"order_key":"own"}"#,
+        r#"{"body":"x","order_key":"own"}"#,
+        r#"{"body":"before"}"#,
+        r#"{"body":"#,
+        r#"{"body":"after"}"#,
+    ];
+    let send = site.rktmq("send --topic orders --input jsonl --order-key one");
+    let ended = send.feed(rows.join("\n")).exits(1).says("line 2: not stored: line 1 has the same");
+    ended.says("line 5: not stored: line 4 has the same");
+    assert_eq!(site.bodies(), ["before"]);
+}
+
+#[test]
+fn too_many_failed_keys_stop_all_ordered_rows() {
+    let site = Site::new();
+    let mut rows: String =
+        (0..10_001).map(|key| format!("{{\"order_key\":\"{key}\"}}\n")).collect();
+    rows += "{\"body\":\"x\",\"order_key\":\"10000\"}\n{\"body\":\"free\"}\n";
+    let ended = site.rktmq(&format!("{SEND} --input jsonl")).feed(rows).exits(1);
+    assert!(ended.column("error")[10_001].contains("10000 order keys have failed"));
+    assert_eq!(site.bodies(), ["free"]);
 }

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpListener};
 use rktmq_testkit::{Cluster, Version};
 use rustix::net::{AddressFamily, SocketType, bind, getsockname, socket};
 
-use crate::support::{Ended, Site};
+use crate::support::{Ended, Site, rktmq};
 
 const DOCTOR: &str = "doctor --topic orders --output json";
 
@@ -139,4 +139,11 @@ fn the_proxy_is_recognised_and_looked_through() {
     site.broker(1).register();
     let printed = finds(site.rktmq(DOCTOR).run(), 1, &["server_error"]);
     assert!(printed.contains("connect to broker-b failed"));
+}
+
+#[test]
+fn a_discovery_url_without_an_answer_is_found() {
+    let (_guard, closed) = closed_port();
+    let doctor = rktmq(DOCTOR).env("NAMESRV_ADDR", format!("http://{closed}/rocketmq/nsaddr"));
+    finds(doctor.run(), 1, &["no_name_servers"]);
 }

@@ -27,8 +27,11 @@ pub(crate) async fn stage<DB: Sql>(pool: &Pool<DB>, database: Database) -> Resul
     let id = producer.begin(Message::new("orders", "slow")).await?.id().clone();
     let mut frozen = pool.begin().await?;
     let row = "INSERT INTO staged (id, format, producer_group, state, changed_ms)";
-    DB::ask(&mut frozen, format!("{row} VALUES ('{id}', 1, 'staged', 'committed', 9000000000000)"))
-        .await?;
+    DB::ask(
+        &mut frozen,
+        format!("{row} VALUES ('{id}', 1, '%%staged', 'committed', 9000000000000)"),
+    )
+    .await?;
     cluster.check_transactions();
     until("an answer", async || Ok(!ends().is_empty())).await?;
     let remark = &ends()[0].remark;
@@ -45,7 +48,12 @@ pub(crate) async fn stage<DB: Sql>(pool: &Pool<DB>, database: Database) -> Resul
     let abort = if database == Database::Postgres { "SELECT 1 / 0" } else { "ROLLBACK" };
     let _ = DB::ask(&mut aborted, abort.into()).await;
     let result = producer.begin(Message::new("orders", "aborted")).await?.commit(aborted).await;
-    ensure!(matches!(result, Err(CommitError::RolledBack(_))), "after an abort: {result:?}");
+    // Only PostgreSQL refuses all work after an abort.
+    let is_right = match database {
+        Database::Postgres => matches!(result, Err(CommitError::RolledBack(_))),
+        _ => matches!(result, Err(CommitError::EndedEarly)),
+    };
+    ensure!(is_right, "after an abort: {result:?}");
 
     // The largest message comes back from its row unchanged, to one of two that want it.
     let body: Vec<u8> = (0..=255).cycle().take(Message::MAX_BODY_BYTES).collect();

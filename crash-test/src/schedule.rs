@@ -112,11 +112,16 @@ impl Run<'_> {
             if cycle % 3 == 0 {
                 // Had the other process's rollback no fence, this commit would be lost.
                 self.freeze(OrderWritten, Some(SqlCommitted)).await?;
-                if !naive {
+                if naive {
+                    // No outage, which would beat any checker. The race takes some luck.
+                    for _ in 0..5 {
+                        self.freeze(OrderWritten, Some(SqlCommitted)).await?;
+                    }
+                } else {
                     self.freeze(RowWritten, None).await?;
                     self.run_into_a_fence().await?;
+                    self.outage().await?;
                 }
-                self.outage().await?;
             }
             if self.case.is_enough(&self.events) {
                 break;
@@ -184,14 +189,12 @@ impl Run<'_> {
         })
         .await?;
         self.events.add(&format!("outage {id}"));
-        if !self.case.naive {
-            for step in [Step::RecoveryClaimed, Step::RecoveryStoredHalf] {
-                let args = [&self.args[..], &[format!("--die-at={step:?}")]].concat();
-                let before = self.events.count("dying");
-                self.pair[0] = Some(Process::start(&args, &self.events)?);
-                self.wait_for("dying", before).await.with_context(|| format!("at {step:?}"))?;
-                self.kill(0);
-            }
+        for step in [Step::RecoveryClaimed, Step::RecoveryStoredHalf] {
+            let args = [&self.args[..], &[format!("--die-at={step:?}")]].concat();
+            let before = self.events.count("dying");
+            self.pair[0] = Some(Process::start(&args, &self.events)?);
+            self.wait_for("dying", before).await.with_context(|| format!("at {step:?}"))?;
+            self.kill(0);
         }
         self.restart().await
     }

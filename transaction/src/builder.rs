@@ -18,7 +18,7 @@ pub struct TransactionProducerBuilder<C = Checker> {
     pub(crate) topics: Vec<String>,
     pub(crate) checker: C,
     producer: ProducerBuilder,
-    limits: Limits,
+    pub(crate) limits: Limits,
 }
 
 impl<C> TransactionProducerBuilder<C> {
@@ -52,14 +52,15 @@ impl<C> TransactionProducerBuilder<C> {
         self
     }
 
-    /// How long the checker may take before the answer is "unknown". Default: 10 s.
+    /// How long the checker may take before the answer is "unknown". It also limits each statement
+    /// that a transaction log runs on its own pool. Default: 10 s.
     pub fn check_timeout(mut self, timeout: Duration) -> Self {
         self.limits.timeout = timeout;
         self
     }
 
-    pub(crate) async fn start(self, checker: Checker) -> Result<TransactionProducer, Error> {
-        let Self { client, group, topics, producer, limits, .. } = self;
+    pub(crate) fn check_limits(&self) -> Result<(), Error> {
+        let limits = self.limits;
         for (field, count) in
             [("check concurrency", limits.concurrency), ("check backlog", limits.backlog)]
         {
@@ -70,6 +71,11 @@ impl<C> TransactionProducerBuilder<C> {
         if limits.timeout.is_zero() {
             return Err(InvalidInput::new("check timeout", "it must be above 0").into());
         }
+        Ok(())
+    }
+
+    pub(crate) async fn start(self, checker: Checker) -> Result<TransactionProducer, Error> {
+        let Self { client, group, topics, producer, limits, .. } = self;
         let ender = Arc::new(Ender::new(producer.build_unregistered().await?));
         let checks = Checks::start(checker, ender.clone(), limits);
         let registration = client.register_transaction_producer(&group, checks.intake())?;
@@ -87,6 +93,7 @@ impl<C> TransactionProducerBuilder<C> {
 impl TransactionProducerBuilder {
     /// Joins the group on the brokers of all its [topics](Self::topics), and starts the producer.
     pub async fn build(self) -> Result<TransactionProducer, Error> {
+        self.check_limits()?;
         let checker = self.checker.clone();
         self.start(checker).await
     }

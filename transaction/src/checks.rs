@@ -18,7 +18,7 @@ use rktmq_producer::protocol::{Frame, sys_flag};
 use rktmq_producer::{Address, Check, StoredMessage, TransactionEnd, TransactionState};
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::end::Ender;
@@ -78,6 +78,8 @@ struct Table {
     open: HashMap<String, HashMap<Address, CheckTransaction>>,
     /// The newest check for each question that waits for the checker or is with it.
     asked: HashMap<(String, Address), CheckTransaction>,
+    /// When the backlog last had no room for a check.
+    overflowed: Option<Instant>,
 }
 
 /// A check in the backlog, and whether its transaction was open here when it came.
@@ -128,7 +130,7 @@ impl Checks {
     pub(crate) fn intake(&self) -> impl Fn(Check) + Send + Sync + use<> {
         let (table, backlog) = (self.table.clone(), self.backlog.clone());
         move |check| {
-            let Table { open, asked } = &mut *lock(&table);
+            let Table { open, asked, overflowed } = &mut *lock(&table);
             let (key, header) = (key(&check), check.header.clone());
             let open = open.get_mut(&key.0);
             let is_open = open.is_some();
@@ -139,6 +141,7 @@ impl Checks {
                 return;
             }
             if backlog.try_send((check, is_open)).is_err() {
+                *overflowed = Some(Instant::now());
                 tracing::warn!(id = key.0, "no room for a check; the broker will repeat it");
             } else if !is_open {
                 asked.insert(key, header);
@@ -152,6 +155,12 @@ impl Checks {
         let Entry::Vacant(place) = table.open.entry(id.into()) else { return None };
         place.insert(HashMap::new());
         Some(Open { table: self.table.clone(), id: id.into() })
+    }
+
+    /// Whether a check was dropped for lack of room in the last `period`.
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn overflowed_within(&self, period: Duration) -> bool {
+        lock(&self.table).overflowed.is_some_and(|at| at.elapsed() < period)
     }
 
     /// Waits for the checks that are running. Brokers repeat those that were only waiting.

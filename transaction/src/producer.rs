@@ -25,7 +25,7 @@ pub struct TransactionProducer {
 
 pub(crate) struct Inner {
     pub(crate) ender: Arc<Ender>,
-    checks: Checks,
+    pub(crate) checks: Checks,
     /// `None` once closed.
     registration: RwLock<Option<Registration>>,
     announced: watch::Sender<BTreeSet<String>>,

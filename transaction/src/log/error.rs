@@ -15,6 +15,14 @@ pub enum CommitError {
     /// The SQL transaction did not commit, and never will.
     #[error("the transaction is rolled back: {0}")]
     RolledBack(sqlx::Error),
+    /// The SQL transaction had ended before the commit, as after an ignored deadlock, DDL on
+    /// MySQL or a lost connection. The message is rolled back, but some of the work may have
+    /// committed without it: look before you run it again.
+    #[error(
+        "the SQL transaction had already ended, as after an ignored error or DDL; its message is \
+         rolled back, but some of its work may have committed"
+    )]
+    EndedEarly,
     /// The commit failed, and so did asking the database about it. The message will follow
     /// whatever the database did.
     #[error("the transaction may have committed, and its message will follow if so: {0}")]

@@ -9,7 +9,7 @@ use rktmq_producer::{Client, Error, InvalidInput, Message, MessageId, Queue, Rec
 use tokio_util::task::AbortOnDropHandle;
 
 use super::answer::{check_provable, checker};
-use super::table::{Rows, Verdict, is_taken};
+use super::table::{Rows, Verdict, is_open, is_taken};
 use super::upkeep::Keeper;
 use super::{CommitError, Dialect, LogError, TransactionLog, Upkeep};
 use crate::{Settlement, Transaction, TransactionProducerBuilder};
@@ -53,7 +53,9 @@ impl<DB: Dialect> TransactionProducerBuilder<TransactionLog<DB>> {
     /// starts recovery and pruning.
     pub async fn build(self) -> Result<LoggedProducer<DB>, LogError> {
         self.checker.check_settings()?;
-        let rows = Arc::new(Rows::new(self.checker.clone(), &self.client, &self.group));
+        self.check_limits()?;
+        let rows = Rows::new(self.checker.clone(), &self.client, &self.group, self.limits.timeout);
+        let rows = Arc::new(rows);
         rows.check_columns().await.map_err(|cause| rows.error(cause))?;
         let topics = self.topics.clone();
         let producer = self.start(checker(rows.clone())).await?;
@@ -170,6 +172,10 @@ impl<DB: Dialect> LoggedTransaction<DB> {
     }
 
     async fn commit_sql(&self, mut sql: sqlx::Transaction<'static, DB>) -> Result<(), CommitError> {
+        if !is_open::<DB>(&mut sql).await {
+            let _ = sql.rollback().await;
+            return Err(CommitError::EndedEarly);
+        }
         if let Err(error) = self.rows.record(&mut sql, &self.half.message, self.receipt()).await {
             let _ = sql.rollback().await;
             return Err(match is_taken(&error) {

@@ -1,10 +1,13 @@
 //! The table, and every statement on it.
 
-use std::fmt;
 use std::time::Duration;
+use std::{fmt, io};
 
 use rktmq_producer::{Client, Error, InvalidInput, Message, Properties, Queue, Receipt};
+use sqlx::pool::PoolConnection;
 use sqlx::{Pool, Result};
+use tokio::time::error::Elapsed;
+use tokio::time::timeout;
 
 use super::dialect::Value::{self, Bytes, Int, Text};
 use super::{Dialect, LogError};
@@ -135,16 +138,22 @@ pub(super) const FENCED: &str = "fenced";
 pub(super) struct Rows<DB: Dialect> {
     pub(super) log: TransactionLog<DB>,
     group: String,
+    /// How long a statement may take.
+    limit: Duration,
 }
 
 impl<DB: Dialect> Rows<DB> {
     /// The most ids that [`older_than`](Self::older_than) returns.
     pub(super) const PAGE: usize = 100;
 
-    pub(super) fn new(log: TransactionLog<DB>, client: &Client, group: &str) -> Self {
+    pub(super) fn new(
+        log: TransactionLog<DB>,
+        client: &Client,
+        group: &str,
+        limit: Duration,
+    ) -> Self {
         let (v1, v2) = client.namespaces();
-        let names: Vec<&str> = [v2, v1, group].into_iter().filter(|n| !n.is_empty()).collect();
-        Self { log, group: names.join("%") }
+        Self { log, group: format!("{v2}%{v1}%{group}"), limit }
     }
 
     pub(super) fn error(&self, cause: sqlx::Error) -> LogError {
@@ -162,12 +171,6 @@ impl<DB: Dialect> Rows<DB> {
         message: &Message,
         half: &Receipt,
     ) -> Result<()> {
-        if let Some((test, passes_if_open)) = DB::WORDS.open_test
-            && DB::run(db, test.into()).await.is_ok() != passes_if_open
-        {
-            let problem = "the SQL transaction is no longer open; an earlier error has ended it";
-            return Err(sqlx::Error::InvalidArgument(problem.into()));
-        }
         let sql = format!(
             "INSERT INTO <table> ({COLUMNS}) \
              VALUES (?, {FORMAT}, ?, '{COMMITTED}', <now>, ?, ?, ?, ?, ?, ?)"
@@ -255,7 +258,10 @@ impl<DB: Dialect> Rows<DB> {
         let mut message = Message::new(text::<DB>(row, "topic")?, DB::bytes(row, "body")?)
             .flag(DB::int(row, "flag")?.unwrap_or(0) as i32);
         for (name, value) in Properties::new(&text::<DB>(row, "properties")?).iter() {
-            message = message.system_property(name, value);
+            // The transaction is over, and through the proxy this would put off the delivery.
+            if name != "CHECK_IMMUNITY_TIME_IN_SECONDS" {
+                message = message.system_property(name, value);
+            }
         }
         if let Some(queue) = DB::int(row, "queue_id")? {
             message = message.queue(Queue::new(text::<DB>(row, "broker")?, queue as u32));
@@ -276,11 +282,17 @@ impl<DB: Dialect> Rows<DB> {
     }
 
     async fn execute(&self, sql: &str, values: &[Value<'_>]) -> Result<u64> {
-        DB::execute(&mut *self.log.pool.acquire().await?, self.sql(sql), values).await
+        let mut lease = Lease(None);
+        let db = lease.0.insert(self.log.pool.acquire().await?);
+        let answer = timeout(self.limit, DB::execute(db, self.sql(sql), values)).await;
+        lease.end(answer)
     }
 
     async fn fetch(&self, sql: &str, values: &[Value<'_>]) -> Result<Vec<DB::Row>> {
-        DB::fetch(&mut *self.log.pool.acquire().await?, self.sql(sql), values).await
+        let mut lease = Lease(None);
+        let db = lease.0.insert(self.log.pool.acquire().await?);
+        let answer = timeout(self.limit, DB::fetch(db, self.sql(sql), values)).await;
+        lease.end(answer)
     }
 
     fn sql(&self, template: &str) -> String {
@@ -291,6 +303,31 @@ impl<DB: Dialect> Rows<DB> {
         let number = |(n, part)| if n == 0 { String::from(part) } else { format!("${n}{part}") };
         sql.split('?').enumerate().map(number).collect()
     }
+}
+
+/// A connection that goes back to the pool only once it has answered. The pool would wait for a
+/// dead one without end, and keep its place taken.
+struct Lease<DB: Dialect>(Option<PoolConnection<DB>>);
+
+impl<DB: Dialect> Lease<DB> {
+    fn end<T>(mut self, answer: Result<Result<T>, Elapsed>) -> Result<T> {
+        let problem = "the database did not answer within the check timeout";
+        let answer = answer.map_err(|_| io::Error::new(io::ErrorKind::TimedOut, problem))?;
+        self.0 = None;
+        answer
+    }
+}
+
+impl<DB: Dialect> Drop for Lease<DB> {
+    fn drop(&mut self) {
+        drop(self.0.take().map(PoolConnection::detach));
+    }
+}
+
+/// False if the user's transaction has ended, so that a row would commit by itself.
+pub(super) async fn is_open<DB: Dialect>(db: &mut DB::Connection) -> bool {
+    let Some((test, passes_if_open)) = DB::WORDS.open_test else { return true };
+    DB::run(db, test.into()).await.is_ok() == passes_if_open
 }
 
 /// Whether an insert failed because the id has a row.

@@ -59,6 +59,12 @@ impl<DB: Dialect> Keeper<DB> {
     async fn recover(&self, done: &mut Upkeep) -> sqlx::Result<()> {
         for _ in 0..MAX_PAGES {
             let ids = self.rows.older_than(COMMITTED, self.rows.log.recover_after).await?;
+            // Through the proxy, each new half message would only add to the checks.
+            let checks = &self.producer.inner.checks;
+            if !ids.is_empty() && checks.overflowed_within(self.rows.log.recover_after) {
+                tracing::warn!("recovery waits while checks are dropped; raise check_backlog");
+                break;
+            }
             let is_last = ids.len() < Rows::<DB>::PAGE;
             let resend = |id: String| async move { (self.resend(&id).await, id) };
             let mut resends = stream::iter(ids).map(resend).buffer_unordered(RESENDS);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use rktmq_testkit::{Builder, Cluster, Fault, RequestCode, ResponseCode};
 use rktmq_transaction::sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
-use rktmq_transaction::sqlx::{self, Sqlite, SqlitePool};
+use rktmq_transaction::sqlx::{self, Sqlite, SqlitePool, sqlite::SqlitePoolOptions};
 use rktmq_transaction::{Client, CommitError, LoggedProducer, Message, Queue, Settlement};
 use rktmq_transaction::{TransactionLog, TransactionState};
 use tempfile::TempDir;
@@ -157,15 +157,81 @@ async fn a_failed_sql_commit_rolls_the_message_back() -> Result<()> {
     let shop = Shop::new(|same| same).await?;
     let producer = shop.process().await?;
     shop.run("CREATE TABLE items (id INT REFERENCES orders DEFERRABLE INITIALLY DEFERRED)").await?;
-    // One fails only at the commit. The other ends the transaction, and its error is ignored.
-    for fault in ["INSERT INTO items VALUES (9)", "INSERT OR ROLLBACK INTO orders VALUES (1)"] {
-        let mut sql = shop.work().await?;
-        let _ = sqlx::query(fault).execute(&mut *sql).await;
-        let error = producer.begin(order("paid")).await?.commit(sql).await.unwrap_err();
-        assert!(matches!(error, CommitError::RolledBack(_)), "{error}");
-    }
+    let mut sql = shop.work().await?;
+    sqlx::query("INSERT INTO items VALUES (9)").execute(&mut *sql).await?;
+    let error = producer.begin(order("paid")).await?.commit(sql).await.unwrap_err();
+    assert!(matches!(error, CommitError::RolledBack(_)), "{error}");
     assert_eq!((shop.counts().await, shop.cluster.half_messages().len()), ((0, 0), 0));
     assert!(!shop.states().await.contains(&"committed".into()));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_transaction_that_ended_early_is_not_called_rolled_back() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let producer = shop.process().await?;
+    let mut sql = shop.work().await?;
+    // The error ends the transaction and is ignored, so the next statement commits by itself.
+    let fault = sqlx::query("INSERT OR ROLLBACK INTO orders VALUES (1)");
+    fault.execute(&mut *sql).await.unwrap_err();
+    sqlx::query("INSERT INTO orders VALUES (2)").execute(&mut *sql).await?;
+    let error = producer.begin(order("paid")).await?.commit(sql).await.unwrap_err();
+    assert!(matches!(error, CommitError::EndedEarly), "{error}");
+    assert_eq!((shop.counts().await, shop.cluster.half_messages().len()), ((1, 0), 0));
+    assert!(shop.states().await.is_empty());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_connection_that_does_not_answer_is_given_up() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let patient = (*shop.pool.connect_options()).clone().busy_timeout(Duration::from_secs(60));
+    let pool = SqlitePoolOptions::new().max_connections(1).connect_with(patient).await?;
+    let log = TransactionLog::new(&pool).upkeep_interval(Duration::MAX);
+    let builder = LoggedProducer::builder(&client(&shop.cluster).await?, GROUP, log);
+    let producer = builder.check_timeout(Duration::from_secs(2)).build().await?;
+    producer.begin(order("paid")).await?.commit(shop.work().await?).await?;
+    shop.age_rows().await?;
+
+    let _write_lock = shop.work().await?;
+    let error = producer.upkeep().await.unwrap_err();
+    assert!(error.to_string().contains("did not answer"), "{error}");
+    // The pool's only place is free again.
+    sqlx::query("SELECT 1").execute(&pool).await?;
+    Ok(())
+}
+
+#[tokio::test]
+async fn recovery_waits_while_checks_are_dropped() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let builder = LoggedProducer::builder(&client(&shop.cluster).await?, GROUP, shop.log());
+    let swamped = builder.check_concurrency(1).check_backlog(1).build().await?;
+    for _ in 0..5 {
+        shop.unheard(&swamped, order("paid")).await?;
+    }
+    // The lock holds up the first check, and the send's reply comes after the last.
+    let write_lock = shop.work().await?;
+    assert_eq!(shop.cluster.check_transactions(), 5);
+    swamped.begin(order("declined")).await?.rollback().await;
+    write_lock.rollback().await?;
+    shop.age_rows().await?;
+    assert_eq!(swamped.upkeep().await?.resent, 0);
+
+    swamped.close().await;
+    shop.process().await?;
+    assert!(!shop.states().await.contains(&"committed".into()));
+    Ok(())
+}
+
+#[tokio::test]
+async fn recovery_drops_the_immunity_from_checks() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let (producer, immunity) = (shop.process().await?, "CHECK_IMMUNITY_TIME_IN_SECONDS");
+    shop.unheard(&producer, order("paid").property(immunity, "600")).await?;
+    shop.age_rows().await?;
+    assert_eq!(producer.upkeep().await?.resent, 1);
+    assert_eq!(shop.cluster.half_messages()[0].properties().get(immunity), Some("600"));
+    assert_eq!(shop.cluster.messages(TOPIC)[0].properties().get(immunity), None);
     Ok(())
 }
 
@@ -346,7 +412,7 @@ async fn format_1_is_read_and_still_written() -> Result<()> {
     // The row of another namespace was left for that.
     let client = Client::builder(shop.cluster.name_server()).transport(shop.cluster.transport());
     let client = client.namespace("shop").connect().await?;
-    let _other = LoggedProducer::builder(&client, GROUP, shop.log()).build().await?;
-    until("its recovery", async || shop.cluster.messages("shop%orders").len() == 1).await;
+    LoggedProducer::builder(&client, GROUP, shop.log()).build().await?.upkeep().await?;
+    assert!(matches!(&shop.cluster.messages("shop%orders")[..], [one] if one.id() == "ELSEWHERE"));
     Ok(())
 }

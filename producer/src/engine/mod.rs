@@ -111,6 +111,15 @@ impl Engine {
         let (mut commands, mut events, mut departures) = (Vec::new(), Vec::new(), Vec::new());
         while !(self.intake_ended && self.ledger.live == 0) {
             poll_fn(|cx| self.poll_work(cx, &mut commands, &mut events)).await;
+            if !commands.is_empty() && self.ledger.live > 0 {
+                // One answer wakes many callers, and the first of them wakes this task. Letting
+                // the others run first makes one batch of their messages.
+                let_others_run().await;
+                poll_fn(|cx| {
+                    Poll::Ready(self.poll_work(cx, &mut commands, &mut events).is_ready())
+                })
+                .await;
+            }
             self.ledger.now = Instant::now();
             // Commands first: a failure must find every message that was admitted behind it.
             commands.drain(..).for_each(|command| self.on_command(command));
@@ -354,6 +363,19 @@ impl Drop for Engine {
         self.abandon();
         self.ledger.end_step();
     }
+}
+
+/// Goes to the back of the run queue. Tokio's `yield_now` would also poll the sockets.
+async fn let_others_run() {
+    let mut yielded = false;
+    poll_fn(|cx| {
+        if std::mem::replace(&mut yielded, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 /// Whether a lookup may well succeed within a message's deadline.

@@ -20,4 +20,12 @@ pub async fn name_servers() -> io::Result<(String, Option<Cluster>)> {
 mod manual {
     #[doc = include_str!("../../README.md")]
     struct Readme;
+    #[doc = include_str!("../../docs/configuration.md")]
+    struct Configuration;
+    #[doc = include_str!("../../docs/guarantees.md")]
+    struct Guarantees;
+    #[doc = include_str!("../../docs/testing.md")]
+    struct Testing;
+    #[doc = include_str!("../../docs/transactions.md")]
+    struct Transactions;
 }

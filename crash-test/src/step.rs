@@ -61,7 +61,7 @@ fn reach_commit(end: &TransactionEnd<'_>, in_order: Step, in_check: Step) {
 }
 
 impl Interceptor for Hooks {
-    fn before_end(&self, end: &mut TransactionEnd<'_>) -> Result<(), Refusal> {
+    fn before_end(&self, end: &TransactionEnd<'_>, _: &mut String) -> Result<(), Refusal> {
         reach_commit(end, Step::SqlCommitted, Step::CheckFoundRow);
         match PLAN.try_get() {
             Ok(Plan::LoseCommit) => Err("the commit is lost on its way".into()),

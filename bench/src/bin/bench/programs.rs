@@ -75,11 +75,7 @@ impl Program {
             }
             Kind::RocketmqClientRust => {
                 ensure!(server == Server::V5, "{name} cannot read the routes of a 4.9 name server");
-                let (manifest, target) =
-                    (format!("{PEERS}/rust/Cargo.toml"), cache()?.join("rust"));
-                let build = ["build", "--release", "--manifest-path", &manifest, "--target-dir"];
-                run(xtask::cargo().args(build).arg(&target))?;
-                vec![target.join("release/peer").into()]
+                vec![rust_peer()?.into()]
             }
         };
         Ok(Self { name, kind, words })
@@ -117,6 +113,20 @@ pub(crate) fn load() -> Result<&'static Path> {
         Some(file) => Ok(file),
         None => sibling("load").map(|file| LOAD.get_or_init(|| file).as_path()),
     }
+}
+
+/// Built only when its own source changed: Cargo would also link it anew, for minutes, after
+/// every change to rktmq.
+fn rust_peer() -> Result<PathBuf> {
+    let (folder, target) = (Path::new(PEERS).join("rust"), cache()?.join("rust"));
+    let file = target.join("release/peer");
+    let changed = |file: &Path| fs::metadata(file).and_then(|data| data.modified()).ok();
+    let sources = ["src/main.rs", "../../src/job.rs"].map(|name| changed(&folder.join(name)));
+    if sources.iter().any(|source| *source > changed(&file)) {
+        let build = ["build", "--release", "--target-dir"];
+        run(xtask::cargo().current_dir(folder).args(build).arg(target))?;
+    }
+    Ok(file)
 }
 
 fn java(server: Server, autobatch: bool) -> Result<Vec<OsString>> {

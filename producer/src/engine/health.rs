@@ -31,6 +31,8 @@ pub(super) struct Broker {
     pub(super) in_flight: usize,
     /// The last answer, or the first request after a pause.
     heard_at: Instant,
+    /// The last request that it handled without a fault of its own.
+    pub(super) worked_at: Instant,
     pub(super) marked: Standing,
     marked_at: Instant,
     strikes: u32,
@@ -46,6 +48,7 @@ impl Broker {
             address,
             in_flight: 0,
             heard_at: now,
+            worked_at: now,
             marked: Standing::Good,
             marked_at: now,
             strikes: 0,
@@ -83,6 +86,9 @@ impl Broker {
         self.in_flight -= 1;
         let Some(evidence) = evidence else { return };
         self.heard_at = now;
+        if evidence == Standing::Good {
+            self.worked_at = now;
+        }
         let by_latency = if now > started + SLOW { Standing::Strained } else { Standing::Good };
         let evidence = evidence.max(by_latency);
         if started < self.marked_at {

@@ -151,7 +151,9 @@ impl Targets {
             .min_by_key(|&(index, target, broker, standing)| {
                 let (is_repeat, is_full) =
                     (wish.not_again == Some(index), target.open_batches >= WINDOW);
-                (is_repeat, standing, is_full, broker.in_flight / LOAD_STEP, target.turn)
+                // Of two that look down, one has mostly just paused.
+                let outage = (standing == Standing::Down).then(|| now - broker.worked_at);
+                (is_repeat, standing, outage, is_full, broker.in_flight / LOAD_STEP, target.turn)
             });
         let Some((index, ..)) = best.filter(|best| wish.urgent || best.1.open_batches < WINDOW)
         else {

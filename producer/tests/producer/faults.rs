@@ -345,3 +345,18 @@ async fn a_panicking_address_rewriter_fails_the_send_and_not_the_producer() {
         assert_eq!(producer.send(message).await.unwrap_err().kind(), ErrorKind::NoMaster);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_of_the_good_broker_sends_nothing_to_the_frozen_one() {
+    let rig = Rig::start(masters(2)).await;
+    rig.cluster.broker(0).freeze();
+    rig.trickle(4).await;
+    rig.cluster.broker(1).freeze();
+    for message in orders(15) {
+        rig.producer.enqueue(message).await.unwrap();
+        sleep(ms(100)).await;
+    }
+    rig.cluster.broker(1).thaw();
+    let (flushed, wait) = timed(rig.producer.flush()).await;
+    assert!(flushed.is_ok() && wait < ms(50), "{flushed:?} after {wait:?}");
+}

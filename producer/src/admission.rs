@@ -58,7 +58,7 @@ impl Producer {
         };
         let (first, rest) =
             (prepare(first), rest.into_iter().map(prepare).collect::<Vec<Prepared>>());
-        let mut record = Box::new(Contents {
+        let mut record = setup.spent.boxed(Contents {
             batchable: setup.options.batching
                 && rest.is_empty()
                 && first.batch_obstacle().is_none(),

@@ -8,6 +8,7 @@ use rktmq_protocol::{Compression, InvalidInput, Message, Queue, SendForm, name};
 
 use crate::admission::Room;
 use crate::interceptor::Interceptors;
+use crate::spent::Spent;
 use crate::telemetry::Meters;
 use crate::trace::Trace;
 use crate::unread::Unreported;
@@ -25,6 +26,7 @@ pub(crate) struct Setup {
     pub(crate) meters: Meters,
     pub(crate) trace: Option<Trace>,
     pub(crate) unreported: Unreported,
+    pub(crate) spent: Spent,
 }
 
 pub(crate) struct Options {
@@ -225,8 +227,8 @@ impl ProducerBuilder {
             .0
             .extend(trace.clone().map(|trace| Box::new(trace) as Box<dyn Interceptor>));
         let room = Room::new(max_bytes, max_messages);
-        let unreported = Unreported::default();
-        let setup = Setup { client, group, options, room, meters, trace, unreported };
+        let (unreported, spent) = Default::default();
+        let setup = Setup { client, group, options, room, meters, trace, unreported, spent };
         Ok(Producer::start(setup.into(), registration))
     }
 }

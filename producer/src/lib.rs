@@ -42,6 +42,7 @@ mod producer;
 mod receipt;
 mod record;
 mod request;
+mod spent;
 mod telemetry;
 mod trace;
 #[cfg(feature = "opentelemetry")]

@@ -40,6 +40,8 @@ pub(crate) struct Contents {
 pub(crate) enum Listener {
     Receipt(oneshot::Sender<Result<Receipt, Unread>>),
     Oneway(oneshot::Sender<Result<(), Unread>>),
+    /// The result is out.
+    Told,
 }
 
 /// Earlier attempts. Most records have none.

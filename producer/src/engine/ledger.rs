@@ -1,14 +1,17 @@
 //! Where every record ends: its one result, its permits, and the flushes that wait for it.
 
+use std::mem::replace;
 use std::sync::Arc;
 
 use rktmq_client::Error;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
+use tracing::Span;
 
 use crate::builder::Setup;
 use crate::receipt::Ack;
 use crate::record::{Contents, Listener, Record};
+use crate::spent::Spent;
 use crate::unread::Unread;
 use crate::{Outcome, Receipt, SendError, Sent, Undelivered, telemetry};
 
@@ -33,6 +36,7 @@ pub(super) struct Ledger {
     /// Permits taken and freed in this step.
     taken: usize,
     freed: usize,
+    spent: Vec<Record>,
     flushes: Vec<Flush>,
     /// All failures count for the close from now on.
     pub(super) closing: bool,
@@ -47,6 +51,7 @@ impl Ledger {
             next_sequence: 0,
             taken: 0,
             freed: 0,
+            spent: Vec::new(),
             flushes: Vec::new(),
             closing: false,
         }
@@ -77,7 +82,7 @@ impl Ledger {
     }
 
     /// `ack` is the broker's answer and the record's place in the request; a one-way send has none.
-    pub(super) fn succeed(&mut self, record: Record, ack: Option<(&Arc<Ack>, usize)>) {
+    pub(super) fn succeed(&mut self, mut record: Record, ack: Option<(&Arc<Ack>, usize)>) {
         let receipt = |id: &crate::MessageId, offset: usize| {
             ack.map(|(ack, index)| Receipt {
                 id: id.clone(),
@@ -91,11 +96,15 @@ impl Ledger {
             }
         }
         self.close_account(&record);
-        match (record.listener, receipt(record.first.id(), 0)) {
+        record.span = Span::none();
+        match (replace(&mut record.listener, Listener::Told), receipt(record.first.id(), 0)) {
             (Listener::Receipt(listener), Some(receipt)) => drop(listener.send(Ok(receipt))),
             (Listener::Oneway(listener), _) => drop(listener.send(Ok(()))),
             // Only a record with a one-way listener is sent one-way.
-            (Listener::Receipt(_), None) => {}
+            _ => {}
+        }
+        if Spent::is_worth_keeping(&record) {
+            self.spent.push(record);
         }
     }
 
@@ -119,6 +128,7 @@ impl Ledger {
         let heard = match record.listener {
             Listener::Receipt(listener) => listener.send(Err(error)).is_ok(),
             Listener::Oneway(listener) => listener.send(Err(error)).is_ok(),
+            Listener::Told => false,
         };
         let mut needs_keeper = is_counted && !heard && !self.closing;
         for flush in self.flushes.iter_mut().filter(|flush| sequence < flush.sequence) {
@@ -136,6 +146,10 @@ impl Ledger {
         let (taken, freed) = (std::mem::take(&mut self.taken), std::mem::take(&mut self.freed));
         self.setup.meters.buffered(taken as isize - freed as isize);
         self.setup.room.permits.add_permits(freed);
+        self.setup.spent.keep(&mut self.spent);
+        if self.live == 0 {
+            self.setup.spent.clear();
+        }
         for flush in self.flushes.extract_if(.., |flush| flush.remaining == 0) {
             let mut report = flush.unheard.clone();
             Undelivered::add(&mut report, flush.report);

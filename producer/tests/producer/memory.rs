@@ -106,3 +106,12 @@ async fn waiting_messages_have_no_tasks_of_their_own() {
     settle().await;
     assert_eq!(alive_tasks(), idle);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_producer_holds_no_body() {
+    let rig = Rig::start(masters(2)).await;
+    let body = rktmq_producer::Bytes::from(vec![7; 100]);
+    rig.send_all((0..3000).map(|_| rktmq_producer::Message::new(TOPIC, body.clone()))).await;
+    settle().await;
+    assert!(body.is_unique());
+}

@@ -29,9 +29,9 @@ headers! {
     /// A broker hands a reply to the client that made the request. The frame's body is the reply's.
     PushReply: PUSH_REPLY_MESSAGE_TO_CLIENT -> () {
         /// The responder's group.
-        producer_group: String = "producerGroup",
+        producer_group: String = "producerGroup" name,
         /// The cluster's reply topic.
-        topic: String = "topic",
+        topic: String = "topic" name,
         /// The [`sys_flag`](crate::sys_flag) bits, which tell if the body is compressed.
         sys_flag: i32 = "sysFlag",
         /// When the reply was sent, in epoch milliseconds.
@@ -51,9 +51,9 @@ headers! {
     /// Decides a half message. Each commit delivers a copy, and "unknown" is never answered.
     EndTransaction: END_TRANSACTION -> () {
         /// The group that sent the half message.
-        producer_group: String = "producerGroup",
+        producer_group: String = "producerGroup" name,
         /// The message's real topic.
-        topic: Option<String> = "topic",
+        topic: Option<String> = "topic" name,
         /// The half message's queue offset.
         queue_offset: i64 = "tranStateTableOffset",
         /// The half message's commit log offset.
@@ -83,7 +83,7 @@ headers! {
         /// The half message's offset id.
         offset_id: Option<String> = "offsetMsgId",
         /// From 5.x; it may be the internal half topic.
-        topic: Option<String> = "topic",
+        topic: Option<String> = "topic" name,
         /// From 5.x, but not through the proxy.
         broker_name: Option<String> = "bname",
     }
@@ -93,15 +93,15 @@ headers! {
         /// The id from the heartbeats.
         client_id: String = "clientID",
         /// The producer group to leave.
-        producer_group: Option<String> = "producerGroup",
+        producer_group: Option<String> = "producerGroup" name,
         /// The consumer group to leave.
-        consumer_group: Option<String> = "consumerGroup",
+        consumer_group: Option<String> = "consumerGroup" name,
     }
 
     /// Asks a name server where a topic lives.
     GetRoute: GET_ROUTEINFO_BY_TOPIC -> TopicRoute {
         /// The topic.
-        topic: String = "topic",
+        topic: String = "topic" name,
     }
 
     /// Asks a name server for all brokers.
@@ -113,7 +113,7 @@ headers! {
     /// Creates or changes a topic on one master.
     CreateTopic: UPDATE_AND_CREATE_TOPIC -> () {
         /// The topic.
-        topic: String = "topic",
+        topic: String = "topic" name,
         /// Always [`AUTO_CREATE_TOPIC`](crate::name::AUTO_CREATE_TOPIC).
         default_topic: String = "defaultTopic",
         /// The number of queues that consumers read.
@@ -135,13 +135,13 @@ headers! {
     /// Deletes a topic and its queues from one broker.
     DeleteTopicInBroker: DELETE_TOPIC_IN_BROKER -> () {
         /// The topic.
-        topic: String = "topic",
+        topic: String = "topic" name,
     }
 
     /// Deletes a topic's route from one name server.
     DeleteTopicInNameServer: DELETE_TOPIC_IN_NAMESRV -> () {
         /// The topic.
-        topic: String = "topic",
+        topic: String = "topic" name,
         /// Only this cluster's part of the route.
         cluster: Option<String> = "clusterName",
     }
@@ -149,9 +149,9 @@ headers! {
     /// Reads a queue. Codes 19, 20 and 21 carry a [`PullResponse`] too.
     PullMessage: PULL_MESSAGE -> PullResponse {
         /// The reader's group.
-        consumer_group: String = "consumerGroup",
+        consumer_group: String = "consumerGroup" name,
         /// The topic.
-        topic: String = "topic",
+        topic: String = "topic" name,
         /// The queue.
         queue_id: u32 = "queueId",
         /// The first position to read.
@@ -191,7 +191,7 @@ headers! {
     /// Asks for a queue's first position.
     GetMinOffset: GET_MIN_OFFSET -> OffsetResponse {
         /// The topic.
-        topic: String = "topic",
+        topic: String = "topic" name,
         /// The queue.
         queue_id: u32 = "queueId",
         /// The broker.
@@ -201,7 +201,7 @@ headers! {
     /// Asks for the position after a queue's last.
     GetMaxOffset: GET_MAX_OFFSET -> OffsetResponse {
         /// The topic.
-        topic: String = "topic",
+        topic: String = "topic" name,
         /// The queue.
         queue_id: u32 = "queueId",
         /// The broker.
@@ -211,7 +211,7 @@ headers! {
     /// Asks for a queue's position at a time.
     SearchOffset: SEARCH_OFFSET_BY_TIMESTAMP -> OffsetResponse {
         /// The topic.
-        topic: String = "topic",
+        topic: String = "topic" name,
         /// The queue.
         queue_id: u32 = "queueId",
         /// The store time, in epoch milliseconds.
@@ -233,13 +233,13 @@ headers! {
         /// From an [`OffsetId`](crate::OffsetId).
         commit_log_offset: i64 = "offset",
         /// The topic, which 5.x authorises.
-        topic: Option<String> = "topic",
+        topic: Option<String> = "topic" name,
     }
 
     /// Finds messages by key or id; code 22 means none.
     QueryMessage: QUERY_MESSAGE -> Vec<StoredMessage> {
         /// The topic.
-        topic: String = "topic",
+        topic: String = "topic" name,
         /// A key or a message id.
         key: String = "key",
         /// The most messages to return.
@@ -253,9 +253,9 @@ headers! {
     /// Withdraws a timer message before it is due, from 5.x.
     RecallMessage: RECALL_MESSAGE -> RecallResponse {
         /// The sender's group.
-        producer_group: Option<String> = "producerGroup",
+        producer_group: Option<String> = "producerGroup" name,
         /// The topic.
-        topic: String = "topic",
+        topic: String = "topic" name,
         /// From the send's response.
         recall_handle: String = "recallHandle",
         /// The broker that the handle names.

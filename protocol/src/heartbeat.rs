@@ -31,6 +31,18 @@ impl Request for Heartbeat {
     fn code(&self) -> RequestCode {
         RequestCode::HEART_BEAT
     }
+
+    fn rename(&mut self, rename: &dyn Fn(&mut String)) {
+        for producer in &mut self.producers {
+            rename(&mut producer.group);
+        }
+        for consumer in &mut self.consumers {
+            rename(&mut consumer.group);
+            for subscription in &mut consumer.subscriptions {
+                rename(&mut subscription.topic);
+            }
+        }
+    }
 }
 
 /// A producer group.

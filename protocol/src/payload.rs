@@ -21,6 +21,12 @@ pub trait Request: Payload {
 
     /// The code to send this under.
     fn code(&self) -> RequestCode;
+
+    /// Gives each topic and group that the request names to `rename`, which may change it.
+    /// A client puts its namespace on them in this way.
+    fn rename(&mut self, rename: &dyn Fn(&mut String)) {
+        let _ = rename;
+    }
 }
 
 impl Payload for () {
@@ -33,7 +39,12 @@ impl Payload for () {
 
 /// A value that travels as one field.
 pub(crate) trait Field: Sized {
-    fn put(&self, name: &str, fields: &mut Fields);
+    /// Gives the value as text to `visit`, unless it is absent or empty.
+    fn visit(&self, name: &str, visit: &mut impl FnMut(&str, &str));
+
+    fn put(&self, name: &str, fields: &mut Fields) {
+        self.visit(name, &mut |name, value| fields.push(name, value));
+    }
 
     fn parse(text: &str) -> Option<Self>;
 
@@ -54,8 +65,10 @@ pub(crate) trait Field: Sized {
 }
 
 impl Field for String {
-    fn put(&self, name: &str, fields: &mut Fields) {
-        fields.push(name, self);
+    fn visit(&self, name: &str, visit: &mut impl FnMut(&str, &str)) {
+        if !self.is_empty() {
+            visit(name, self);
+        }
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -64,8 +77,10 @@ impl Field for String {
 }
 
 impl Field for Cow<'_, str> {
-    fn put(&self, name: &str, fields: &mut Fields) {
-        fields.push(name, self);
+    fn visit(&self, name: &str, visit: &mut impl FnMut(&str, &str)) {
+        if !self.is_empty() {
+            visit(name, self);
+        }
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -74,8 +89,8 @@ impl Field for Cow<'_, str> {
 }
 
 impl Field for bool {
-    fn put(&self, name: &str, fields: &mut Fields) {
-        fields.push(name, if *self { "true" } else { "false" });
+    fn visit(&self, name: &str, visit: &mut impl FnMut(&str, &str)) {
+        visit(name, if *self { "true" } else { "false" });
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -88,9 +103,9 @@ impl Field for bool {
 }
 
 impl<T: Field> Field for Option<T> {
-    fn put(&self, name: &str, fields: &mut Fields) {
+    fn visit(&self, name: &str, visit: &mut impl FnMut(&str, &str)) {
         if let Some(value) = self {
-            value.put(name, fields);
+            value.visit(name, visit);
         }
     }
 
@@ -106,8 +121,8 @@ impl<T: Field> Field for Option<T> {
 macro_rules! integer_fields {
     ($($int:ty),*) => {$(
         impl Field for $int {
-            fn put(&self, name: &str, fields: &mut Fields) {
-                fields.push(name, itoa::Buffer::new().format(*self));
+            fn visit(&self, name: &str, visit: &mut impl FnMut(&str, &str)) {
+                visit(name, itoa::Buffer::new().format(*self));
             }
 
             fn parse(text: &str) -> Option<Self> {
@@ -119,13 +134,47 @@ macro_rules! integer_fields {
 
 integer_fields!(i32, u32, i64);
 
+/// A field that holds a topic or a group.
+pub(crate) trait NameField {
+    fn name(&mut self, rename: &dyn Fn(&mut String));
+}
+
+impl NameField for String {
+    fn name(&mut self, rename: &dyn Fn(&mut String)) {
+        rename(self);
+    }
+}
+
+impl NameField for Option<String> {
+    fn name(&mut self, rename: &dyn Fn(&mut String)) {
+        if let Some(name) = self {
+            rename(name);
+        }
+    }
+}
+
 /// Declares structs whose members are a frame's fields, each with its name on the wire.
-/// `: CODE -> Response` makes one a [`Request`].
+/// `: CODE -> Response` makes one a [`Request`], and `name` after a member says that it holds a
+/// topic or a group.
 macro_rules! headers {
+    (@request $name:ident; $($names:tt)*) => {};
+    (@request $name:ident $code:ident $response:ty; $($field:ident $marker:ident)*) => {
+        impl $crate::Request for $name {
+            type Response = $response;
+
+            fn code(&self) -> $crate::RequestCode {
+                $crate::RequestCode::$code
+            }
+
+            fn rename(&mut self, _rename: &dyn Fn(&mut String)) {
+                $($crate::payload::NameField::$marker(&mut self.$field, _rename);)*
+            }
+        }
+    };
     ($(
         $(#[$doc:meta])*
         $name:ident $(: $code:ident -> $response:ty)? {
-            $($(#[$field_doc:meta])* $field:ident: $type:ty = $wire:literal,)*
+            $($(#[$field_doc:meta])* $field:ident: $type:ty = $wire:literal $($marker:ident)?,)*
         }
     )*) => {$(
         $(#[$doc])*
@@ -144,13 +193,7 @@ macro_rules! headers {
             }
         }
 
-        $(impl $crate::Request for $name {
-            type Response = $response;
-
-            fn code(&self) -> $crate::RequestCode {
-                $crate::RequestCode::$code
-            }
-        })?
+        $crate::payload::headers!(@request $name $($code $response)?; $($($field $marker)?)*);
     )*};
 }
 

@@ -1,6 +1,6 @@
 //! Errors that name their cause and its remedy.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use rktmq_protocol::{DecodeError, Frame, InvalidInput, ResponseCode};
@@ -49,14 +49,26 @@ pub enum ErrorKind {
 }
 
 /// A failure, with the cause and the likely remedy in its text.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{text}")]
+#[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
     text: Arc<str>,
     code: Option<ResponseCode>,
     maybe_sent: bool,
     report: Option<Arc<TopicReport>>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.source.as_deref()?)
+    }
 }
 
 /// How remarks under code 1 show a refusal by ACL 1.0, or by ACL 2.0 at the proxy.
@@ -73,7 +85,14 @@ const DENIALS: [&str; 7] = [
 impl Error {
     /// An error of this kind, about something that no server got.
     pub fn new(kind: ErrorKind, text: impl Display) -> Self {
-        Self { kind, text: text.to_string().into(), code: None, maybe_sent: false, report: None }
+        let text: Arc<str> = text.to_string().into();
+        Self { kind, text, code: None, maybe_sent: false, report: None, source: None }
+    }
+
+    /// The same error, with the error that caused it as its [source](std::error::Error::source).
+    #[doc(hidden)]
+    pub fn with_source(self, source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self { source: Some(source.into().into()), ..self }
     }
 
     /// The error that a server's response stands for.
@@ -155,7 +174,7 @@ impl Error {
 
     pub(crate) fn broken(server: &Address, error: DecodeError) -> Self {
         let text = format!("cannot read the answer of {server}: {error}; is it a RocketMQ server?");
-        Self { maybe_sent: true, ..Self::new(ErrorKind::BrokenResponse, text) }
+        Self { maybe_sent: true, ..Self::new(ErrorKind::BrokenResponse, text).with_source(error) }
     }
 
     /// For a broker's address: tells where it came from.
@@ -171,7 +190,7 @@ impl Error {
 
 impl From<InvalidInput> for Error {
     fn from(error: InvalidInput) -> Self {
-        Self::new(ErrorKind::Invalid, error)
+        Self::new(ErrorKind::Invalid, &error).with_source(error)
     }
 }
 
@@ -183,6 +202,6 @@ impl From<rktmq_remoting::Error> for Error {
             rktmq_remoting::ErrorKind::Invalid => ErrorKind::Invalid,
             _ => ErrorKind::ConnectionLost,
         };
-        Self { maybe_sent: error.maybe_sent(), ..Self::new(kind, error) }
+        Self { maybe_sent: error.maybe_sent(), ..Self::new(kind, &error).with_source(error) }
     }
 }

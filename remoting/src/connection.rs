@@ -115,7 +115,7 @@ impl Connection {
 
     pub(crate) async fn run(mut self, transport: &dyn Transport, connect_timeout: Duration) {
         let error = match self.dial(transport, connect_timeout).await {
-            Err(error) => self.error(ErrorKind::Connect, error),
+            Err(error) => Error::unsent(ErrorKind::Connect, &self.address, error),
             Ok(mut stream) => {
                 let first_code = self.waiting.front().map(|call| call.frame.code);
                 let greeting = self.handler.greeting(&self.address);
@@ -123,8 +123,8 @@ impl Connection {
                     self.queue_own(greeting);
                 }
                 let ended = poll_fn(|cx| self.poll_open(&mut stream, cx)).await;
-                let reason = ended.map_or_else(|error| error.to_string(), |()| "unused".into());
-                self.error(ErrorKind::Closed, reason)
+                let cause = ended.err().unwrap_or_else(|| io::Error::other("unused"));
+                Error::unsent(ErrorKind::Closed, &self.address, cause)
             }
         };
         tracing::debug!(%error, "a connection ended");
@@ -335,6 +335,6 @@ impl Connection {
     }
 
     fn error(&self, kind: ErrorKind, reason: impl ToString) -> Error {
-        Error::unsent(kind, &self.address, reason)
+        Error::unsent(kind, &self.address, io::Error::other(reason.to_string()))
     }
 }

@@ -1,6 +1,7 @@
 //! Why a request got no response.
 
 use std::sync::Arc;
+use std::{fmt, io};
 
 use crate::Address;
 
@@ -19,28 +20,17 @@ pub enum ErrorKind {
 }
 
 /// A request that got no response.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{} {address}: {reason}", match kind {
-    ErrorKind::Connect => "cannot connect to",
-    ErrorKind::Closed => "lost the connection to",
-    ErrorKind::Timeout => "no answer from",
-    ErrorKind::Invalid => "cannot send to",
-})]
+#[derive(Clone, Debug)]
 pub struct Error {
-    pub(crate) kind: ErrorKind,
-    pub(crate) address: Address,
-    pub(crate) reason: Arc<str>,
-    pub(crate) maybe_sent: bool,
+    kind: ErrorKind,
+    address: Address,
+    cause: Arc<io::Error>,
+    maybe_sent: bool,
 }
 
 impl Error {
-    pub(crate) fn unsent(kind: ErrorKind, address: &Address, reason: impl ToString) -> Self {
-        Self {
-            kind,
-            address: address.clone(),
-            reason: reason.to_string().into(),
-            maybe_sent: false,
-        }
+    pub(crate) fn unsent(kind: ErrorKind, address: &Address, cause: io::Error) -> Self {
+        Self { kind, address: address.clone(), cause: cause.into(), maybe_sent: false }
     }
 
     pub(crate) fn after_writing(&self) -> Self {
@@ -60,5 +50,24 @@ impl Error {
     /// Whether the server may have got the request. `false` is certain.
     pub fn maybe_sent(&self) -> bool {
         self.maybe_sent
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let what = match self.kind {
+            ErrorKind::Connect => "cannot connect to",
+            ErrorKind::Closed => "lost the connection to",
+            ErrorKind::Timeout => "no answer from",
+            ErrorKind::Invalid => "cannot send to",
+        };
+        write!(f, "{what} {}: {}", self.address, self.cause)
+    }
+}
+
+/// The source is always an [`io::Error`]: the transport's own, if the transport failed.
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&*self.cause)
     }
 }

@@ -152,5 +152,5 @@ impl State {
 }
 
 fn closed(address: &Address) -> Error {
-    Error::unsent(ErrorKind::Closed, address, "the client was closed")
+    Error::unsent(ErrorKind::Closed, address, std::io::Error::other("the client was closed"))
 }

@@ -55,6 +55,7 @@ fn cannot_run(command: &Command, error: io::Error) -> Error {
     let remedy = match &*program {
         "java" | "javac" | "jar" => "JDK 17 or newer (Debian: apt install default-jdk-headless)",
         "mvn" => "Maven and JDK 17 or newer (Debian: apt install maven default-jdk-headless)",
+        "micromamba" => "it; it fetches Java 8 from conda-forge for RocketMQ 4.5.2",
         "ps" => "it (Debian: apt install procps)",
         _ => "it",
     };

@@ -8,17 +8,27 @@ use clap::ValueEnum;
 use serde_json::Value;
 
 use crate::java::Java;
-use crate::{Cluster, Options, Server, cargo};
+use crate::{Cluster, Deployment, Options, Server, cargo};
 
 const SERVER: &str = "RKTMQ_SERVER";
 const NAME_SERVER: &str = "RKTMQ_NAMESRV";
 const ADMIN_NAME_SERVER: &str = "RKTMQ_ADMIN_NAMESRV";
 
+/// Where the suite runs unless told otherwise: everywhere but on 4.5.2, which needs Java 8.
+pub const DEFAULT_DEPLOYMENTS: [Deployment; 6] = [
+    Deployment::V4,
+    Deployment::V5,
+    Deployment::Proxy,
+    Deployment::Dledger,
+    Deployment::Controller,
+    Deployment::V492,
+];
+
 /// The cluster that `cargo xtask interop` started for this test run.
 #[derive(Clone, Debug)]
 pub struct Target {
     /// The kind of cluster.
-    pub server: Server,
+    pub deployment: Deployment,
     /// The name server address for clients: the proxy's, if there is one.
     pub name_server: String,
     /// The real name server's address.
@@ -32,8 +42,8 @@ impl Target {
             std::env::var(name).with_context(|| format!("no {name}: run `cargo xtask interop`"))
         };
         Ok(Self {
-            server: Server::from_str(&variable(SERVER)?, false)
-                .map_err(|error| anyhow!("{SERVER} must be 4.9, 5 or proxy: {error}"))?,
+            deployment: Deployment::from_str(&variable(SERVER)?, false)
+                .map_err(|error| anyhow!("{SERVER} must be a value of --server: {error}"))?,
             name_server: variable(NAME_SERVER)?,
             admin_name_server: variable(ADMIN_NAME_SERVER)?,
         })
@@ -43,41 +53,78 @@ impl Target {
     /// process share its JVMs.
     pub fn java(&self) -> Java {
         static SHARED: [OnceLock<Java>; Server::ALL.len()] = [const { OnceLock::new() }; _];
-        let java = SHARED[self.server as usize].get_or_init(|| Java::new(self.server, ""));
+        let server = self.deployment.server();
+        let java = SHARED[server as usize].get_or_init(|| Java::new(server, ""));
         java.clone().name_server(&self.admin_name_server)
     }
 }
 
 /// Runs the suite on a fresh cluster of each kind, going on after a failure.
 /// `test_args` go to the test binary.
-pub fn run(servers: &[Server], test_args: &[String]) -> Result<()> {
+pub fn run(deployments: &[Deployment], test_args: &[String]) -> Result<()> {
     let suite = build_suite()?;
     let mut failed: Vec<String> = Vec::new();
-    for &server in servers {
-        eprintln!("Interop on server {server} (RocketMQ {})", server.version());
-        if let Err(error) = run_on(server, &suite, test_args) {
+    let mut ran_any = false;
+    for &deployment in deployments {
+        let mut tests = select_tests(&suite, deployment, test_args);
+        if !has_tests(&mut select_tests(&suite, deployment, test_args))? {
+            eprintln!("No test is selected for server {deployment}");
+            continue;
+        }
+        ran_any = true;
+        eprintln!("Interop on server {deployment} (RocketMQ {})", deployment.version());
+        if let Err(error) = run_on(deployment, &mut tests) {
             eprintln!("{error:#}");
-            failed.push(server.to_string());
+            failed.push(deployment.to_string());
         }
     }
+    ensure!(ran_any, "no test matches {test_args:?}");
     ensure!(failed.is_empty(), "interop failed on: {}", failed.join(", "));
     Ok(())
 }
 
-fn run_on(server: Server, suite: &str, test_args: &[String]) -> Result<()> {
-    let cluster = Cluster::start(Options::new(server).for_tests())?;
-    let others = Server::ALL.into_iter().filter(|&other| other != server);
-    let status = Command::new(suite)
-        .arg("--ignored")
-        .args(others.map(|other| format!("--skip=::real_{other:?}").to_lowercase()))
-        .args(test_args)
+/// The test binary, set to run the tests that are declared for one deployment.
+fn select_tests(suite: &str, deployment: Deployment, test_args: &[String]) -> Command {
+    let mut tests = Command::new(suite);
+    tests.arg("--ignored");
+    for &other in Deployment::value_variants() {
+        if other != deployment {
+            tests.arg(format!("--skip=::{}", test_name(other)));
+        }
+    }
+    tests.args(test_args);
+    tests
+}
+
+/// The name that the suite's macros give to a test's case. None is the start of another.
+fn test_name(deployment: Deployment) -> &'static str {
+    match deployment {
+        Deployment::V4 => "real_v4",
+        Deployment::V5 => "real_v5",
+        Deployment::Proxy => "real_proxy",
+        Deployment::Dledger => "real_dledger",
+        Deployment::Controller => "real_controller",
+        Deployment::V492 => "real_492",
+        Deployment::V452 => "real_452",
+    }
+}
+
+fn has_tests(tests: &mut Command) -> Result<bool> {
+    let listing = tests.arg("--list").stderr(Stdio::inherit()).output()?;
+    ensure!(listing.status.success(), "the suite does not take these arguments");
+    Ok(String::from_utf8_lossy(&listing.stdout).lines().any(|line| line.ends_with(": test")))
+}
+
+fn run_on(deployment: Deployment, tests: &mut Command) -> Result<()> {
+    let cluster = Cluster::start(Options::new(deployment).for_tests())?;
+    let status = tests
         // Tests mostly wait, but each thread may need a JVM of its own.
         .env("RUST_TEST_THREADS", "4")
-        .env(SERVER, server.to_string())
+        .env(SERVER, deployment.to_string())
         .env(NAME_SERVER, cluster.name_server())
         .env(ADMIN_NAME_SERVER, cluster.admin_name_server())
         .status()?;
-    ensure!(status.success(), "the suite failed on server {server} ({status})");
+    ensure!(status.success(), "the suite failed on server {deployment} ({status})");
     Ok(())
 }
 

@@ -7,8 +7,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::Server;
 use crate::command::{run, workspace};
+use crate::{Deployment, Server};
 
 /// The folder for what xtask keeps between runs.
 pub(crate) fn cache() -> Result<PathBuf> {
@@ -28,7 +28,9 @@ pub(crate) fn lock(name: &str) -> Result<File> {
 /// What it takes to run one RocketMQ version's programs.
 #[derive(Clone, Debug)]
 pub(crate) struct Jvm {
-    server: Server,
+    deployment: Deployment,
+    /// The `java` program.
+    program: PathBuf,
     /// Apache's jars and their dependencies.
     pub(crate) class_path: String,
     /// Our classes from `xtask/java`; also the `Confine` agent.
@@ -37,13 +39,19 @@ pub(crate) struct Jvm {
 
 impl Jvm {
     /// Resolves and compiles, unless that was done before.
-    pub(crate) fn prepare(server: Server) -> Result<Self> {
+    pub(crate) fn prepare(deployment: Deployment) -> Result<Self> {
         // One lock for all versions: Maven's local repository takes one writer at a time.
         let _lock = lock("java")?;
         let sources = workspace().join("xtask/java");
-        let class_path = resolve(server, &sources.join("pom.xml"))?;
-        let jar = compile(&sources, &class_path)?;
-        Ok(Self { server, class_path, jar })
+        let class_path = resolve(deployment, &sources.join("pom.xml"))?;
+        // An older release only serves, so it needs the agent and none of our client code.
+        let jar = if deployment.version() == deployment.server().version() {
+            compile(&java_files(&sources)?, "17", &class_path)?
+        } else {
+            compile(&[sources.join("Confine.java")], "8", &class_path)?
+        };
+        let program = if deployment == Deployment::V452 { java_8()? } else { "java".into() };
+        Ok(Self { deployment, program, class_path, jar })
     }
 
     /// A `java` command, still without a main class, that writes nowhere but in `home`, knows
@@ -55,11 +63,14 @@ impl Jvm {
         for name in ["logback", "logback_namesrv", "logback_broker", "logback_tools"] {
             fs::write(conf.join(format!("{name}.xml")), self.logback(level))?;
         }
-        let mut command = Command::new("java");
+        let mut command = Command::new(&self.program);
         command.current_dir(home).env("ROCKETMQ_HOME", home).env("NAMESRV_ADDR", name_server);
         command.env("CLASSPATH", format!("{}:{}", self.jar.display(), self.class_path));
-        for package in ["java.nio", "jdk.internal.ref", "sun.nio.ch"] {
-            command.arg(format!("--add-opens=java.base/{package}=ALL-UNNAMED"));
+        // Java 8 has no modules, and refuses the flag.
+        if self.deployment != Deployment::V452 {
+            for package in ["java.nio", "jdk.internal.ref", "sun.nio.ch"] {
+                command.arg(format!("--add-opens=java.base/{package}=ALL-UNNAMED"));
+            }
         }
         command.args(["-XX:-UsePerfData", "-Dfile.encoding=UTF-8"]);
         command.arg("-Djava.net.preferIPv4Stack=true");
@@ -76,7 +87,8 @@ impl Jvm {
     }
 
     fn logback(&self, level: &str) -> String {
-        let shaded = if self.server == Server::V4 { "" } else { "org.apache.rocketmq.logging." };
+        let is_4x = self.deployment.server() == Server::V4;
+        let shaded = if is_4x { "" } else { "org.apache.rocketmq.logging." };
         format!(
             r#"<configuration>
   <appender name="console" class="{shaded}ch.qos.logback.core.ConsoleAppender">
@@ -98,8 +110,21 @@ pub(crate) const QUICK_START: [&str; 4] = [
     "-XX:-BytecodeVerificationRemote",
 ];
 
-fn resolve(server: Server, pom: &Path) -> Result<String> {
-    let version = server.version();
+/// Installs conda-forge's Java 8, unless that was done before, and returns its `java` program.
+fn java_8() -> Result<PathBuf> {
+    let folder = cache()?.join("java-8");
+    let program = folder.join("bin/java");
+    if !program.exists() {
+        eprintln!("Installing Java 8 with micromamba");
+        let mut micromamba = Command::new("micromamba");
+        micromamba.args(["create", "--yes", "--channel=conda-forge", "openjdk=8", "--prefix"]);
+        run(micromamba.arg(folder))?;
+    }
+    Ok(program)
+}
+
+fn resolve(deployment: Deployment, pom: &Path) -> Result<String> {
+    let version = deployment.version();
     let file = cache()?.join(format!("{version}-{}.classpath", digest(fs::read(pom)?)));
     // The Maven repository may have been emptied since.
     if let Ok(known) = fs::read_to_string(&file)
@@ -112,7 +137,7 @@ fn resolve(server: Server, pom: &Path) -> Result<String> {
     maven.args(["--batch-mode", "--quiet", "dependency:build-classpath", "--file"]).arg(pom);
     maven.arg(format!("-Drocketmq.version={version}"));
     maven.arg(format!("-Dmdep.outputFile={}", file.display()));
-    if server != Server::V4 {
+    if deployment.server() != Server::V4 {
         maven.arg("-Pproxy");
     }
     run(&mut maven).with_context(|| {
@@ -121,11 +146,15 @@ fn resolve(server: Server, pom: &Path) -> Result<String> {
     Ok(fs::read_to_string(file)?)
 }
 
-fn compile(folder: &Path, class_path: &str) -> Result<PathBuf> {
+fn java_files(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));
     let mut sources: Vec<PathBuf> = entries.collect::<Result<_>>()?;
     sources.retain(|path| path.extension().is_some_and(|extension| extension == "java"));
     sources.sort();
+    Ok(sources)
+}
+
+fn compile(sources: &[PathBuf], release: &str, class_path: &str) -> Result<PathBuf> {
     let texts: Vec<Vec<u8>> = sources.iter().map(fs::read).collect::<Result<_, _>>()?;
     let jar = cache()?.join(format!("{}.jar", digest((class_path, texts))));
     if jar.exists() {
@@ -134,7 +163,7 @@ fn compile(folder: &Path, class_path: &str) -> Result<PathBuf> {
     let work = tempfile::tempdir_in(cache()?)?;
     let [classes, manifest, built] = ["classes", "manifest", "jar"].map(|n| work.path().join(n));
     run(Command::new("javac")
-        .args(["--release", "17", "-encoding", "UTF-8", "-proc:none", "-cp", class_path, "-d"])
+        .args(["--release", release, "-encoding", "UTF-8", "-proc:none", "-cp", class_path, "-d"])
         .arg(&classes)
         .args(sources))
     .context("cannot compile xtask/java (it needs JDK 17 or newer)")?;

@@ -26,4 +26,4 @@ pub use cluster::{
     background,
 };
 pub use command::cargo;
-pub use server::Server;
+pub use server::{Deployment, Server};

@@ -3,8 +3,8 @@
 use std::os::unix::process::CommandExt;
 
 use anyhow::{Context, Result};
-use clap::{Args, Parser, Subcommand};
-use xtask::{Server, background, cargo, interop};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use xtask::{Deployment, background, cargo, interop};
 
 /// Development tasks on real Apache RocketMQ servers.
 #[derive(Parser)]
@@ -15,9 +15,9 @@ enum Task {
     Cluster(ClusterTask),
     /// Run the interop suite on fresh clusters.
     Interop {
-        /// The only server to run on [default: all]
-        #[arg(long)]
-        server: Option<Server>,
+        /// The servers to run on
+        #[arg(long, default_values_t = interop::DEFAULT_DEPLOYMENTS)]
+        server: Vec<Deployment>,
         /// A test name filter, and other arguments for the test binary
         #[arg(last = true)]
         test_args: Vec<String>,
@@ -61,21 +61,21 @@ enum ClusterTask {
     /// Start a name server and two masters on loopback, and print NAMESRV_ADDR.
     Up {
         /// The server to start
-        #[arg(long, default_value_t = Server::V5)]
-        server: Server,
+        #[arg(long, default_value_t = Deployment::V5)]
+        server: Deployment,
     },
     /// Stop what `up` started, and delete its data.
     Down {
         /// The only server to stop [default: all]
         #[arg(long)]
-        server: Option<Server>,
+        server: Option<Deployment>,
     },
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Cluster(task) => cluster(task),
-        Task::Interop { server, test_args } => interop::run(&one_or_all(server), &test_args),
+        Task::Interop { server, test_args } => interop::run(&server, &test_args),
         Task::Chaos(args) => args.run("interop", "chaos"),
         Task::CrashTest(args) => args.run("crash-test", "crash-test"),
         Task::Bench(args) => args.measure("bench"),
@@ -91,15 +91,12 @@ fn cluster(task: ClusterTask) -> Result<()> {
             println!("NAMESRV_ADDR={name_server}");
         }
         ClusterTask::Down { server } => {
-            for server in one_or_all(server) {
+            let all = Deployment::value_variants().to_vec();
+            for server in server.map_or(all, |server| vec![server]) {
                 let outcome = if background::down(server)? { "stopped" } else { "was not up" };
                 eprintln!("Server {server} {outcome}");
             }
         }
     }
     Ok(())
-}
-
-fn one_or_all(server: Option<Server>) -> Vec<Server> {
-    server.map_or(Server::ALL.to_vec(), |server| vec![server])
 }

@@ -1,4 +1,4 @@
-//! Clusters that outlive the command that started them: at most one for each [`Server`].
+//! Clusters that outlive the command that started them: at most one for each [`Deployment`].
 
 use std::fs;
 use std::path::PathBuf;
@@ -11,37 +11,37 @@ use serde::{Deserialize, Serialize};
 
 use super::process::Process;
 use super::{Cluster, Options, POLL_INTERVAL, START_TIMEOUT};
-use crate::Server;
+use crate::Deployment;
 use crate::command::spawn;
 use crate::jvm::{cache, lock};
 
 /// Starts a cluster with default settings and leaves it running, unless it is up already.
 /// Returns the name server address for clients and the scratch folder.
-pub fn up(server: Server) -> Result<(String, PathBuf)> {
+pub fn up(deployment: Deployment) -> Result<(String, PathBuf)> {
     let _lock = lock("background")?;
-    if let Some(record) = Record::load(server)? {
+    if let Some(record) = Record::load(deployment)? {
         if record.running()? == record.pids {
             return Ok((record.name_server, record.folder));
         }
-        record.stop(server)?;
+        record.stop(deployment)?;
     }
-    let mut cluster = Cluster::start(Options::new(server))?;
+    let mut cluster = Cluster::start(Options::new(deployment))?;
     let children = cluster.processes.iter().filter_map(|process| process.child.as_ref());
     let record = Record {
         name_server: cluster.name_server(),
         folder: cluster.folder().to_owned(),
         pids: children.map(|child| Pid::from_child(child).as_raw_pid()).collect(),
     };
-    fs::write(Record::path(server)?, serde_json::to_vec(&record)?)?;
+    fs::write(Record::path(deployment)?, serde_json::to_vec(&record)?)?;
     cluster.scratch.keep();
     cluster.processes.iter_mut().try_for_each(Process::release)?;
     Ok((cluster.name_server(), record.folder))
 }
 
 /// Stops the cluster that [`up`] left and removes its folder. Tells whether there was one.
-pub fn down(server: Server) -> Result<bool> {
+pub fn down(deployment: Deployment) -> Result<bool> {
     let _lock = lock("background")?;
-    Ok(Record::load(server)?.map(|record| record.stop(server)).transpose()?.is_some())
+    Ok(Record::load(deployment)?.map(|record| record.stop(deployment)).transpose()?.is_some())
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,12 +52,12 @@ struct Record {
 }
 
 impl Record {
-    fn path(server: Server) -> Result<PathBuf> {
-        Ok(cache()?.join(format!("cluster-{server}.json")))
+    fn path(deployment: Deployment) -> Result<PathBuf> {
+        Ok(cache()?.join(format!("cluster-{deployment}.json")))
     }
 
-    fn load(server: Server) -> Result<Option<Self>> {
-        let path = Self::path(server)?;
+    fn load(deployment: Deployment) -> Result<Option<Self>> {
+        let path = Self::path(deployment)?;
         if !path.exists() {
             return Ok(None);
         }
@@ -80,7 +80,7 @@ impl Record {
         Ok(ours)
     }
 
-    fn stop(self, server: Server) -> Result<()> {
+    fn stop(self, deployment: Deployment) -> Result<()> {
         for pid in self.running()?.into_iter().filter_map(Pid::from_raw) {
             kill_process(pid, Signal::KILL)?;
         }
@@ -92,6 +92,6 @@ impl Record {
         if self.folder.exists() {
             fs::remove_dir_all(&self.folder)?;
         }
-        Ok(fs::remove_file(Self::path(server)?)?)
+        Ok(fs::remove_file(Self::path(deployment)?)?)
     }
 }

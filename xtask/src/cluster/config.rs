@@ -8,8 +8,8 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 
 use super::{ACCESS_KEY, CLUSTER_NAME, Certificates, Node, Options, SECRET_KEY, Tls};
-use crate::Server;
 use crate::jvm::{Jvm, QUICK_START};
+use crate::{Deployment, Server};
 
 const MIB: u64 = 1 << 20;
 const NAME_SERVER: &str = "org.apache.rocketmq.namesrv.NamesrvStartup";
@@ -21,6 +21,8 @@ pub(super) struct Config<'a> {
     pub(super) options: &'a Options,
     pub(super) jvm: &'a Jvm,
     pub(super) name_server: &'a str,
+    /// Every server of the cluster, with its main port.
+    pub(super) ports: &'a [(Node, u16)],
     pub(super) certificates: Option<&'a Certificates>,
 }
 
@@ -46,12 +48,11 @@ impl Config<'_> {
             command.args(certificates.server_flags(options.tls == Tls::Mutual));
         }
         let (class, flags, text): (&str, &[&str], String) = match node {
-            Node::NameServer => {
-                let own = json!({ "listenPort": port, "bindAddress": "127.0.0.1" });
-                (NAME_SERVER, &["-c"], properties(settings(own)))
-            }
-            Node::Broker(_) | Node::Slave => {
-                let class = if options.server == Server::V4 { BROKER } else { "PromptBroker" };
+            Node::NameServer => (NAME_SERVER, &["-c"], properties(self.name_server(port))),
+            Node::Broker(_) | Node::Slave | Node::Replica(_) => {
+                // A replica must not register before the election has given it a role.
+                let is_plain_5x = options.server() != Server::V4 && !self.is_elected(node);
+                let class = if is_plain_5x { "PromptBroker" } else { BROKER };
                 (class, &["-c"], properties(self.broker(node, port)))
             }
             Node::Proxy => {
@@ -61,7 +62,7 @@ impl Config<'_> {
         };
         let file = home.join("conf/server.conf");
         fs::write(&file, text)?;
-        if options.acl && options.server == Server::V4 {
+        if options.acl && options.server() == Server::V4 {
             let account =
                 format!("accessKey: {ACCESS_KEY}\n  secretKey: {SECRET_KEY}\n  admin: true");
             fs::write(home.join("conf/plain_acl.yml"), format!("accounts:\n- {account}\n"))?;
@@ -70,12 +71,62 @@ impl Config<'_> {
         Ok(command)
     }
 
+    fn is_elected(&self, node: Node) -> bool {
+        self.options.deployment.replicas() > 1 && node.replica().is_some()
+    }
+
+    fn name_server(&self, port: u16) -> Settings {
+        let mut all = settings(json!({ "listenPort": port, "bindAddress": "127.0.0.1" }));
+        if self.options.deployment == Deployment::Controller {
+            all.extend(settings(json!({
+                "enableControllerInNamesrv": true,
+                "controllerDLegerGroup": "controller",
+                "controllerDLegerPeers": format!("n0-{}", self.controller()),
+                "controllerDLegerSelfId": "n0",
+                "mappedFileSize": 16 * MIB,
+            })));
+        }
+        all
+    }
+
+    /// The controller runs inside the name server, one port above it.
+    fn controller(&self) -> String {
+        format!("127.0.0.1:{}", self.ports[0].1 + 1)
+    }
+
+    /// What makes a broker one of the replicas of `broker-a`.
+    fn election(&self, node: Node) -> Settings {
+        match (self.options.deployment, node.replica()) {
+            (Deployment::Dledger, Some(number)) => {
+                // DLedger takes the place of the usual replication, so it can have that port.
+                let peers = self.ports.iter().filter_map(|(peer, port)| {
+                    Some(format!("n{}-127.0.0.1:{}", peer.replica()?, port + 1))
+                });
+                settings(json!({
+                    "enableDLegerCommitLog": true,
+                    "dLegerGroup": node.broker_name(),
+                    "dLegerPeers": peers.collect::<Vec<String>>().join(";"),
+                    "dLegerSelfId": format!("n{number}"),
+                }))
+            }
+            (Deployment::Controller, Some(_)) => settings(json!({
+                "enableControllerMode": true,
+                "controllerAddr": self.controller(),
+                "brokerId": -1,
+                "brokerRole": "SLAVE",
+                // Without it a master acknowledges what its successor may never get.
+                "allAckInSyncStateSet": true,
+            })),
+            _ => Settings::new(),
+        }
+    }
+
     /// The store needs no setting: it goes under `user.home`.
     fn broker(&self, node: Node, port: u16) -> Settings {
         let options = self.options;
         let mut all = settings(json!({
             "brokerClusterName": CLUSTER_NAME,
-            "brokerName": if node == Node::Slave { Node::Broker(0) } else { node }.to_string(),
+            "brokerName": node.broker_name(),
             "namesrvAddr": self.name_server,
             "bindAddress": "127.0.0.1",
             "brokerIP1": "127.0.0.1",
@@ -92,7 +143,8 @@ impl Config<'_> {
                 "maxIndexNum": 400_000,
             })));
         }
-        match (options.acl, options.server) {
+        all.extend(self.election(node));
+        match (options.acl, options.server()) {
             (false, _) => {}
             (true, Server::V4) => all.push(("aclEnable".into(), true.into())),
             (true, _) => all.extend(acl_2(

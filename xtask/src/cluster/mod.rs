@@ -3,12 +3,13 @@
 pub mod background;
 mod certificates;
 mod config;
+mod election;
+mod node;
 mod options;
 mod ports;
 mod process;
 mod scratch;
 
-use std::fmt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -16,40 +17,17 @@ use anyhow::{Context, Result, ensure};
 
 pub use self::certificates::Certificates;
 use self::config::Config;
+pub use self::node::Node;
 pub use self::options::{ACCESS_KEY, CLUSTER_NAME, Options, SECRET_KEY, Tls};
 use self::ports::Ports;
 use self::process::Process;
 pub use self::scratch::Scratch;
-use crate::Server;
 use crate::java::Java;
 use crate::jvm::Jvm;
+use crate::{Deployment, Server};
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
-const POLL_INTERVAL: Duration = Duration::from_millis(25);
-
-/// One server of a cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Node {
-    /// The real name server, also behind a proxy.
-    NameServer,
-    /// A master: 0 is `broker-a`, 1 is `broker-b`. Displays as that name.
-    Broker(usize),
-    /// The slave of `broker-a`.
-    Slave,
-    /// The proxy.
-    Proxy,
-}
-
-impl fmt::Display for Node {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NameServer => f.write_str("name-server"),
-            Self::Broker(index) => write!(f, "broker-{}", ('a'..='z').nth(*index).unwrap_or('?')),
-            Self::Slave => f.write_str("broker-a-slave"),
-            Self::Proxy => f.write_str("proxy"),
-        }
-    }
-}
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Real RocketMQ servers that listen on 127.0.0.1 only.
 ///
@@ -69,12 +47,15 @@ impl Cluster {
     /// Starts the servers and waits until every broker is registered and any proxy is up.
     pub fn start(options: Options) -> Result<Self> {
         ensure!((1..=26).contains(&options.brokers), "a cluster has 1 to 26 masters");
+        let is_elected = options.deployment.replicas() > 1;
+        ensure!(!(is_elected && options.slave), "broker-a has replicas, so it takes no slave");
         let mut cluster = Self::install(options)?;
         for process in cluster.processes.iter_mut().filter(|p| p.node != Node::Proxy) {
             process.start()?;
         }
         cluster.wait_booted(Node::NameServer)?;
         cluster.wait_registered()?;
+        cluster.wait_replicated()?;
         // The proxy creates a topic as it starts, and gives up if there is no broker.
         if cluster.server() == Server::Proxy {
             cluster.restart(Node::Proxy)?;
@@ -83,23 +64,27 @@ impl Cluster {
     }
 
     fn install(options: Options) -> Result<Self> {
-        let jvm = Jvm::prepare(options.server)?;
+        let jvm = Jvm::prepare(options.deployment)?;
         let scratch = Scratch::new()?;
         let certificates = matches!(options.tls, Tls::Enforcing | Tls::Mutual)
             .then(|| Certificates::create(&scratch.path().join("tls")))
             .transpose()?;
         let mut nodes = vec![Node::NameServer];
         nodes.extend((0..options.brokers).map(Node::Broker));
+        nodes.extend((1..options.deployment.replicas()).map(Node::Replica));
         nodes.extend(options.slave.then_some(Node::Slave));
-        nodes.extend((options.server == Server::Proxy).then_some(Node::Proxy));
+        nodes.extend((options.server() == Server::Proxy).then_some(Node::Proxy));
         let ports: Vec<Ports> = nodes.iter().map(|_| Ports::reserve()).collect::<Result<_>>()?;
+        let main_ports: Vec<(Node, u16)> =
+            nodes.iter().zip(&ports).map(|(&node, ports)| (node, ports.main)).collect();
         let config = Config {
             options: &options,
             jvm: &jvm,
             name_server: &ports[0].address(),
+            ports: &main_ports,
             certificates: certificates.as_ref(),
         };
-        let mut java = Java::new(options.server, config.name_server);
+        let mut java = Java::new(options.server(), config.name_server);
         if options.acl {
             java = java.acl(ACCESS_KEY, SECRET_KEY);
         }
@@ -115,9 +100,14 @@ impl Cluster {
         Ok(Self { options, certificates, java, processes, scratch })
     }
 
-    /// The kind of cluster.
+    /// The generation of its servers.
     pub fn server(&self) -> Server {
-        self.options.server
+        self.options.server()
+    }
+
+    /// The kind of cluster.
+    pub fn deployment(&self) -> Deployment {
+        self.options.deployment
     }
 
     /// The name server address for clients: the proxy's, if there is one.
@@ -130,7 +120,7 @@ impl Cluster {
         self.processes[0].ports.address()
     }
 
-    /// The masters' addresses, `broker-a` first.
+    /// The address of each [`Node::Broker`], `broker-a` first.
     pub fn brokers(&self) -> Vec<String> {
         self.processes[1..=self.options.brokers].iter().map(|p| p.ports.address()).collect()
     }
@@ -190,7 +180,7 @@ impl Cluster {
         let name_server_log = std::fs::metadata(&self.processes[0].log)?.len();
         self.process(node)?.start()?;
         self.wait_booted(node)?;
-        if matches!(node, Node::Broker(_) | Node::Slave) && self.processes[0].is_active() {
+        if node.is_broker() && self.processes[0].is_active() {
             self.wait_registration(node, name_server_log)?;
         }
         Ok(())
@@ -199,12 +189,42 @@ impl Cluster {
     /// Waits until each broker that is neither killed nor frozen has registered with the name
     /// server since that last started.
     pub fn wait_registered(&mut self) -> Result<()> {
-        let brokers = self.processes[1..].iter().filter(|p| p.is_active() && p.node != Node::Proxy);
+        let brokers = self.processes.iter().filter(|p| p.is_active() && p.node.is_broker());
         for node in brokers.map(|process| process.node).collect::<Vec<Node>>() {
             self.wait_booted(node)?;
             self.wait_registration(node, self.processes[0].log_start)?;
         }
         Ok(())
+    }
+
+    /// The master of `broker-a`. Where masters are elected, this waits until exactly one replica
+    /// that is neither killed nor frozen has taken that role.
+    pub fn leader(&mut self) -> Result<Node> {
+        self.wait_for_replica("has no master", election::is_master)
+    }
+
+    /// Waits until `broker-a` has a master that another replica could succeed. Call it between
+    /// bringing one replica back and killing the next.
+    pub fn wait_replicated(&mut self) -> Result<()> {
+        self.wait_for_replica("has no replica in sync", election::can_hand_over).map(drop)
+    }
+
+    fn wait_for_replica(&mut self, complaint: &str, test: fn(&str) -> bool) -> Result<Node> {
+        if self.deployment().replicas() == 1 {
+            return Ok(Node::Broker(0));
+        }
+        let mut found: Vec<Node> = Vec::new();
+        self.wait(Node::Broker(0), complaint, |processes| {
+            found.clear();
+            for process in processes.iter().filter(|p| p.is_active() && p.node.replica().is_some())
+            {
+                if test(&process.log_from(process.log_start)?) {
+                    found.push(process.node);
+                }
+            }
+            Ok(found.len() == 1)
+        })?;
+        Ok(found[0])
     }
 
     fn wait_booted(&mut self, node: Node) -> Result<()> {
@@ -228,7 +248,7 @@ impl Cluster {
         &mut self,
         node: Node,
         complaint: &str,
-        done: impl Fn(&[Process]) -> Result<bool>,
+        mut done: impl FnMut(&[Process]) -> Result<bool>,
     ) -> Result<()> {
         let started = Instant::now();
         while !done(&self.processes)? {

@@ -1,6 +1,6 @@
 //! What kind of cluster to start.
 
-use crate::Server;
+use crate::{Deployment, Server};
 
 /// The name of every cluster.
 pub const CLUSTER_NAME: &str = "DefaultCluster";
@@ -25,7 +25,7 @@ pub enum Tls {
 /// Settings for [`Cluster::start`](crate::Cluster::start).
 #[derive(Clone, Debug)]
 pub struct Options {
-    pub(super) server: Server,
+    pub(super) deployment: Deployment,
     pub(super) brokers: usize,
     pub(super) slave: bool,
     pub(super) properties: Vec<(String, String)>,
@@ -37,9 +37,11 @@ pub struct Options {
 
 impl Options {
     /// A name server and two masters, with RocketMQ's defaults but small files and heaps, and no TLS.
-    pub fn new(server: Server) -> Self {
+    ///
+    /// It takes a [`Server`] or a [`Deployment`].
+    pub fn new(deployment: impl Into<Deployment>) -> Self {
         Self {
-            server,
+            deployment: deployment.into(),
             brokers: 2,
             slave: false,
             properties: Vec::new(),
@@ -48,6 +50,10 @@ impl Options {
             benchmark: false,
             for_tests: false,
         }
+    }
+
+    pub(super) fn server(&self) -> Server {
+        self.deployment.server()
     }
 
     /// The number of masters, from 1 to 26: `broker-a`, `broker-b` and so on.

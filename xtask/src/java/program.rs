@@ -39,7 +39,7 @@ pub(super) struct Program {
 impl Program {
     pub(super) fn start(java: &Java) -> Result<Self> {
         let home = Scratch::new()?;
-        let jvm = Jvm::prepare(java.server)?;
+        let jvm = Jvm::prepare(java.server.into())?;
         let mut command = jvm.command(home.path(), &java.name_server, "OFF")?;
         command.arg(format!("-javaagent:{}", jvm.jar.display()));
         command.args(QUICK_START).args(["-Xms64m", "-Xmx1g"]);

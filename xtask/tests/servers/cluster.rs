@@ -2,7 +2,7 @@ use std::net::TcpStream;
 
 use anyhow::Result;
 use xtask::java::{Java, Outgoing};
-use xtask::{ACCESS_KEY, Certificates, Node, Options, SECRET_KEY, Server, Tls};
+use xtask::{ACCESS_KEY, Certificates, Deployment, Node, Options, SECRET_KEY, Server, Tls};
 
 use crate::{create_topic, start};
 
@@ -36,6 +36,33 @@ fn survives_faults(server: Server) -> Result<()> {
     let folder = cluster.folder().to_owned();
     drop(cluster);
     assert!(TcpStream::connect(&address).is_err() && !folder.exists());
+    Ok(())
+}
+
+#[test]
+#[ignore = "starts real servers"]
+fn dledger_elects_a_new_master() -> Result<()> {
+    elects_a_new_master(Deployment::Dledger)
+}
+
+#[test]
+#[ignore = "starts real servers"]
+fn the_controller_elects_a_new_master() -> Result<()> {
+    elects_a_new_master(Deployment::Controller)
+}
+
+fn elects_a_new_master(deployment: Deployment) -> Result<()> {
+    let mut cluster = start(Options::new(deployment).brokers(1))?;
+    cluster.admin(&["updateTopic", "-c", xtask::CLUSTER_NAME, "-t", "orders"])?;
+    for round in 1..=2 {
+        let old = cluster.leader()?;
+        cluster.kill(old)?;
+        assert_ne!(cluster.leader()?, old);
+        cluster.restart(old)?;
+        cluster.wait_replicated()?;
+        send(&cluster.java())?;
+        assert_eq!(cluster.java().read("orders", round)?.len(), round);
+    }
     Ok(())
 }
 

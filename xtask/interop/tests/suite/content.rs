@@ -10,12 +10,15 @@ use xtask::java::{Outgoing, Received};
 
 use crate::support::{Site, noise, pipeline, stored};
 
-conformance!(Open [v4 v5 proxy]
+conformance!(Open [v4 v5 proxy dledger controller v492 v452]
     single_and_batched_messages_look_alike,
     every_header_form_is_understood,
     every_compression_format_is_read,
 );
-real_only!(Open [v4 v5 proxy] filters_and_queries_find_batched_messages, we_read_what_java_sent);
+real_only!(Open [v4 v5 proxy dledger controller v492 v452]
+    filters_and_queries_find_batched_messages,
+    we_read_what_java_sent,
+);
 
 /// Small enough to share a batch.
 fn samples(topic: &str) -> Vec<Message> {
@@ -53,7 +56,7 @@ async fn single_and_batched_messages_look_alike(site: Site) -> Result<()> {
         let small = sent.len();
         sent.extend([
             Message::new(&topic, "y").property("longest", "p".repeat(31_000)),
-            Message::new(&topic, noise(Message::MAX_BODY_BYTES)).tag("largest"),
+            Message::new(&topic, noise(site.max_body_bytes())).tag("largest"),
             Message::new(&topic, vec![b'z'; Message::MAX_BODY_BYTES]),
         ]);
         let receipts = pipeline(&producer, sent.clone()).await?;

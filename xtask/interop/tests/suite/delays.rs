@@ -7,9 +7,9 @@ use rktmq_producer::{DelayLevel, ErrorKind, Message, MessageType, RecallHandle, 
 
 use crate::support::{Site, pipeline, refusal};
 
-conformance!(Open [v4 v5 proxy] a_delay_level_holds_a_message_back);
+conformance!(Open [v4 v5 proxy dledger controller v492 v452] a_delay_level_holds_a_message_back);
 conformance!(Open [v5 proxy] timers_fire_unless_recalled, a_timer_is_at_most_three_days);
-conformance!(Open [v4] timers_and_recall_are_refused);
+conformance!(Open [v4 v492 v452] timers_and_recall_are_refused);
 conformance!(Strict [v5 proxy] recall_is_off_by_default);
 
 const HOUR: Duration = Duration::from_secs(3600);

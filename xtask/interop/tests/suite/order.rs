@@ -10,8 +10,9 @@ use xtask::{CLUSTER_NAME, Server};
 
 use crate::support::{Site, pipeline, until};
 
-conformance!(Open [v4 v5 proxy] order_holds_on_a_normal_topic, order_holds_on_a_fifo_topic);
-real_only!(Open [v4 v5 proxy] keys_pick_javas_queue);
+conformance!(Open [v4 v5 proxy dledger controller v492 v452] order_holds_on_a_normal_topic);
+conformance!(Open [v4 v5 proxy] order_holds_on_a_fifo_topic);
+real_only!(Open [v4 v5 proxy v492 v452] keys_pick_javas_queue);
 // The proxy leaves both out of its routes.
 real_only!(Open [v4 v5] an_order_topic_lists_its_own_queues);
 real_only!(Open [v5] a_static_topic_keeps_its_queues_when_they_move);

@@ -9,7 +9,7 @@ use xtask::Server;
 
 use crate::support::{Site, noise, pipeline, refusal, stored};
 
-conformance!(Open [v4 v5 proxy]
+conformance!(Open [v4 v5 proxy dledger controller v492 v452]
     sends_rotate_over_all_queues,
     a_burst_is_stored_once,
     oneway_messages_arrive,
@@ -68,13 +68,14 @@ async fn oneway_messages_arrive(site: Site) -> Result<()> {
 async fn an_explicit_batch_stays_together(site: Site) -> Result<()> {
     let (topic, producer) = (site.topic().await?, site.producer().await?);
     // Together they come close to the limit of 4 MiB.
-    let member = |n: u8| Message::new(&topic, vec![n; 1_398_000]).tag(format!("tag{n}"));
+    let size = site.max_body_bytes() / 3 - 101;
+    let member = |n: u8| Message::new(&topic, vec![n; size]).tag(format!("tag{n}"));
     let receipts = producer.send_batch((0..3).map(member)).await?;
     let messages = site.read(&topic, 3).await?;
     for (n, receipt) in receipts.iter().enumerate() {
         assert_eq!((receipt.queue(), receipt.queue_offset()), (receipts[0].queue(), n as i64));
         let found = stored(&messages, receipt);
-        assert!(found.body == [n as u8; 1_398_000] && found.tag == Some(format!("tag{n}")));
+        assert!(found.body == vec![n as u8; size] && found.tag == Some(format!("tag{n}")));
     }
     Ok(())
 }

@@ -4,13 +4,15 @@ use std::fmt::Debug;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rktmq_producer::{Client, ClientBuilder, Credentials, MessageType, NewTopic, Producer};
+use rktmq_producer::{
+    Client, ClientBuilder, Credentials, Message, MessageType, NewTopic, Producer,
+};
 use rktmq_producer::{ProducerBuilder, StoredMessage, Tcp, Tls, TlsBuilder, Transport};
 use rktmq_testkit::Version;
 use rktmq_testkit::protocol::name::TRACE_TOPIC;
 use xtask::interop::Target;
 use xtask::java::{Java, Received};
-use xtask::{ACCESS_KEY, Certificates, Options, SECRET_KEY, Server};
+use xtask::{ACCESS_KEY, Certificates, Deployment, Options, SECRET_KEY, Server};
 
 use super::{PATIENCE, Tap, until};
 
@@ -31,7 +33,9 @@ pub(crate) enum Profile {
 }
 
 pub(crate) struct Site {
+    /// The generation: 4.9.2 counts as `V4` here, and DLedger as `V5`.
     pub(crate) server: Server,
+    pub(crate) deployment: Deployment,
     /// What clients connect to: the proxy, if there is one.
     pub(crate) name_server: String,
     /// The name server itself.
@@ -53,9 +57,9 @@ impl Site {
     /// The queues that each broker has of a [`topic`](Self::topic).
     pub(crate) const QUEUES: u32 = 4;
 
-    pub(crate) async fn testkit(server: Server, profile: Profile) -> Result<Self> {
+    pub(crate) async fn testkit(deployment: Deployment, profile: Profile) -> Result<Self> {
         let builder = rktmq_testkit::Cluster::builder();
-        let builder = match server {
+        let builder = match deployment.server() {
             Server::V4 => builder.version(V4_9_7),
             Server::V5 => builder.version(V5_5_1),
             Server::Proxy => builder.version(V5_5_1).proxy(),
@@ -71,18 +75,19 @@ impl Site {
         };
         let cluster = builder.start().await?;
         let target = Target {
-            server,
+            deployment,
             name_server: cluster.name_server().into(),
             admin_name_server: cluster.name_servers()[0].address().to_string(),
         };
         Self::new(target, profile, Backend::Testkit(cluster)).await
     }
 
-    pub(crate) async fn real(server: Server, profile: Profile) -> Result<Self> {
+    pub(crate) async fn real(deployment: Deployment, profile: Profile) -> Result<Self> {
         static OWN: [OnceLock<Result<xtask::Cluster>>; 3] = [const { OnceLock::new() }; _];
         let target = Target::from_env()?;
-        ensure!(target.server == server, "this test is for {server}, not {}", target.server);
-        let options = Options::new(server).brokers(1).property("autoCreateTopicEnable", false);
+        let running = target.deployment;
+        ensure!(running == deployment, "this test is for {deployment}, not {running}");
+        let options = Options::new(deployment).brokers(1).property("autoCreateTopicEnable", false);
         let options = match profile {
             Profile::Open => {
                 let backend = Backend::Real(target.java().into(), None);
@@ -102,11 +107,12 @@ impl Site {
         let cluster = cluster.as_ref().map_err(|error| anyhow!("{error:#}"))?;
         let (name_server, admin_name_server) = (cluster.name_server(), cluster.admin_name_server());
         let backend = Backend::Real(cluster.java().into(), cluster.certificates());
-        Self::new(Target { server, name_server, admin_name_server }, profile, backend).await
+        Self::new(Target { deployment, name_server, admin_name_server }, profile, backend).await
     }
 
     async fn new(target: Target, profile: Profile, backend: Backend) -> Result<Self> {
-        let Target { server, name_server, admin_name_server } = target;
+        let Target { deployment, name_server, admin_name_server } = target;
+        let server = deployment.server();
         let transport = || -> Result<Arc<dyn Transport>> {
             Ok(match backend {
                 Backend::Real(_, Some(files)) => Arc::new(trusting(files)?.build()?),
@@ -115,7 +121,16 @@ impl Site {
         };
         let admin = configure(&admin_name_server, profile, Tap::new(transport()?));
         let (admin, tap) = (admin.connect().await?, Tap::new(transport()?));
-        Ok(Self { server, name_server, admin_name_server, admin, tap, profile, backend })
+        Ok(Self {
+            server,
+            deployment,
+            name_server,
+            admin_name_server,
+            admin,
+            tap,
+            profile,
+            backend,
+        })
     }
 
     /// A client's settings, with what this cluster demands and patient time limits.
@@ -136,6 +151,15 @@ impl Site {
     /// A producer on a new client.
     pub(crate) async fn producer(&self) -> Result<Producer> {
         Ok(self.producer_on(&self.client().await?).build().await?)
+    }
+
+    /// The largest body that brokers take by default. Before 4.9.4 their limit of 4 MiB covers
+    /// the whole stored record.
+    pub(crate) fn max_body_bytes(&self) -> usize {
+        match self.deployment {
+            Deployment::V492 | Deployment::V452 => Message::MAX_BODY_BYTES - 1024,
+            _ => Message::MAX_BODY_BYTES,
+        }
     }
 
     /// A name that no other test uses.

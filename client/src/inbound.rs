@@ -168,7 +168,7 @@ fn on_check(shared: &Shared, broker: &Address, request: &Frame) -> Result<(), De
     let message = StoredMessage::decode_all(&request.body)?.pop();
     let mut message = message.ok_or_else(|| DecodeError::new("a check has no message"))?;
     shared.settings.namespace.strip(&mut message);
-    header.topic = Some(message.topic.clone());
+    header.topic = Some(message.topic.to_string());
     let checker =
         message.properties().get(PGROUP).and_then(|group| lock(&shared.tables).checker(group));
     match checker {

@@ -94,10 +94,15 @@ impl Namespace {
     }
 
     pub(crate) fn strip(&self, message: &mut StoredMessage) {
-        if let Some(topic) = self.unwrap(&message.topic) {
-            message.topic = topic;
+        if self.v1.is_empty() {
+            return;
         }
-        self.strip_properties(&mut message.wire_properties);
+        if let Some(topic) = self.unwrap(&message.topic) {
+            message.topic = topic.into();
+        }
+        let mut properties = message.wire_properties.to_string();
+        self.strip_properties(&mut properties);
+        message.wire_properties = properties.into();
     }
 
     pub(crate) fn strip_properties(&self, wire: &mut String) {

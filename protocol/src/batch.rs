@@ -39,15 +39,35 @@ pub fn decode(body: &Bytes) -> Result<Vec<Member>, DecodeError> {
         if members.len() == MAX_MEMBERS {
             return Err(DecodeError::new("a batch has too many members"));
         }
-        let mut member = reader.record()?;
-        let _magic_and_crc = member.take(8)?;
+        let member = RawMember::read(&mut reader)?;
+        let properties = str::from_utf8(member.properties)
+            .map_err(|_| reader.error("has properties that are not UTF-8"))?;
         members.push(Member {
-            flag: member.i32()?,
-            body: body.slice_ref(member.long_bytes()?),
-            properties: String::from_utf8_lossy(member.short_bytes()?).into_owned(),
+            flag: member.flag,
+            body: body.slice_ref(member.body),
+            properties: properties.into(),
         });
     }
     Ok(members)
+}
+
+/// A member as it lies in a batch's body.
+pub(crate) struct RawMember<'a> {
+    pub(crate) flag: i32,
+    pub(crate) body: &'a [u8],
+    pub(crate) properties: &'a [u8],
+}
+
+impl<'a> RawMember<'a> {
+    pub(crate) fn read(batch: &mut Reader<'a>) -> Result<Self, DecodeError> {
+        let mut member = batch.record()?;
+        let _magic_and_crc = member.take(8)?;
+        let (flag, body, properties) = (member.i32()?, member.long_bytes()?, member.short_bytes()?);
+        if !member.is_empty() {
+            return Err(member.error("has a size that does not match its contents"));
+        }
+        Ok(Self { flag, body, properties })
+    }
 }
 
 pub(crate) fn append(out: &mut Vec<u8>, flag: i32, body: &[u8], properties: &str) {

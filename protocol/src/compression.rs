@@ -64,17 +64,26 @@ impl Compression {
             return Ok(body.clone());
         }
         let mut plain = Vec::new();
+        Self::decompress_into(sys_flag, body, limit, &mut plain)?;
+        Ok(plain.into())
+    }
+
+    /// After a failure too, `plain` holds what was decompressed, which measures the work done.
+    pub(crate) fn decompress_into(
+        sys_flag: i32,
+        body: &[u8],
+        limit: usize,
+        plain: &mut Vec<u8>,
+    ) -> Result<(), DecodeError> {
         unpacker(sys_flag & sys_flag::CODEC_MASK, body)
-            .and_then(|reader| {
-                reader.take((limit as u64).saturating_add(1)).read_to_end(&mut plain)
-            })
+            .and_then(|reader| reader.take((limit as u64).saturating_add(1)).read_to_end(plain))
             .map_err(|error| DecodeError::new(format_args!("cannot decompress a body: {error}")))?;
         if plain.len() > limit {
             return Err(DecodeError::new(format_args!(
                 "a body decompresses to over {limit} bytes"
             )));
         }
-        Ok(plain.into())
+        Ok(())
     }
 
     fn pack(self, body: &[u8]) -> io::Result<Vec<u8>> {

@@ -17,6 +17,11 @@ impl<'a> Reader<'a> {
         self.rest.is_empty()
     }
 
+    /// The bytes that have not been read.
+    pub(crate) fn rest(&self) -> &'a [u8] {
+        self.rest
+    }
+
     pub(crate) fn error(&self, problem: &str) -> DecodeError {
         DecodeError::new(format_args!("{} {problem}", self.what))
     }

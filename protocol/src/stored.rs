@@ -1,15 +1,17 @@
 //! A message as a broker stores it and hands it out.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::OnceLock;
 
 use bytes::{BufMut, Bytes};
+use bytestring::ByteString;
 
-use crate::reader::Reader;
-use crate::{Compression, DecodeError, Frame, Message, OffsetId, Payload, Properties, batch};
+use crate::property::UNIQ_KEY;
+use crate::{Compression, DecodeError, Message, OffsetId, Properties};
 
-const MAGIC: u32 = 0xDAA3_20A7;
+pub(crate) const MAGIC: u32 = 0xDAA3_20A7;
 /// Marks a record whose topic length takes two bytes.
-const MAGIC_LONG_TOPIC: u32 = 0xDAA3_20AB;
+pub(crate) const MAGIC_LONG_TOPIC: u32 = 0xDAA3_20AB;
 
 /// The bits that RocketMQ keeps about a message.
 pub mod sys_flag {
@@ -32,10 +34,14 @@ pub mod sys_flag {
 }
 
 /// A message from a pull, a query or a transaction check.
+///
+/// Its body and its text are slices of the response that brought it, so the whole response stays
+/// in memory until the last of its messages is dropped.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct StoredMessage {
     /// The topic.
-    pub topic: String,
+    pub topic: ByteString,
     /// The queue on its broker.
     pub queue_id: i32,
     /// The position in that queue.
@@ -58,26 +64,100 @@ pub struct StoredMessage {
     pub reconsume_times: i32,
     /// For a committed transaction, the half message's commit log offset.
     pub prepared_offset: i64,
-    /// The body. [`decode_all`](Self::decode_all) leaves it compressed.
+    /// The body. [`Records`](crate::Records) leaves it compressed.
     pub body: Bytes,
     /// The properties in wire form; see [`properties`](Self::properties()).
-    pub wire_properties: String,
+    pub wire_properties: ByteString,
+    /// Its position in a batch that the broker stored as one record. Such members share their
+    /// commit log offset.
+    pub batch_index: Option<u32>,
+    pub(crate) derived_id: DerivedId,
 }
 
+/// The id of a message that came without one, made when it is first asked for. It follows from
+/// the message's other fields, so it takes no part in comparisons and is not copied.
+#[derive(Debug, Default)]
+pub(crate) struct DerivedId(OnceLock<Box<str>>);
+
+impl Clone for DerivedId {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+impl PartialEq for DerivedId {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for DerivedId {}
+
 impl StoredMessage {
+    /// A message with no properties, whose numbers and addresses are all zero. Tests and fake
+    /// servers then set the fields that they need.
+    ///
+    /// ```
+    /// let mut message = rktmq_protocol::StoredMessage::new("orders", "paid");
+    /// message.wire_properties = "UNIQ_KEY\u{1}42\u{2}".into();
+    /// assert_eq!(message.id(), "42");
+    /// ```
+    pub fn new(topic: impl Into<ByteString>, body: impl Into<Bytes>) -> Self {
+        let nowhere = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
+        Self {
+            topic: topic.into(),
+            queue_id: 0,
+            queue_offset: 0,
+            commit_log_offset: 0,
+            flag: 0,
+            sys_flag: 0,
+            born_timestamp: 0,
+            born_host: nowhere,
+            store_timestamp: 0,
+            store_host: nowhere,
+            reconsume_times: 0,
+            prepared_offset: 0,
+            body: body.into(),
+            wire_properties: ByteString::new(),
+            batch_index: None,
+            derived_id: DerivedId::default(),
+        }
+    }
+
     /// The tag, the keys, the id and all other properties.
     pub fn properties(&self) -> Properties<'_> {
         Properties::new(&self.wire_properties)
     }
 
-    /// The id that the sender gave it; empty if there was none.
+    /// The message's id, which is never empty.
+    ///
+    /// This is the id that the sender gave it. Some senders give none, as the Go client in a
+    /// batch. Such a message goes by the [offset id](Self::offset_id) of its first stored copy,
+    /// which a consumer's retries keep.
     pub fn id(&self) -> &str {
-        self.properties().id().unwrap_or("")
+        // Brokers up to 5.3 append a Java batch's own id to the properties of every member.
+        // The first id is the member's, and the one that its sender was told.
+        let properties = self.properties();
+        if let Some((_, id)) = properties.iter().find(|(name, _)| *name == UNIQ_KEY) {
+            return id;
+        }
+        if let Some(first_copy) = properties.get("ORIGIN_MESSAGE_ID") {
+            return first_copy;
+        }
+        self.derived_id.0.get_or_init(|| match self.batch_index {
+            Some(index) => format!("{}-{index}", self.offset_id()).into(),
+            None => self.offset_id().to_string().into(),
+        })
     }
 
     /// The id of this copy.
     pub fn offset_id(&self) -> OffsetId {
         OffsetId { host: self.store_host, commit_log_offset: self.commit_log_offset }
+    }
+
+    /// Whether the body is still compressed.
+    pub fn is_compressed(&self) -> bool {
+        self.sys_flag & sys_flag::COMPRESSED != 0
     }
 
     /// Decompresses the body, if it is compressed, to at most `limit` bytes.
@@ -91,74 +171,12 @@ impl StoredMessage {
     /// Decompress first.
     pub fn to_message(&self) -> Message {
         let properties = self.properties();
-        let mut message = Message::new(&self.topic, self.body.clone()).flag(self.flag);
-        message = properties.tag().into_iter().fold(message, Message::tag);
+        let mut message = Message::new(self.topic.as_str(), self.body.clone()).flag(self.flag);
+        if let Some(tag) = properties.tag() {
+            message = message.tag(tag);
+        }
         message = properties.keys().fold(message, Message::key);
         properties.user().fold(message, |message, (name, value)| message.property(name, value))
-    }
-
-    /// Reads the records in a frame's body, checking each body's CRC. A batch that was stored
-    /// whole comes back as its members.
-    pub fn decode_all(records: &Bytes) -> Result<Vec<Self>, DecodeError> {
-        let mut reader = Reader::new(records, "a stored message");
-        let mut messages = Vec::new();
-        while !reader.is_empty() {
-            let record = Self::decode(reader.record()?, records)?;
-            if record.sys_flag & sys_flag::INNER_BATCH != sys_flag::INNER_BATCH {
-                messages.push(record);
-                continue;
-            }
-            let shared = Self { wire_properties: String::new(), ..record };
-            let members = batch::decode(&shared.body)?;
-            if messages.len() + members.len() > batch::MAX_MEMBERS {
-                return Err(DecodeError::new("stored batches have too many members"));
-            }
-            messages.extend(members.into_iter().zip(0..).map(|(member, i)| Self {
-                queue_offset: shared.queue_offset.wrapping_add(i),
-                sys_flag: shared.sys_flag & !sys_flag::INNER_BATCH,
-                flag: member.flag,
-                body: member.body,
-                wire_properties: member.properties,
-                ..shared.clone()
-            }));
-        }
-        Ok(messages)
-    }
-
-    fn decode(mut reader: Reader<'_>, records: &Bytes) -> Result<Self, DecodeError> {
-        let magic = reader.u32()?;
-        if magic != MAGIC && magic != MAGIC_LONG_TOPIC {
-            return Err(reader.error("has an unknown layout"));
-        }
-        let (crc, queue_id, flag) = (reader.u32()?, reader.i32()?, reader.i32()?);
-        let (queue_offset, commit_log_offset) = (reader.i64()?, reader.i64()?);
-        let sys_flag = reader.i32()?;
-        let message = Self {
-            queue_id,
-            flag,
-            queue_offset,
-            commit_log_offset,
-            sys_flag,
-            born_timestamp: reader.i64()?,
-            born_host: read_host(&mut reader, sys_flag & sys_flag::BORN_HOST_V6 != 0)?,
-            store_timestamp: reader.i64()?,
-            store_host: read_host(&mut reader, sys_flag & sys_flag::STORE_HOST_V6 != 0)?,
-            reconsume_times: reader.i32()?,
-            prepared_offset: reader.i64()?,
-            body: records.slice_ref(reader.long_bytes()?),
-            topic: {
-                let length = if magic == MAGIC { reader.u8()?.into() } else { reader.u16()? };
-                if length > 255 {
-                    return Err(reader.error("has a topic of over 255 bytes"));
-                }
-                String::from_utf8_lossy(reader.take(length.into())?).into_owned()
-            },
-            wire_properties: String::from_utf8_lossy(reader.short_bytes()?).into_owned(),
-        };
-        if crc != body_crc(&message.body) {
-            return Err(reader.error("has a body that does not match its CRC"));
-        }
-        Ok(message)
     }
 
     /// Appends the record, as a broker would. The topic and the properties must be within a
@@ -196,26 +214,8 @@ impl StoredMessage {
     }
 }
 
-impl Payload for Vec<StoredMessage> {
-    fn write(&self, frame: &mut Frame) {
-        let mut body = Vec::new();
-        self.iter().for_each(|message| message.encode(&mut body));
-        frame.body = body.into();
-    }
-
-    fn read(frame: &Frame) -> Result<Self, DecodeError> {
-        StoredMessage::decode_all(&frame.body)
-    }
-}
-
-fn body_crc(body: &[u8]) -> u32 {
+pub(crate) fn body_crc(body: &[u8]) -> u32 {
     crc32fast::hash(body) & 0x7FFF_FFFF
-}
-
-fn read_host(reader: &mut Reader<'_>, is_v6: bool) -> Result<SocketAddr, DecodeError> {
-    let ip = if is_v6 { IpAddr::from(reader.array::<16>()?) } else { reader.array::<4>()?.into() };
-    let port = u16::try_from(reader.u32()?).map_err(|_| reader.error("has a bad port"))?;
-    Ok(SocketAddr::new(ip, port))
 }
 
 fn write_host(out: &mut Vec<u8>, host: SocketAddr) {

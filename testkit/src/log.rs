@@ -30,7 +30,7 @@ struct QueueIndex {
 impl Log {
     /// Gives the message its two offsets, and stores a copy.
     pub(crate) fn append(&mut self, master: usize, message: &mut StoredMessage) {
-        let key = (master, message.topic.clone(), message.queue_id);
+        let key = (master, message.topic.to_string(), message.queue_id);
         let queue = self.queues.entry(key).or_default();
         message.queue_offset = queue.first + queue.log_offsets.len() as i64;
         message.commit_log_offset = self.end;
@@ -38,16 +38,17 @@ impl Log {
         let text = message.topic.len() + message.wire_properties.len();
         self.end += (OVERHEAD + message.body.len() + text) as i64;
         // A slice would keep a connection's whole read buffer alive.
-        let body = Bytes::copy_from_slice(&message.body);
-        self.records
-            .push_back(Record { master, message: StoredMessage { body, ..message.clone() } });
+        let mut copy = message.clone();
+        copy.body = Bytes::copy_from_slice(&message.body);
+        self.records.push_back(Record { master, message: copy });
     }
 
     /// Drops the oldest records until at most `bytes` are left, or only the newest record.
     pub(crate) fn trim(&mut self, bytes: usize) {
         while self.records.len() > 1 && (self.end - self.start()) as usize > bytes {
             let Record { master, message } = self.records.pop_front().expect("there are two");
-            let queue = self.queues.entry((master, message.topic, message.queue_id)).or_default();
+            let queue =
+                self.queues.entry((master, message.topic.into(), message.queue_id)).or_default();
             if queue.log_offsets.pop_front_if(|at| *at == message.commit_log_offset).is_some() {
                 queue.first += 1;
             }

@@ -28,22 +28,15 @@ impl World {
         let send: SendRequest = request.parse()?;
         let queue_id = self.admit(node, &send)?;
         let properties = Properties::new(send.properties.as_deref().unwrap_or(""));
-        let message = StoredMessage {
-            topic: send.topic.to_string(),
-            queue_id,
-            queue_offset: 0,
-            commit_log_offset: 0,
-            flag: send.flag,
-            sys_flag: send.sys_flag,
-            born_timestamp: send.born_timestamp,
-            born_host: peer.address,
-            store_timestamp: 0,
-            store_host: self.nodes[node].socket,
-            reconsume_times: send.reconsume_times.unwrap_or(0),
-            prepared_offset: 0,
-            body: send.body.clone(),
-            wire_properties: properties.with(CLUSTER, CLUSTER_NAME),
-        };
+        let mut message = StoredMessage::new(&*send.topic, send.body.clone());
+        message.queue_id = queue_id;
+        message.flag = send.flag;
+        message.sys_flag = send.sys_flag;
+        message.born_timestamp = send.born_timestamp;
+        message.born_host = peer.address;
+        message.store_host = self.nodes[node].socket;
+        message.reconsume_times = send.reconsume_times.unwrap_or(0);
+        message.wire_properties = properties.with(CLUSTER, CLUSTER_NAME).into();
         if send.reply {
             self.push_reply(node, request, &send, message)
         } else if send.batch {
@@ -108,7 +101,7 @@ impl World {
         mut message: StoredMessage,
     ) -> Result<SendResponse, Refusal> {
         let (is_5x, now_ms, queue_id) = (self.nodes[node].is_5x(), self.now_ms(), message.queue_id);
-        if is_5x && message.id().is_empty() {
+        if is_5x && message.properties().id().is_none() {
             set(&mut message, UNIQ_KEY, &format!("{:032X}", self.next_number()));
         }
         let properties = message.properties();
@@ -182,7 +175,9 @@ impl World {
                 self.damaged_records += 1;
                 wire_properties.clear();
             }
-            let mut message = StoredMessage { flag, body, wire_properties, ..envelope.clone() };
+            let mut message = envelope.clone();
+            (message.flag, message.body) = (flag, body);
+            message.wire_properties = wire_properties.into();
             self.store(node, &mut message);
             ids.push(message.offset_id().to_string());
             first.get_or_insert(message.queue_offset);
@@ -214,7 +209,7 @@ impl World {
             .ok_or_else(|| Refusal::system("reply message properties[REPLY_TO_CLIENT] is null"))?;
         let mut push = Frame::request(&PushReply {
             producer_group: send.producer_group.to_string(),
-            topic: message.topic.clone(),
+            topic: message.topic.to_string(),
             sys_flag: send.sys_flag,
             born_timestamp: send.born_timestamp,
             flag: send.flag,
@@ -313,7 +308,7 @@ fn illegal() -> Refusal {
 }
 
 pub(crate) fn set(message: &mut StoredMessage, name: &str, value: &str) {
-    message.wire_properties = message.properties().with(name, value);
+    message.wire_properties = message.properties().with(name, value).into();
 }
 
 /// Moves a message to an internal topic, noting where it belongs.
@@ -326,9 +321,8 @@ fn park(message: &mut StoredMessage, topic: &str, queue_id: i32) {
 
 pub(crate) fn unpark(message: &StoredMessage) -> StoredMessage {
     let properties = message.properties();
-    StoredMessage {
-        topic: properties.get("REAL_TOPIC").unwrap_or("").into(),
-        queue_id: properties.get("REAL_QID").and_then(|id| id.parse().ok()).unwrap_or(0),
-        ..message.clone()
-    }
+    let mut real = message.clone();
+    real.topic = properties.get("REAL_TOPIC").unwrap_or("").into();
+    real.queue_id = properties.get("REAL_QID").and_then(|id| id.parse().ok()).unwrap_or(0);
+    real
 }

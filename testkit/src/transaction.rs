@@ -61,7 +61,9 @@ impl World {
             let checks = half.properties().get(TRANSACTION_CHECK_TIMES);
             let checks: u32 = checks.and_then(|count| count.parse().ok()).unwrap_or(0);
             if checks >= self.settings.max_checks {
-                self.store(master, &mut StoredMessage { topic: DISCARD_TOPIC.into(), ..half });
+                let mut discarded = half;
+                discarded.topic = DISCARD_TOPIC.into();
+                self.store(master, &mut discarded);
                 continue;
             }
             // From here on, an end with the old offsets does not stop the checks.

@@ -203,7 +203,7 @@ fn stored_messages_decode_to_their_stated_values_and_back() {
             message.encode(&mut record);
             message.decompress(1 << 20).unwrap();
             json!({
-                "topic": message.topic,
+                "topic": message.topic.as_str(),
                 "storeSize": record.len(),
                 "bodyCRC": u32::from_be_bytes(record[8..12].try_into().unwrap()),
                 "queueId": message.queue_id,

@@ -209,6 +209,12 @@ fn stored() -> StoredMessage {
     StoredMessage::decode_all(&captures("check_transaction")[0].frame.body).unwrap().remove(0)
 }
 
+fn whole_batch(body: Bytes) -> StoredMessage {
+    let mut whole = stored();
+    (whole.body, whole.sys_flag) = (body, sys_flag::INNER_BATCH);
+    whole
+}
+
 fn record(message: &StoredMessage) -> Vec<u8> {
     let mut record = Vec::new();
     message.encode(&mut record);
@@ -217,13 +223,11 @@ fn record(message: &StoredMessage) -> Vec<u8> {
 
 #[test]
 fn a_stored_message_may_have_ipv6_hosts_and_a_long_topic_but_no_changed_body() {
-    let message = StoredMessage {
-        topic: "t".repeat(255),
-        born_host: "[::1]:1".parse().unwrap(),
-        store_host: "[fd00::2]:65535".parse().unwrap(),
-        sys_flag: sys_flag::BORN_HOST_V6 | sys_flag::STORE_HOST_V6,
-        ..stored()
-    };
+    let mut message = stored();
+    message.topic = "t".repeat(255).into();
+    message.born_host = "[::1]:1".parse().unwrap();
+    message.store_host = "[fd00::2]:65535".parse().unwrap();
+    message.sys_flag = sys_flag::BORN_HOST_V6 | sys_flag::STORE_HOST_V6;
     let mut record = record(&message);
     assert_eq!(record[4..8], [0xDA, 0xA3, 0x20, 0xAB]);
     assert_eq!(parse_body(record.clone()), Ok(vec![message]));
@@ -234,7 +238,7 @@ fn a_stored_message_may_have_ipv6_hosts_and_a_long_topic_but_no_changed_body() {
 #[test]
 fn a_batch_that_was_stored_whole_comes_back_as_its_members() {
     let body = captures("send_batch_request").remove(0).frame.body;
-    let whole = StoredMessage { body, sys_flag: sys_flag::INNER_BATCH, ..stored() };
+    let whole = whole_batch(body);
     let members: Vec<StoredMessage> = parse_body(record(&whole)).unwrap();
     let seen = members.iter().map(|m| (m.queue_offset, m.flag, m.properties().tag().unwrap()));
     assert!(seen.eq([(62, 0, "Tag0"), (63, 1, "Tag1"), (64, 2, "Tag2")]));
@@ -252,7 +256,7 @@ fn a_flood_of_tiny_items_is_refused_within_the_frame_limit() {
     };
     let member = [&[0, 0, 0, 22][..], &[0; 18]].concat();
     let members = Bytes::from(member.repeat(300_000));
-    let whole = |body| record(&StoredMessage { body, sys_flag: sys_flag::INNER_BATCH, ..stored() });
+    let whole = |body| record(&whole_batch(body));
     let in_parts = whole(members.slice(..22 * 60_000)).repeat(2);
     assert_refused(parse_body::<Vec<StoredMessage>>(in_parts), "too many members");
     let floods: [(Bytes, Decoder); 5] = [

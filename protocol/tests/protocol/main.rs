@@ -5,6 +5,7 @@ mod compression;
 mod decoders;
 mod ids;
 mod messages;
+mod records;
 mod routes;
 
 use std::fmt::{Debug, Display};

@@ -265,7 +265,7 @@ fn trusting(files: &Certificates) -> Result<TlsBuilder> {
 fn received(broker: String, message: StoredMessage) -> Received {
     let properties = message.properties();
     Received {
-        topic: message.topic.clone(),
+        topic: message.topic.to_string(),
         body: message.body.to_vec(),
         tag: properties.tag().map(Into::into),
         keys: properties.keys().map(Into::into).collect(),

@@ -1,0 +1,62 @@
+//! Decompressing the messages of one pull with a bounded amount of work.
+
+use crate::{Compression, Damage, DamagedRecord, StoredMessage, sys_flag};
+
+/// Decompresses messages, and counts the work against a budget.
+///
+/// A few kilobytes can decompress to many megabytes, so a pull's size does not bound its cost.
+/// Stop when the budget [is spent](Self::is_spent), and go on later from the next message.
+///
+/// ```
+/// use rktmq_protocol::{Compression, Decompressor, StoredMessage};
+///
+/// let mut message = StoredMessage::new("logs", Compression::Zlib.compress(&[0; 600]).unwrap());
+/// message.sys_flag = Compression::Zlib.sys_flag();
+///
+/// let mut decompressor = Decompressor::new(1000, 500);
+/// assert_eq!(decompressor.decompress(message)?.body.len(), 600);
+/// assert!(decompressor.is_spent());
+/// # Ok::<(), rktmq_protocol::DamagedRecord>(())
+/// ```
+#[derive(Debug)]
+pub struct Decompressor {
+    body_limit: usize,
+    budget: usize,
+}
+
+impl Decompressor {
+    /// A body that grows past `body_limit` bytes counts as damaged. `budget` is in bytes of
+    /// output, and the last message may exceed it by up to `body_limit`.
+    pub fn new(body_limit: usize, budget: usize) -> Self {
+        Self { body_limit, budget }
+    }
+
+    /// Whether the output so far, including that of failed attempts, has reached the budget.
+    pub fn is_spent(&self) -> bool {
+        self.budget == 0
+    }
+
+    /// The message with a plain body. One that is not compressed passes at no cost.
+    pub fn decompress(
+        &mut self,
+        mut message: StoredMessage,
+    ) -> Result<StoredMessage, DamagedRecord> {
+        if !message.is_compressed() {
+            return Ok(message);
+        }
+        let (flags, mut plain) = (message.sys_flag, Vec::new());
+        let result =
+            Compression::decompress_into(flags, &message.body, self.body_limit, &mut plain);
+        self.budget = self.budget.saturating_sub(plain.len());
+        if let Err(error) = result {
+            let mut raw = Vec::new();
+            message.encode(&mut raw);
+            return Err(DamagedRecord::of(message, Damage::Compression, raw.into(), error));
+        }
+        // The buffer grew by doubling, and readers count memory by the body's length.
+        plain.shrink_to_fit();
+        message.body = plain.into();
+        message.sys_flag &= !(sys_flag::COMPRESSED | sys_flag::CODEC_MASK);
+        Ok(message)
+    }
+}

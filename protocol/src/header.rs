@@ -186,6 +186,9 @@ headers! {
         suggested_broker_id: Option<i64> = "suggestWhichBrokerId",
         /// In a static topic, what to add to each message's queue offset.
         offset_delta: Option<i64> = "offsetDelta",
+        /// With code 16, from 5.x: whether the broker (1), the group (2) or the topic (3) is closed
+        /// to readers, or broadcasting (4) or this topic (5) to the group.
+        forbidden_type: Option<i32> = "forbiddenType",
     }
 
     /// Asks for a queue's first position.

@@ -105,6 +105,9 @@ pub enum ConsumeFrom {
     /// At the end.
     #[default]
     #[serde(rename = "CONSUME_FROM_LAST_OFFSET")]
+    // Java still accepts three old names, and treats them all as this one.
+    #[serde(alias = "CONSUME_FROM_LAST_OFFSET_AND_FROM_MIN_WHEN_BOOT_FIRST")]
+    #[serde(alias = "CONSUME_FROM_MIN_OFFSET", alias = "CONSUME_FROM_MAX_OFFSET")]
     LastOffset,
     /// At the beginning.
     #[serde(rename = "CONSUME_FROM_FIRST_OFFSET")]

@@ -26,6 +26,7 @@
 pub mod batch;
 mod code;
 mod compression;
+pub mod consumer;
 mod damaged;
 mod decompressor;
 mod delay;
@@ -38,6 +39,7 @@ mod id;
 mod json;
 mod message;
 pub mod name;
+pub mod operator;
 mod order;
 mod payload;
 mod prepared;

@@ -39,6 +39,18 @@ pub const REPLY_TO_CLIENT: &str = "REPLY_TO_CLIENT";
 pub const TTL: &str = "TTL";
 /// `reply` on a reply.
 pub const MSG_TYPE: &str = "MSG_TYPE";
+/// On a retry or a dead letter, the topic that the message was first sent to.
+pub const RETRY_TOPIC: &str = "RETRY_TOPIC";
+/// On a retry or a dead letter, the offset id of the first copy.
+pub const ORIGIN_MESSAGE_ID: &str = "ORIGIN_MESSAGE_ID";
+/// On a send to a retry topic, how often the message has failed.
+pub const RECONSUME_TIME: &str = "RECONSUME_TIME";
+/// On a send to a retry topic, the number of retries after which it is a dead letter.
+pub const MAX_RECONSUME_TIMES: &str = "MAX_RECONSUME_TIMES";
+/// The region of the broker that stored the message, for trace records.
+pub const MSG_REGION: &str = "MSG_REGION";
+/// `false` if the broker that stored the message wants no trace records.
+pub const TRACE_ON: &str = "TRACE_ON";
 
 pub(crate) const DELAYS: [&str; 4] = [DELAY, TIMER_DELAY_SEC, TIMER_DELAY_MS, TIMER_DELIVER_MS];
 

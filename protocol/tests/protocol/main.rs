@@ -3,6 +3,7 @@
 mod captured;
 mod compression;
 mod decoders;
+mod groups;
 mod ids;
 mod messages;
 mod records;

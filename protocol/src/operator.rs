@@ -1,0 +1,249 @@
+//! What operators' tools ask of a running consumer. A broker relays each request to the members.
+//! Members behind the 5.x proxy get none of them.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::consumer::TopicQueue;
+use crate::heartbeat::{ConsumeType, Subscription};
+use crate::json::{self, json_bodies, object_keys};
+use crate::payload::headers;
+use crate::{DecodeError, Frame, Payload, Version};
+
+headers! {
+    /// An operator asks one broker to move a group's offsets to a time. A 5.x broker moves them
+    /// itself, and a 4.9 broker sends [`ResetOffsets`] to the members.
+    InvokeReset: INVOKE_BROKER_TO_RESET_OFFSET -> NewOffsets {
+        /// The topic.
+        topic: String = "topic" name,
+        /// The group.
+        consumer_group: String = "group" name,
+        /// The store time, in epoch milliseconds; -1 for the end.
+        timestamp: i64 = "timestamp",
+        /// Whether an offset may also move forward.
+        force: bool = "isForce",
+        /// One queue in place of all, from 5.x.
+        queue_id: Option<i32> = "queueId",
+        /// That queue's new offset in place of a time, from 5.x.
+        offset: Option<i64> = "offset",
+    }
+
+    /// A broker tells a member to go on from other offsets. The frame's body is [`NewOffsets`],
+    /// and it wants no answer.
+    ResetOffsets: RESET_CONSUMER_CLIENT_OFFSET -> () {
+        /// The topic.
+        topic: String = "topic" name,
+        /// The group.
+        consumer_group: String = "group" name,
+        /// The time that the operator gave.
+        timestamp: i64 = "timestamp",
+    }
+
+    /// A broker asks a member for its offsets in one topic.
+    GetMemberOffsets: GET_CONSUMER_STATUS_FROM_CLIENT -> MemberOffsets {
+        /// The topic.
+        topic: String = "topic" name,
+        /// The group.
+        consumer_group: String = "group" name,
+    }
+
+    /// Asks one member, through a broker, what it is doing.
+    GetRunningInfo: GET_CONSUMER_RUNNING_INFO -> RunningInfo {
+        /// The group.
+        consumer_group: String = "consumerGroup" name,
+        /// The member.
+        client_id: String = "clientId",
+        /// Whether a Java member should add its threads' stacks.
+        stacks: bool = "jstackEnable",
+    }
+
+    /// Asks one member, through a broker, to handle one message again without moving an offset.
+    /// The broker makes that [`StoredMessage`](crate::StoredMessage) the frame's body.
+    ConsumeDirectly: CONSUME_MESSAGE_DIRECTLY -> ConsumeReport {
+        /// The group.
+        consumer_group: String = "consumerGroup" name,
+        /// The member.
+        client_id: Option<String> = "clientId",
+        /// The message's [`OffsetId`](crate::OffsetId).
+        offset_id: Option<String> = "msgId",
+        /// The broker that holds the message; the broker fills it in.
+        broker_name: Option<String> = "brokerName",
+        /// The topic, from 5.x.
+        topic: Option<String> = "topic" name,
+    }
+}
+
+/// Where a reset puts a group, in all of one broker's queues of the topic.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NewOffsets {
+    /// The next position to read in each queue.
+    #[serde(rename = "offsetTable", with = "object_keys")]
+    pub offsets: BTreeMap<TopicQueue, i64>,
+}
+
+/// The form of [`NewOffsets`] that a broker sends when the operator's tool is written in C++.
+#[derive(Deserialize)]
+struct OffsetList {
+    #[serde(rename = "offsetTable")]
+    entries: Vec<OffsetEntry>,
+}
+
+#[derive(Deserialize)]
+struct OffsetEntry {
+    #[serde(flatten)]
+    queue: TopicQueue,
+    offset: i64,
+}
+
+impl Payload for NewOffsets {
+    fn write(&self, frame: &mut Frame) {
+        frame.body = json::write(self).into();
+    }
+
+    fn read(frame: &Frame) -> Result<Self, DecodeError> {
+        let Ok(list) = json::parse::<OffsetList>(&frame.body, "reset") else {
+            return json::parse(&frame.body, "reset");
+        };
+        let offsets = list.entries.into_iter().map(|entry| (entry.queue, entry.offset));
+        Ok(Self { offsets: offsets.collect() })
+    }
+}
+
+/// A member's offsets in the queues that it owns.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MemberOffsets {
+    /// What it would commit now.
+    #[serde(rename = "messageQueueTable", with = "object_keys")]
+    pub offsets: BTreeMap<TopicQueue, i64>,
+}
+
+/// What a member is doing, as `mqadmin consumerStatus` prints it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunningInfo {
+    /// Its settings. `mqadmin` needs those that [`new`](Self::new) sets.
+    pub properties: BTreeMap<String, serde_json::Value>,
+    /// What it reads.
+    #[serde(rename = "subscriptionSet")]
+    pub subscriptions: Vec<Subscription>,
+    /// The queues that it owns.
+    #[serde(rename = "mqTable", with = "object_keys")]
+    pub queues: BTreeMap<TopicQueue, QueueInfo>,
+    /// Its rates, by topic.
+    #[serde(rename = "statusTable")]
+    pub rates: BTreeMap<String, Rates>,
+}
+
+impl RunningInfo {
+    /// A member that started at `started_ms`, in epoch milliseconds, and owns no queue yet.
+    pub fn new(consume_type: ConsumeType, ordered: bool, started_ms: i64) -> Self {
+        let version = format!("V{}", Version::V5_3_3).replace('.', "_");
+        let properties = [
+            ("PROP_CONSUME_TYPE", serde_json::json!(consume_type)),
+            ("PROP_CONSUMEORDERLY", ordered.to_string().into()),
+            ("PROP_CONSUMER_START_TIMESTAMP", started_ms.to_string().into()),
+            ("PROP_CLIENT_VERSION", version.into()),
+        ];
+        let properties = properties.into_iter().map(|(name, value)| (name.to_owned(), value));
+        Self { properties: properties.collect(), ..Self::default() }
+    }
+}
+
+/// The state of one queue in the member that owns it. Times are in epoch milliseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct QueueInfo {
+    /// What the member would commit now.
+    pub commit_offset: i64,
+    /// The first message that is pulled and not finished.
+    #[serde(rename = "cachedMsgMinOffset")]
+    pub buffered_min_offset: i64,
+    /// The last such message.
+    #[serde(rename = "cachedMsgMaxOffset")]
+    pub buffered_max_offset: i64,
+    /// How many such messages there are.
+    #[serde(rename = "cachedMsgCount")]
+    pub buffered_count: i32,
+    /// Their size.
+    #[serde(rename = "cachedMsgSizeInMiB")]
+    pub buffered_mib: i32,
+    /// Whether the member holds the queue's lock.
+    pub locked: bool,
+    /// When the lock was last renewed.
+    pub last_lock_timestamp: i64,
+    /// Whether the member is giving the queue up.
+    #[serde(rename = "droped")]
+    pub dropped: bool,
+    /// When it last pulled.
+    pub last_pull_timestamp: i64,
+    /// When it last handled a message. `mqadmin` calls a queue blocked a minute after this.
+    pub last_consume_timestamp: i64,
+}
+
+/// How fast a member reads one topic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rates {
+    /// The mean time of a pull.
+    #[serde(rename = "pullRT")]
+    pub pull_ms: f64,
+    /// Messages pulled in a second.
+    #[serde(rename = "pullTPS")]
+    pub pulled_per_second: f64,
+    /// The mean time to handle a message.
+    #[serde(rename = "consumeRT")]
+    pub handle_ms: f64,
+    /// Messages handled in a second.
+    #[serde(rename = "consumeOKTPS")]
+    pub acked_per_second: f64,
+    /// Messages failed in a second.
+    #[serde(rename = "consumeFailedTPS")]
+    pub failed_per_second: f64,
+    /// Messages failed in the last hour.
+    #[serde(rename = "consumeFailedMsgs")]
+    pub failed: i64,
+}
+
+/// How a member's handler ended for a [`ConsumeDirectly`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ConsumeReport {
+    /// Whether the member reads in order.
+    #[serde(rename = "order")]
+    pub ordered: bool,
+    /// Whether the member commits by itself.
+    pub auto_commit: bool,
+    /// What the handler said.
+    #[serde(rename = "consumeResult")]
+    pub result: ConsumeResult,
+    /// Free text for the operator.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remark: Option<String>,
+    /// How long the handler ran.
+    #[serde(rename = "spentTimeMills")]
+    pub spent_ms: i64,
+}
+
+/// What a handler said of a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ConsumeResult {
+    /// It is done.
+    #[serde(rename = "CR_SUCCESS", alias = "CR_COMMIT")]
+    Success,
+    /// It should be tried again.
+    #[default]
+    #[serde(rename = "CR_LATER", alias = "CR_ROLLBACK")]
+    Later,
+    /// The handler gave no result.
+    #[serde(rename = "CR_THROW_EXCEPTION", alias = "CR_RETURN_NULL")]
+    Crashed,
+}
+
+json_bodies!(
+    MemberOffsets = "member's offsets",
+    RunningInfo = "running info",
+    ConsumeReport = "handler's result"
+);

@@ -38,6 +38,7 @@
 //! | Read what was stored | [`Cluster::messages`], [`Cluster::follow`] |
 //! | Fail single requests | [`Server::fail_sends`], [`Server::script`], [`Fault`] |
 //! | Fail a whole server | [`Server::stop`], [`Server::freeze`], [`Server::restart`] |
+//! | Limit bandwidth, add a round trip | [`SlowLink`] |
 //! | Change routes | [`Broker::create_topic`], [`Broker::advertise`], [`NameServer::set_route`] |
 //! | Test a transaction checker | [`Cluster::check_transactions`] |
 //! | See the wire | [`Server::requests`] |
@@ -56,7 +57,9 @@ mod name_server;
 mod network;
 mod proxy;
 mod send;
+mod send_rules;
 mod server;
+mod slow_link;
 mod transaction;
 mod world;
 
@@ -67,3 +70,4 @@ pub use rktmq_protocol as protocol;
 pub use rktmq_protocol::{Frame, RequestCode, ResponseCode, StoredMessage, Version};
 pub use rktmq_remoting::{Address, Transport};
 pub use server::{Broker, NameServer, Server};
+pub use slow_link::SlowLink;

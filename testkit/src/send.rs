@@ -8,8 +8,8 @@ use rktmq_protocol::header::{PushReply, RecallMessage, RecallResponse, SendRespo
 use rktmq_protocol::property::{self, CLUSTER, DELAY, REPLY_TO_CLIENT, TRAN_MSG, UNIQ_KEY};
 use rktmq_protocol::route::perm;
 use rktmq_protocol::{
-    DelayLevel, Frame, Message, Properties, RecallHandle, ResponseCode, SendRequest, StoredMessage,
-    Version, batch, name, sys_flag,
+    DelayLevel, Frame, Properties, RecallHandle, ResponseCode, SendRequest, StoredMessage, Version,
+    batch, name, sys_flag,
 };
 use tokio::sync::oneshot;
 
@@ -26,6 +26,8 @@ const MAX_TIMER_MS: i64 = 3 * 24 * 3600 * 1000;
 impl World {
     pub(crate) fn send(&mut self, node: usize, peer: Peer, request: &Frame) -> Handled {
         let send: SendRequest = request.parse()?;
+        let Node { send_rules, version, .. } = &self.nodes[node];
+        send_rules.authorize(*version, request, &send.topic)?;
         let queue_id = self.admit(node, &send)?;
         let properties = Properties::new(send.properties.as_deref().unwrap_or(""));
         let mut message = StoredMessage::new(&*send.topic, send.body.clone());
@@ -38,12 +40,18 @@ impl World {
         message.reconsume_times = send.reconsume_times.unwrap_or(0);
         message.wire_properties = properties.with(CLUSTER, CLUSTER_NAME).into();
         if send.reply {
-            self.push_reply(node, request, &send, message)
-        } else if send.batch {
-            success(request, &self.store_batch(node, message)?)
-        } else {
-            success(request, &self.store_single(node, message)?)
+            return self.push_reply(node, request, &send, message);
         }
+        // The field selects a batch, under any of the request codes.
+        let mut response = if send.batch {
+            self.store_batch(node, message)?
+        } else {
+            self.store_single(node, message)?
+        };
+        if self.nodes[node].send_rules.remapping.contains(&*send.topic) {
+            response.queue_offset = -1;
+        }
+        success(request, &response)
     }
 
     /// Creates the topic if it may, and returns the queue. The topic's write bit is not checked.
@@ -100,6 +108,13 @@ impl World {
         node: usize,
         mut message: StoredMessage,
     ) -> Result<SendResponse, Refusal> {
+        let Node { send_rules, version, topics, .. } = &self.nodes[node];
+        send_rules.check_keys(*version, &message)?;
+        if let Some(priority) =
+            priority(message.properties()).filter(|_| *version > Version::V5_3_3)
+        {
+            message.queue_id = priority.min(topics[&message.topic].write_queues as i32 - 1);
+        }
         let (is_5x, now_ms, queue_id) = (self.nodes[node].is_5x(), self.now_ms(), message.queue_id);
         if is_5x && message.properties().id().is_none() {
             set(&mut message, UNIQ_KEY, &format!("{:032X}", self.next_number()));
@@ -124,11 +139,12 @@ impl World {
             recall_handle = Some(RecallHandle::new(topic, broker, due_ms + 1, message.id()));
             park(&mut message, TIMER_TOPIC, 0);
         }
-        if message.body.len() > Message::MAX_BODY_BYTES
+        let rules = &self.nodes[node].send_rules;
+        if message.body.len() > rules.max_message_size
             || message.wire_properties.len() > MAX_PROPERTY_BYTES
             || is_5x && message.body.is_empty()
         {
-            return Err(illegal());
+            return Err(rules.illegal());
         }
         self.store(node, &mut message);
         if let Some(wait) = wait {
@@ -147,28 +163,29 @@ impl World {
     }
 
     /// A member's delay or transaction is ignored. Up to 5.3.3 the envelope's properties override
-    /// its own; later releases drop them.
+    /// its own; later releases and DLedger drop them.
     fn store_batch(
         &mut self,
         node: usize,
         envelope: StoredMessage,
     ) -> Result<SendResponse, Refusal> {
         let (is_5x, shared) = (self.nodes[node].is_5x(), envelope.properties());
+        let (rules, version) = (&self.nodes[node].send_rules, self.nodes[node].version);
         if envelope.topic.starts_with(name::RETRY_PREFIX) {
             let remark = format!("batch request does not support retry group {}", envelope.topic);
             return Err(Refusal(ResponseCode::MESSAGE_ILLEGAL, remark));
-        } else if envelope.body.len() > batch::MAX_BYTES && is_5x {
-            return Err(Refusal::system("java.lang.RuntimeException: message body size exceeded"));
-        } else if envelope.body.len() > batch::MAX_BYTES
-            || envelope.body.is_empty()
+        } else if envelope.body.is_empty()
             || envelope.sys_flag & sys_flag::ROLLBACK != 0
             || shared.get(DELAY).is_some_and(|level| level != "0")
         {
-            return Err(illegal());
+            return Err(rules.illegal());
         }
-        let added = if self.nodes[node].version > Version::V5_3_3 { "" } else { shared.as_str() };
+        let members = batch::decode(&envelope.body)?;
+        rules.check_batch(version, envelope.body.len(), members.len())?;
+        let added = if rules.dledger || version > Version::V5_3_3 { "" } else { shared.as_str() };
         let (mut ids, mut first) = (Vec::new(), None);
-        for batch::Member { flag, body, properties } in batch::decode(&envelope.body)? {
+        for batch::Member { flag, body, properties } in members {
+            self.nodes[node].send_rules.check_leader(version, ids.len())?;
             let separator = if properties.ends_with('\u{2}') { "" } else { "\u{2}" };
             let mut wire_properties = [&properties, separator, added].concat();
             if wire_properties.len() > MAX_PROPERTY_BYTES {
@@ -200,7 +217,7 @@ impl World {
         mut message: StoredMessage,
     ) -> Handled {
         if message.wire_properties.len() > MAX_PROPERTY_BYTES {
-            return Err(illegal());
+            return Err(self.nodes[node].send_rules.illegal());
         }
         self.store(node, &mut message);
         let client = message
@@ -301,10 +318,13 @@ fn timer(properties: Properties, now_ms: i64) -> Result<Option<i64>, Refusal> {
     }
 }
 
-fn illegal() -> Refusal {
-    let remark = "the message is illegal, maybe msg body or properties length not matched. \
-                  msg body length limit 4194304B, msg properties length limit 32KB.";
-    Refusal::new(ResponseCode::MESSAGE_ILLEGAL, remark)
+/// The priority that picks a message's queue. A message of any other type loses it.
+fn priority(properties: Properties) -> Option<i32> {
+    use property::{SHARDING_KEY, TIMER_DELAY_MS, TIMER_DELAY_SEC, TIMER_DELIVER_MS};
+    let priority = properties.get("_SYS_MSG_PRIORITY_")?.parse().ok()?;
+    let types = [TRAN_MSG, DELAY, TIMER_DELAY_SEC, TIMER_DELAY_MS, TIMER_DELIVER_MS, SHARDING_KEY];
+    let has_type = types.into_iter().any(|name| properties.get(name).is_some());
+    (priority >= 0 && !has_type).then_some(priority)
 }
 
 pub(crate) fn set(message: &mut StoredMessage, name: &str, value: &str) {

@@ -62,7 +62,8 @@ impl Server {
     }
 
     /// Asks `script` about each request that no listed fault applies to; `None` lets it through.
-    /// Replaces the script before.
+    /// Replaces the script before. It also sees heartbeats, and the `GET_MAX_OFFSET` requests
+    /// with which a producer probes a broker.
     pub fn script(&self, script: impl FnMut(&Frame) -> Option<Fault> + Send + 'static) {
         self.with(|node| node.script.replace(Arc::new(Mutex::new(script))));
     }
@@ -217,6 +218,41 @@ impl Broker {
         let old = world.nodes[master].topics.get(topic).expect("the broker has the topic").clone();
         let perm = if read_only { old.perm & !perm::WRITE } else { old.perm | perm::WRITE };
         world.put_topic(master, topic, Topic { perm, ..old });
+    }
+
+    /// Sets its `maxMessageSize`, the limit for a body and for a whole batch; 4 MiB by default.
+    pub fn set_max_message_size(&self, bytes: usize) {
+        self.with(|node| node.send_rules.max_message_size = bytes);
+    }
+
+    /// Makes it treat batches as a DLedger store does: it words its size limit differently, and
+    /// before 4.8.0 it refuses every batch.
+    pub fn use_dledger(&self) {
+        self.with(|node| node.send_rules.dledger = true);
+    }
+
+    /// Of the next batch that has more than `members`, it stores only that many and answers
+    /// "busy", as a DLedger leader does that is deposed midway. Later sends are served as usual.
+    pub fn lose_leadership_in_batch(&self, members: usize) {
+        self.with(|node| node.send_rules.deposed_after = Some(members));
+    }
+
+    /// Gives a topic the cleanup policy `COMPACTION`. From 5.1.0 the broker then refuses a single
+    /// message without keys, and still accepts one inside a batch. Nothing is compacted here.
+    pub fn use_compaction(&self, topic: &str) {
+        self.with(|node| node.send_rules.compacted.insert(topic.into()));
+    }
+
+    /// From now on it acknowledges the topic's messages with the offset -1, as it does while a
+    /// static topic's queue is being moved to it.
+    pub fn start_remapping(&self, topic: &str) {
+        self.with(|node| node.send_rules.remapping.insert(topic.into()));
+    }
+
+    /// Forbids an [account](crate::Builder::account) to publish to a topic. Like real brokers
+    /// before 5.1.0, it does not check a request with the code `SEND_BATCH_MESSAGE`.
+    pub fn deny(&self, access_key: &str, topic: &str) {
+        self.with(|node| node.send_rules.denied.insert((access_key.into(), topic.into())));
     }
 
     /// Registers under another address than the one it listens on, as a wrong `brokerIP1` does.

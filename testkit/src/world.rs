@@ -18,6 +18,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::log::Log;
 use crate::name_server::Registry;
+use crate::send_rules::SendRules;
 use crate::{Builder, Fault};
 
 pub(crate) const CLUSTER_NAME: &str = "DefaultCluster";
@@ -84,6 +85,7 @@ pub(crate) struct Node {
     pub(crate) script: Option<Script>,
     pub(crate) topics: BTreeMap<String, Topic>,
     pub(crate) registry: Registry,
+    pub(crate) send_rules: SendRules,
 }
 
 #[derive(Clone)]
@@ -221,6 +223,7 @@ impl World {
             script: None,
             topics,
             registry: Registry::default(),
+            send_rules: SendRules::default(),
         });
     }
 

@@ -113,7 +113,7 @@ impl World {
         if let Some(priority) =
             priority(message.properties()).filter(|_| *version > Version::V5_3_3)
         {
-            message.queue_id = priority.min(topics[&message.topic].write_queues as i32 - 1);
+            message.queue_id = priority.min(topics[&*message.topic].write_queues as i32 - 1);
         }
         let (is_5x, now_ms, queue_id) = (self.nodes[node].is_5x(), self.now_ms(), message.queue_id);
         if is_5x && message.properties().id().is_none() {

@@ -72,7 +72,7 @@ impl SendRules {
         version: Version,
         message: &StoredMessage,
     ) -> Result<(), Refusal> {
-        let needs_key = version >= V5_1_0 && self.compacted.contains(&message.topic);
+        let needs_key = version >= V5_1_0 && self.compacted.contains(&*message.topic);
         if needs_key && message.properties().keys().all(|key| key.trim().is_empty()) {
             let remark = "Required message key is missing";
             return Err(Refusal::new(ResponseCode::MESSAGE_ILLEGAL, remark));

@@ -75,7 +75,7 @@ impl Certificates {
     }
 
     /// JVM flags for outgoing connections, which servers make too.
-    pub(crate) fn client_flags(&self) -> Vec<String> {
+    pub fn client_flags(&self) -> Vec<String> {
         vec![
             "-Dtls.enable=true".into(),
             "-Dtls.test.mode.enable=false".into(),

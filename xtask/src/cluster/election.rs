@@ -1,4 +1,9 @@
-//! What a replica's log says about its role.
+//! What a replica's files say about its role and its state.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde_json::Value;
 
 /// Whether the replica is the master, has told the name server so, and is safe to kill.
 ///
@@ -26,4 +31,17 @@ pub(super) fn is_master(log: &str) -> bool {
         }
     }
     false
+}
+
+/// Whether the broker in the first folder has stored every topic of the one in the second.
+pub(super) fn has_topics_of(replica: &Path, master: &Path) -> bool {
+    topics(replica).is_superset(&topics(master))
+}
+
+/// Empty until the broker has written the file.
+fn topics(home: &Path) -> BTreeSet<String> {
+    let text = std::fs::read(home.join("store/config/topics.json")).unwrap_or_default();
+    let file: Value = serde_json::from_slice(&text).unwrap_or_default();
+    let table = file["topicConfigTable"].as_object();
+    table.map(|table| table.keys().cloned().collect()).unwrap_or_default()
 }

@@ -55,7 +55,7 @@ impl Cluster {
         }
         cluster.wait_booted(Node::NameServer)?;
         cluster.wait_registered()?;
-        cluster.wait_replicated()?;
+        cluster.wait_for_replica("has no replica in sync", election::can_hand_over)?;
         // The proxy creates a topic as it starts, and gives up if there is no broker.
         if cluster.server() == Server::Proxy {
             cluster.restart(Node::Proxy)?;
@@ -203,10 +203,17 @@ impl Cluster {
         self.wait_for_replica("has no master", election::is_master)
     }
 
-    /// Waits until `broker-a` has a master that another replica could succeed. Call it between
-    /// bringing one replica back and killing the next.
+    /// Waits until `broker-a` has a master that another replica could succeed without losing a
+    /// topic. Call it before killing a master: replicas copy topics only every 10 s.
     pub fn wait_replicated(&mut self) -> Result<()> {
-        self.wait_for_replica("has no replica in sync", election::can_hand_over).map(drop)
+        let leader = self.wait_for_replica("has no replica in sync", election::can_hand_over)?;
+        let folder = self.folder().to_owned();
+        let home = |node: Node| folder.join(node.to_string());
+        self.wait(leader, "did not copy its topics to its replicas", |processes| {
+            let mut replicas =
+                processes.iter().filter(|p| p.is_active() && p.node.replica().is_some());
+            Ok(replicas.all(|replica| election::has_topics_of(&home(replica.node), &home(leader))))
+        })
     }
 
     fn wait_for_replica(&mut self, complaint: &str, test: fn(&str) -> bool) -> Result<Node> {
@@ -237,10 +244,11 @@ impl Cluster {
 
     /// Reads the name server's log: unlike a request, that is the same with and without TLS.
     fn wait_registration(&mut self, node: Node, log_offset: u64) -> Result<()> {
-        let address = self.address(node)?;
+        // Only the port: a broker may advertise another host.
+        let port = format!(":{}", self.process(node)?.ports.main);
         self.wait(node, "did not register", |processes| {
             let log = processes[0].log_from(log_offset)?;
-            Ok(log.lines().any(|l| l.contains("new broker registered") && l.contains(&address)))
+            Ok(log.lines().any(|l| l.contains("new broker registered") && l.contains(&port)))
         })
     }
 

@@ -54,6 +54,7 @@ fn the_controller_elects_a_new_master() -> Result<()> {
 fn elects_a_new_master(deployment: Deployment) -> Result<()> {
     let mut cluster = start(Options::new(deployment).brokers(1))?;
     cluster.admin(&["updateTopic", "-c", xtask::CLUSTER_NAME, "-t", "orders"])?;
+    cluster.wait_replicated()?;
     for round in 1..=2 {
         let old = cluster.leader()?;
         cluster.kill(old)?;

@@ -72,6 +72,10 @@ async fn timers_and_recall_are_refused(site: Site) -> Result<()> {
     refusal(&producer, timer, ErrorKind::Unsupported).await;
     assert!(site.tap.sends().is_empty());
 
+    // This release leaves a request that it does not know unanswered.
+    if site.deployment == xtask::Deployment::V452 {
+        return Ok(());
+    }
     let error = producer.recall(&topic, &RecallHandle::new(&topic, "broker-a", 0, "id")).await;
     assert_eq!(error.unwrap_err().kind(), ErrorKind::Unsupported);
     Ok(())

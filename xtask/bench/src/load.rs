@@ -1,12 +1,14 @@
 //! The command line of the `load` program.
 
 use std::fmt;
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Parser, ValueEnum};
 use nix::time::ClockId;
-use rktmq_producer::{Client, NewTopic};
+use rktmq_producer::{Client, NewTopic, Tls};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::{Builder, Runtime};
 
@@ -29,13 +31,16 @@ enum Command {
     },
     /// Do the jobs on standard input.
     Serve(Target),
-    /// Do the jobs on standard input with ready-made frames.
+    /// Do the jobs on standard input over plain sockets, without a producer.
     Replay(Target),
     /// Print a name server address, and acknowledge whatever is sent there.
     Sink {
         /// When to end
         #[arg(long, default_value_t = 900)]
         seconds: u64,
+        /// The host that routes give for the brokers, which listen on 127.0.0.1
+        #[arg(long, default_value_t = Ipv4Addr::LOCALHOST)]
+        advertise: Ipv4Addr,
     },
 }
 
@@ -46,6 +51,9 @@ struct Target {
     /// The tokio runtime
     #[arg(long, default_value_t = Flavor::Multi)]
     runtime: Flavor,
+    /// Use TLS, and expect a certificate for `localhost` from the CA in this PEM file
+    #[arg(long, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
 }
 
 /// A kind of tokio runtime.
@@ -70,7 +78,12 @@ impl Target {
             Flavor::Current => Builder::new_current_thread(),
         };
         let runtime = builder.enable_all().build()?;
-        let client = runtime.block_on(Client::connect(&self.name_server))?;
+        let mut client = Client::builder(&self.name_server);
+        if let Some(file) = &self.tls_ca {
+            let tls = Tls::builder().ca_pem(std::fs::read(file)?).server_name("localhost");
+            client = client.transport(tls.build()?);
+        }
+        let client = runtime.block_on(client.connect())?;
         Ok((runtime, client))
     }
 }
@@ -117,8 +130,8 @@ pub fn main(allocations: fn() -> Option<usize>) -> Result<()> {
                 last = Some(replay);
             }
         }
-        Command::Sink { seconds } => {
-            println!("{}", sink::start()?);
+        Command::Sink { seconds, advertise } => {
+            println!("{}", sink::start(advertise)?);
             std::thread::sleep(Duration::from_secs(seconds));
         }
     }

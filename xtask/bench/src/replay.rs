@@ -1,20 +1,25 @@
-//! Ready-made frames over plain sockets: what the brokers can do when the client costs nothing.
+//! Frames over plain sockets: what the brokers can do when the client does only what it must.
+//!
+//! It must build each message with a fresh id and key. Brokers index both, and they index
+//! repeated ones much faster.
 
 use std::collections::VecDeque;
-use std::io::{BufWriter, Read, Write};
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use rktmq_producer::protocol::bytes::BytesMut;
 use rktmq_producer::protocol::{Frame, IdGenerator, Prepared, SendRequest};
-use rktmq_producer::{Client, ResponseCode};
+use rktmq_producer::{Client, Queue, ResponseCode};
 
 use crate::job::{GROUP, Job, Messages, Mode, Outcome, QUEUES, Tally};
 
 const MAX_BATCH_BYTES: usize = 512 << 10;
+/// Output is written once it is this long, so that a broker works while the rest is built.
+const WRITE_BYTES: usize = 64 << 10;
 
-/// The frames for one kind of job.
+/// The connections for one kind of job.
 pub(crate) struct Replay {
     made_for: Job,
     /// Messages in a frame.
@@ -26,8 +31,16 @@ pub(crate) struct Replay {
 
 struct Broker {
     socket: TcpStream,
-    /// Each has its index as its opaque.
-    frames: Vec<BytesMut>,
+    queues: Vec<Queue>,
+    ids: IdGenerator,
+}
+
+/// What the threads of one job share.
+struct Run {
+    messages: Messages,
+    frames_for_each_broker: u64,
+    deadline: Instant,
+    tally: Tally,
 }
 
 impl Replay {
@@ -41,26 +54,14 @@ impl Replay {
         };
         let batch = (job.width() / frames).min(MAX_BATCH_BYTES / job.size).max(1);
         let route = client.route(&job.topic).await?;
-        let by_broker = route.write_queues().chunk_by(|a, b| a.broker == b.broker);
-        let by_broker: Vec<_> = by_broker.take(job.width()).collect();
-        let in_flight = (job.width() / batch / by_broker.len()).max(1);
-
-        let (messages, ids) = (Messages::new(job), IdGenerator::new());
-        let now_ms = UNIX_EPOCH.elapsed()?.as_millis() as i64;
-        let mut prepared = (0..).map(|n| Prepared::new(messages.build(n), ids.next(now_ms)));
         let mut brokers = Vec::new();
-        for queues in by_broker {
+        for queues in route.write_queues().chunk_by(|a, b| a.broker == b.broker).take(job.width()) {
             let address = route.master(&queues[0].broker).context("a broker has no master")?;
             let socket = TcpStream::connect((address.host(), address.port()))?;
             socket.set_nodelay(true)?;
-            let mut frames = vec![BytesMut::new(); in_flight.max(queues.len())];
-            for ((opaque, wire), queue) in (0..).zip(&mut frames).zip(queues.iter().cycle()) {
-                let members: Vec<Prepared> = prepared.by_ref().take(batch).collect();
-                let request = SendRequest::new(GROUP, queue, now_ms, &members)?;
-                Frame { opaque, ..Frame::request(&request) }.encode(wire)?;
-            }
-            brokers.push(Broker { socket, frames });
+            brokers.push(Broker { socket, queues: queues.to_vec(), ids: IdGenerator::new() });
         }
+        let in_flight = (job.width() / batch / brokers.len()).max(1);
         Ok(Self { made_for: job.clone(), batch, in_flight, brokers })
     }
 
@@ -69,45 +70,68 @@ impl Replay {
         *job == Job { millis: job.millis, messages: job.messages, ..self.made_for.clone() }
     }
 
+    /// Sends from one thread for each broker.
     pub(crate) fn run(&self, job: &Job) -> Result<Outcome> {
-        let (tally, started) = (Tally::default(), Instant::now());
-        let deadline = started + Duration::from_millis(job.millis);
-        let frames = (job.messages / (self.batch * self.brokers.len()) as u64).max(1);
+        let (messages, tally) = (Messages::new(job), Tally::default());
+        let started = Instant::now();
+        let run = &Run {
+            messages,
+            frames_for_each_broker: (job.messages / (self.batch * self.brokers.len()) as u64)
+                .max(1),
+            deadline: started + Duration::from_millis(job.millis),
+            tally,
+        };
         std::thread::scope(|scope| {
-            let start = |broker| {
-                let tally = &tally;
-                scope.spawn(move || self.send(broker, frames, deadline, tally))
-            };
-            let threads: Vec<_> = self.brokers.iter().map(start).collect();
+            let start = |broker: usize| scope.spawn(move || self.send(broker, run));
+            let threads: Vec<_> = (0..self.brokers.len()).map(start).collect();
             threads.into_iter().try_for_each(|thread| thread.join().expect("a sender panicked"))
         })?;
-        Ok(tally.outcome(started.elapsed()))
+        Ok(run.tally.outcome(started.elapsed()))
     }
 
-    fn send(&self, broker: &Broker, mut left: u64, deadline: Instant, tally: &Tally) -> Result<()> {
-        let mut output = BufWriter::with_capacity(64 << 10, &broker.socket);
-        let mut input = Frames::new(&broker.socket);
-        let mut idle: VecDeque<usize> = (0..broker.frames.len()).collect();
-        let mut sent_at = vec![deadline; idle.len()];
-        let spare = idle.len() - self.in_flight;
+    fn send(&self, index: usize, run: &Run) -> Result<()> {
+        let broker = &self.brokers[index];
+        let mut socket = &broker.socket;
+        let (mut input, mut output) = (Frames::new(socket), BytesMut::new());
+        // A slot is an opaque with a fixed queue. They take turns, so all queues are used.
+        let slots = self.in_flight.max(broker.queues.len());
+        let mut idle: VecDeque<usize> = (0..slots).collect();
+        let mut offered_at = vec![run.deadline; slots];
+        let mut members: Vec<Prepared> = Vec::with_capacity(self.batch);
+        let mut next_number = (index * self.batch) as u64 * run.frames_for_each_broker;
+        let mut frames_left = run.frames_for_each_broker;
         loop {
-            let now = Instant::now();
-            while left > 0 && now < deadline && idle.len() > spare {
-                let index = idle.pop_front().expect("a frame is idle");
-                (sent_at[index], left) = (now, left - 1);
-                output.write_all(&broker.frames[index])?;
+            let (now, now_ms) = (Instant::now(), UNIX_EPOCH.elapsed()?.as_millis() as i64);
+            while frames_left > 0 && now < run.deadline && slots - idle.len() < self.in_flight {
+                let slot = idle.pop_front().expect("a slot is idle");
+                offered_at[slot] = now;
+                frames_left -= 1;
+                members.clear();
+                for _ in 0..self.batch {
+                    let message = run.messages.build(next_number);
+                    members.push(Prepared::new(message, broker.ids.next(now_ms)));
+                    next_number += 1;
+                }
+                let queue = &broker.queues[slot % broker.queues.len()];
+                let request = SendRequest::new(GROUP, queue, now_ms, &members)?;
+                Frame { opaque: slot as i32, ..Frame::request(&request) }.encode(&mut output)?;
+                if output.len() >= WRITE_BYTES {
+                    socket.write_all(&output)?;
+                    output.clear();
+                }
             }
-            output.flush()?;
-            if idle.len() == broker.frames.len() {
+            socket.write_all(&output)?;
+            output.clear();
+            if idle.len() == slots {
                 return Ok(());
             }
             ensure!(input.fill()?, "the broker closed the connection");
             while let Some(response) = input.take()? {
-                let (index, is_stored) =
-                    (response.opaque as usize, response.response_code() == ResponseCode::SUCCESS);
-                let result = is_stored.then_some(()).ok_or(response.remark);
-                tally.record(result, self.batch as u32, sent_at[index].elapsed());
-                idle.push_back(index);
+                let slot = response.opaque as usize;
+                let is_stored = response.response_code() == ResponseCode::SUCCESS;
+                let result = if is_stored { Ok(()) } else { Err(response.remark) };
+                run.tally.record(result, self.batch as u32, offered_at[slot].elapsed());
+                idle.push_back(slot);
             }
         }
     }

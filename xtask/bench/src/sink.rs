@@ -1,7 +1,7 @@
 //! Two brokers that count messages, acknowledge them and keep nothing. Either is a name server.
 
 use std::io::Write;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::thread;
@@ -9,7 +9,7 @@ use std::thread;
 use anyhow::{Context, Result};
 use rktmq_producer::protocol::bytes::BytesMut;
 use rktmq_producer::protocol::header::{GetMaxOffset, OffsetResponse, SendResponse};
-use rktmq_producer::protocol::route::{BrokerData, QueueData, TopicRoute, perm};
+use rktmq_producer::protocol::route::{BrokerData, ClusterInfo, QueueData, TopicRoute, perm};
 use rktmq_producer::protocol::{Frame, RequestCode, ResponseCode, SendRequest};
 
 use crate::job::QUEUES;
@@ -25,7 +25,7 @@ struct Broker {
 }
 
 /// Starts the threads that serve, and returns the name server address.
-pub(crate) fn start() -> Result<SocketAddr> {
+pub(crate) fn start(advertised_host: Ipv4Addr) -> Result<SocketAddr> {
     let listeners = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
     let name_server = listeners[0].local_addr()?;
     let mut route = TopicRoute::default();
@@ -37,7 +37,8 @@ pub(crate) fn start() -> Result<SocketAddr> {
             perm: perm::READ | perm::WRITE,
             topic_sys_flag: 0,
         });
-        let addresses = [(0, listener.local_addr()?.to_string())].into();
+        let addresses =
+            [(0, format!("{advertised_host}:{}", listener.local_addr()?.port()))].into();
         route.brokers.push(BrokerData {
             cluster: "sink".into(),
             broker_name: name.into(),
@@ -91,6 +92,10 @@ impl Broker {
                 request.response(success, &response)
             }
             RequestCode::GET_ROUTEINFO_BY_TOPIC => request.response(success, &self.route),
+            // Only the proxy refuses this, and clients tell it from a name server that way.
+            RequestCode::GET_BROKER_CLUSTER_INFO => {
+                request.response(success, &ClusterInfo::default())
+            }
             RequestCode::GET_MIN_OFFSET => request.response(success, &OffsetResponse { offset: 0 }),
             RequestCode::GET_MAX_OFFSET => {
                 let id = request.parse::<GetMaxOffset>()?.queue_id;
@@ -110,4 +115,29 @@ fn members(mut batch: &[u8]) -> Result<usize> {
         (batch, count) = (batch.get(length..).context("a batch is cut short")?, count + 1);
     }
     Ok(count)
+}
+
+#[cfg(test)]
+mod tests {
+    use rktmq_producer::protocol::{IdGenerator, Prepared};
+    use rktmq_producer::{Message, Queue};
+
+    use super::*;
+
+    #[test]
+    fn a_batch_counts_by_its_members_under_either_code() {
+        let broker = Broker { route: TopicRoute::default(), counts: Default::default() };
+        let ids = IdGenerator::new();
+        let members = [(); 3].map(|()| Prepared::new(Message::new("t", "x"), ids.next(0)));
+        let queue = Queue::new("broker-a", 5);
+        let send = SendRequest::new("g", &queue, 0, &members).unwrap();
+        for (code, offset) in
+            [(RequestCode::SEND_MESSAGE_V2, 0), (RequestCode::SEND_BATCH_MESSAGE, 3)]
+        {
+            let request = Frame { code: code.0, ..Frame::request(&send) };
+            let answer: SendResponse = broker.answer(&request).unwrap().parse().unwrap();
+            assert_eq!((answer.queue_offset, answer.offset_ids.split(',').count()), (offset, 3));
+        }
+        assert_eq!(broker.counts[5].load(Relaxed), 6);
+    }
 }

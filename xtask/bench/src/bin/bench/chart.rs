@@ -28,7 +28,7 @@ pub(crate) fn draw(table: &Table) -> Option<String> {
             let (top, length) = (y - 11, row.rate.median / most * BARS_WIDTH);
             let (label, color) = match row.kind {
                 Kind::Rktmq => (&*row.client, "#d9480f"),
-                Kind::Replay => ("replay (no client)", "#d0d7de"),
+                Kind::Replay => ("replay (plain sockets)", "#d0d7de"),
                 _ => (&*row.client, "#6e8ca8"),
             };
             body += &text(BARS_X - 8.0, y, right, label);

@@ -3,6 +3,7 @@
 mod chart;
 mod process;
 mod programs;
+mod relay;
 mod scenarios;
 mod stage;
 mod table;
@@ -10,6 +11,7 @@ mod targets;
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bench::Mode;
@@ -19,7 +21,7 @@ use clap::{Args, Parser, ValueEnum};
 use xtask::Server;
 
 use crate::programs::{Kind, Program};
-use crate::stage::Stage;
+use crate::stage::{Network, Stage};
 use crate::table::{Plan, Table};
 
 #[derive(Parser)]
@@ -49,7 +51,7 @@ struct On {
 struct Bench {
     #[command(flatten)]
     on: On,
-    /// Only rktmq and java, at 128 B
+    /// Only rktmq, java, java-autobatch and replay, at 128 B
     #[arg(long)]
     quick: bool,
     /// Print the table as one object a line; the targets then go to standard error
@@ -67,7 +69,7 @@ struct Bench {
     /// Bodies, in bytes [default: 128,1024,65536]
     #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     sizes: Option<Vec<u32>>,
-    /// [default: all; only the table with --quick, --clients, --modes or --sizes]
+    /// [default: all; only the table if clients, modes, sizes or the network are chosen]
     #[arg(long, value_delimiter = ',')]
     scenarios: Option<Vec<Scenario>>,
     /// How often to take each figure
@@ -82,9 +84,18 @@ struct Bench {
     /// rktmq's tokio runtime; a second one joins the table as a further client
     #[arg(long, value_delimiter = ',', default_value = "multi")]
     runtime: Vec<Flavor>,
-    /// An earlier copy of target/release/load, to join the table as the client `baseline`
+    /// Another build of target/release/load, to join the table under its file name; repeatable
     #[arg(long, value_name = "FILE")]
-    baseline: Option<PathBuf>,
+    baseline: Vec<PathBuf>,
+    /// Connect with TLS, which leaves out all clients but rktmq and Java
+    #[arg(long, conflicts_with = "sink")]
+    tls: bool,
+    /// Add this many milliseconds to each round trip to a broker
+    #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u64).range(1..=1000))]
+    round_trip: Option<u64>,
+    /// Measure the table against a process that only acknowledges, in place of the brokers
+    #[arg(long)]
+    sink: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -126,23 +137,39 @@ impl Bench {
     }
 
     fn programs(&self) -> Result<Vec<Program>> {
-        let all = [Kind::Rktmq, Kind::Java, Kind::JavaAutobatch, Kind::Go, Kind::Replay];
-        let kinds = self.clients.as_deref().unwrap_or(if self.quick { &all[..2] } else { &all });
+        let mut usual = vec![Kind::Rktmq, Kind::Java, Kind::JavaAutobatch, Kind::Go, Kind::Replay];
+        usual.retain(|&kind| !(self.quick && kind == Kind::Go) && (!self.tls || kind.has_tls()));
+        let kinds = self.clients.as_ref().unwrap_or(&usual);
+        let can_connect = !self.tls || kinds.iter().all(|kind| kind.has_tls());
+        ensure!(can_connect, "only rktmq, java and java-autobatch can be measured with --tls");
         let build = |kind| Program::build(kind, self.on.server, self.runtime[0]);
         let mut programs: Vec<Program> = kinds.iter().copied().map(build).collect::<Result<_>>()?;
         for &runtime in &self.runtime[1..] {
             programs.push(Program::ours(&format!("rktmq-{runtime}"), programs::load()?, runtime));
         }
-        if let Some(file) = &self.baseline {
-            let file = fs::canonicalize(file).context("cannot find the baseline")?;
-            programs.push(Program::ours("baseline", &file, self.runtime[0]));
+        for file in &self.baseline {
+            let name = file.file_name().unwrap_or_default().to_string_lossy();
+            let is_new = programs.iter().all(|program| program.name != name);
+            ensure!(is_new, "there is already a client called {name}; rename the baseline");
+            let path = fs::canonicalize(file)
+                .with_context(|| format!("cannot find {}", file.display()))?;
+            programs.push(Program::ours(&name, &path, self.runtime[0]));
         }
         Ok(programs)
     }
 
     fn run(self) -> Result<()> {
-        let is_narrowed =
-            self.quick || self.clients.is_some() || self.modes.is_some() || self.sizes.is_some();
+        if cfg!(debug_assertions) {
+            eprintln!("warning: this is a debug build, so its figures mean nothing");
+        }
+        let network =
+            Network { tls: self.tls, round_trip: self.round_trip.map(Duration::from_millis) };
+        let is_standard = network == Network::default() && !self.sink;
+        let is_narrowed = !is_standard
+            || self.quick
+            || self.clients.is_some()
+            || self.modes.is_some()
+            || self.sizes.is_some();
         let wants = |scenario| match &self.scenarios {
             Some(chosen) => chosen.contains(&scenario),
             None => scenario == Scenario::Table || !is_narrowed,
@@ -166,10 +193,16 @@ impl Bench {
         take(Scenario::Counts, &mut || scenarios::counts(runtime));
         let mut servers = "A sink".to_owned();
         if compares || wants(Scenario::Scale) {
-            servers = format!("Two RocketMQ {} brokers", self.on.server.version());
-            let stage = Stage::cluster(self.on.server, 2 * plan.warm_up)?;
+            let stage = if self.sink {
+                Stage::sink(network)?
+            } else {
+                servers = format!("Two RocketMQ {} brokers", self.on.server.version());
+                Stage::cluster(self.on.server, network, 2 * plan.warm_up)?
+            };
             take(Scenario::Table, &mut || {
-                table.measure(&stage, &programs, &plan).map(|()| targets::of_table(&table))
+                table
+                    .measure(&stage, &programs, &plan)
+                    .map(|()| targets::of_table(&table, is_standard))
             });
             take(Scenario::Start, &mut || scenarios::start(&stage, &programs, &plan));
             take(Scenario::Scale, &mut || scenarios::scale(&stage, &ours, &plan));
@@ -177,7 +210,7 @@ impl Bench {
 
         let cores = std::thread::available_parallelism()?;
         let setting = format!(
-            "{servers} and the client on {cores} cores; tokio runtime: \
+            "{servers} and the client on {cores} cores, over {network}; tokio runtime: \
              {runtime}. Medians of {} rounds; ± is half their range.\n",
             plan.rounds
         );

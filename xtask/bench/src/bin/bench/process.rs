@@ -29,6 +29,16 @@ pub(crate) struct Sample {
     pub(crate) cpu_us_per_msg: f64,
     /// The peak during the job.
     pub(crate) rss_mib: f64,
+    /// How long after the job's end the brokers' queues held all its messages. The stage sets it.
+    pub(crate) catch_up: Duration,
+}
+
+impl Sample {
+    /// Messages a second, from the first offer until the last message could be read.
+    pub(crate) fn readable_rate(&self) -> f64 {
+        let elapsed = Duration::from_nanos(self.outcome.nanos) + self.catch_up;
+        self.outcome.acknowledged() as f64 / elapsed.as_secs_f64()
+    }
 }
 
 impl Process {
@@ -69,7 +79,7 @@ impl Process {
         let outcome: Outcome = serde_json::from_str(&line)
             .with_context(|| format!("{} said: {line:.500}", self.name))?;
         let cpu_us_per_msg = cpu.as_secs_f64() * 1e6 / outcome.acknowledged() as f64;
-        Ok(Sample { outcome, ended, cpu_us_per_msg, rss_mib })
+        Ok(Sample { outcome, ended, cpu_us_per_msg, rss_mib, catch_up: Duration::ZERO })
     }
 }
 

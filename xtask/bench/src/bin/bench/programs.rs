@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use bench::Mode;
 use bench::load::Flavor;
 use clap::ValueEnum;
-use xtask::Server;
+use xtask::{Certificates, Server};
 
 const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers");
 
@@ -36,13 +36,17 @@ pub(crate) enum Kind {
     Go,
     /// Only on 5.x
     RocketmqClientRust,
-    /// Ready-made frames: the brokers' ceiling
+    /// Frames over plain sockets, with fresh ids and keys: the brokers' ceiling
     Replay,
 }
 
 impl Kind {
     pub(crate) fn has(self, mode: Mode) -> bool {
         !(self == Self::JavaAutobatch && mode == Mode::Unbatched)
+    }
+
+    pub(crate) fn has_tls(self) -> bool {
+        self == Self::Rktmq || self.is_java()
     }
 
     pub(crate) fn is_java(self) -> bool {
@@ -87,12 +91,21 @@ impl Program {
     }
 
     /// Logs and other files of the client's own go into `home`.
-    pub(crate) fn command(&self, name_server: &str, home: &Path) -> Command {
+    pub(crate) fn command(
+        &self,
+        name_server: &str,
+        home: &Path,
+        tls: Option<&Certificates>,
+    ) -> Command {
         let mut command = Command::new(&self.words[0]);
         if self.kind.is_java() {
             command.arg(format!("-Duser.home={}", home.display()));
+            command.args(tls.map(Certificates::client_flags).unwrap_or_default());
         }
         command.args(&self.words[1..]).arg(name_server);
+        if let (Kind::Rktmq, Some(certificates)) = (self.kind, tls) {
+            command.arg("--tls-ca").arg(&certificates.ca);
+        }
         command.current_dir(home).env("HOME", home).env("NAMESRV_ADDR", name_server);
         // Binary headers for rocketmq-client-rust. The Go client has no such switch.
         command.env("ROCKETMQ_SERIALIZE_TYPE", "ROCKETMQ");
@@ -100,10 +113,11 @@ impl Program {
     }
 }
 
-/// Builds one of this package's programs.
+/// Builds one of this package's programs, with the profile that this one was built with.
 pub(crate) fn sibling(name: &str) -> Result<PathBuf> {
-    run(xtask::cargo().args(["build", "--quiet", "--release", "-p", "bench", "--bin", name]))?;
-    Ok(target()?.join("release").join(name))
+    let profile = if cfg!(debug_assertions) { "--profile=dev" } else { "--release" };
+    run(xtask::cargo().args(["build", "--quiet", profile, "-p", "bench", "--bin", name]))?;
+    Ok(std::env::current_exe()?.with_file_name(name))
 }
 
 /// The `load` program, built once so that all scenarios measure the same code.

@@ -1,20 +1,22 @@
 //! The servers, and the check of every job against their offsets.
 
+use std::fmt;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bench::load::Flavor;
 use bench::{Job, Mode, QUEUES};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use rktmq_producer::{Client, NewTopic};
+use rktmq_producer::{Address, Client, NewTopic, Tls};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
-use xtask::{Cluster, Options, Server};
+use xtask::{Certificates, Cluster, Options, Server};
 
 use crate::process::{Process, Sample};
 use crate::programs::{self, Kind, Program};
+use crate::relay;
 
 /// The topic of all jobs. They run one at a time.
 pub(crate) const TOPIC: &str = "bench";
@@ -23,6 +25,26 @@ const WINDOW_BYTES: u64 = 256 << 20;
 const RECORD_BYTES: u64 = 200;
 /// Brokers acknowledge from their log, and fill queues and indexes behind it.
 const CATCH_UP_LIMIT: Duration = Duration::from_secs(60);
+/// Asking more often would take CPU time from the brokers while they catch up.
+const CATCH_UP_POLL: Duration = Duration::from_millis(15);
+
+/// What lies between the clients and the brokers. The default is plain loopback.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Network {
+    pub(crate) tls: bool,
+    /// What is added to each round trip.
+    pub(crate) round_trip: Option<Duration>,
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.tls { "TLS" } else { "plain TCP" })?;
+        match self.round_trip {
+            Some(added) => write!(f, " with {added:?} added to each round trip"),
+            None => Ok(()),
+        }
+    }
+}
 
 /// A job that ends in time, or before it has written too much.
 pub(crate) fn window(mode: Mode, size: u32, millis: u64) -> Job {
@@ -43,32 +65,77 @@ enum Servers {
     Sink { _process: Process, home: TempDir },
 }
 
+impl Servers {
+    fn certificates(&self) -> Option<&Certificates> {
+        match self {
+            Self::Real(cluster) => cluster.certificates(),
+            Self::Sink { .. } => None,
+        }
+    }
+}
+
 impl Stage {
     /// Two real brokers, warmed up for `warm_up` milliseconds with batches and as long without.
-    pub(crate) fn cluster(server: Server, warm_up: u64) -> Result<Self> {
-        let replay = Program::build(Kind::Replay, server, Flavor::Current)?;
+    pub(crate) fn cluster(server: Server, network: Network, warm_up: u64) -> Result<Self> {
+        let kind = if network.tls { Kind::Rktmq } else { Kind::Replay };
+        let warmer = Program::build(kind, server, Flavor::Current)?;
         eprintln!("Starting RocketMQ {}", server.version());
         // After the default 200 ms brokers refuse what waits, and we would measure retries.
-        let options = Options::new(server).benchmark().property("waitTimeMillsInSendQueue", 5000);
+        let mut options =
+            Options::new(server).benchmark().property("waitTimeMillsInSendQueue", 5000);
+        if network.tls {
+            options = options.tls(xtask::Tls::Enforcing);
+        }
+        if network.round_trip.is_some() {
+            options = options.property("brokerIP1", relay::HOST);
+        }
         let cluster = Cluster::start(options)?;
         let stage = Self::new(cluster.name_server(), Servers::Real(cluster.into()))?;
         stage.create(&[TOPIC.into()], QUEUES)?;
-        let mut replay = stage.start(&replay)?;
+        stage.start_relays(network)?;
+        let mut warmer = stage.start(&warmer)?;
         for mode in [Mode::Unbatched, Mode::Pipelined] {
-            stage.measure(&mut replay, &window(mode, 128, warm_up))?;
+            stage.measure(&mut warmer, &window(mode, 128, warm_up))?;
         }
         Ok(stage)
     }
 
-    pub(crate) fn sink() -> Result<Self> {
-        let _process = Process::start("the sink", Command::new(programs::load()?).arg("sink"))?;
-        Self::new(_process.line()?.0, Servers::Sink { _process, home: tempfile::tempdir()? })
+    pub(crate) fn sink(network: Network) -> Result<Self> {
+        ensure!(!network.tls, "the sink has no TLS");
+        let mut sink = Command::new(programs::load()?);
+        sink.arg("sink");
+        if network.round_trip.is_some() {
+            sink.arg(format!("--advertise={}", relay::HOST));
+        }
+        let _process = Process::start("the sink", &mut sink)?;
+        let name_server = _process.line()?.0;
+        let stage = Self::new(name_server, Servers::Sink { _process, home: tempfile::tempdir()? })?;
+        stage.start_relays(network)?;
+        Ok(stage)
     }
 
     fn new(name_server: String, servers: Servers) -> Result<Self> {
+        // Our own questions go round any relay.
+        let mut client = Client::builder(&name_server)
+            .rewrite_addresses(|address| Address::new("127.0.0.1", address.port()))
+            .request_timeout(CATCH_UP_LIMIT);
+        if let Some(certificates) = servers.certificates() {
+            let tls = Tls::builder().ca_pem(std::fs::read(&certificates.ca)?);
+            client = client.transport(tls.server_name("localhost").build()?);
+        }
         let runtime = Runtime::new()?;
-        let client = runtime.block_on(Client::connect(&name_server))?;
+        let client = runtime.block_on(client.connect())?;
         Ok(Self { name_server, client, runtime, servers })
+    }
+
+    fn start_relays(&self, network: Network) -> Result<()> {
+        let Some(round_trip) = network.round_trip else { return Ok(()) };
+        let route = self.runtime.block_on(self.client.route(TOPIC))?;
+        for broker in ["broker-a", "broker-b"] {
+            let address = route.master(broker).context("a broker has no master")?;
+            relay::start(address.port(), round_trip).context("cannot start a relay")?;
+        }
+        Ok(())
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -85,7 +152,11 @@ impl Stage {
     }
 
     pub(crate) fn start(&self, program: &Program) -> Result<Process> {
-        Process::start(&program.name, &mut program.command(&self.name_server, self.folder()))
+        let certificates = self.servers.certificates();
+        Process::start(
+            &program.name,
+            &mut program.command(&self.name_server, self.folder(), certificates),
+        )
     }
 
     pub(crate) fn measure(&self, process: &mut Process, job: &Job) -> Result<Sample> {
@@ -93,17 +164,18 @@ impl Stage {
     }
 
     /// Runs a job, and waits until the queues have grown by all that was acknowledged, so that
-    /// the next job finds the brokers at rest.
+    /// the next job finds the brokers at rest. That wait is the sample's `catch_up`.
     pub(crate) fn audit(&self, job: &Job, run: impl FnOnce() -> Result<Sample>) -> Result<Sample> {
         self.check_disk()?;
         let before = self.stored(job)?;
-        let sample = run()?;
+        let mut sample = run()?;
         let (acknowledged, failed) = (sample.outcome.acknowledged(), sample.outcome.failed);
         let mut stored = self.stored(job)? - before;
         while stored < acknowledged && sample.ended.elapsed() < CATCH_UP_LIMIT {
-            std::thread::sleep(Duration::from_millis(50));
+            std::thread::sleep(CATCH_UP_POLL);
             stored = self.stored(job)? - before;
         }
+        sample.catch_up = sample.ended.elapsed();
         let account =
             format!("{job}: {acknowledged} acknowledged, {failed} failed, {stored} stored");
         ensure!((1..=stored).contains(&acknowledged), account);

@@ -69,6 +69,7 @@ pub(crate) struct Row {
     pub(crate) mode: Mode,
     pub(crate) size: u32,
     pub(crate) rate: Figure,
+    pub(crate) readable: Figure,
     pub(crate) cpu: Figure,
     pub(crate) p50: Figure,
     pub(crate) p99: Figure,
@@ -81,6 +82,7 @@ struct JsonRow<'a> {
     mode: String,
     body_bytes: u32,
     msgs_per_s: u64,
+    readable_per_s: u64,
     cpu_us_per_msg: f64,
     p50_us: u64,
     p99_us: u64,
@@ -143,6 +145,7 @@ impl Table {
                 mode,
                 size,
                 rate: Figure::of(rounds, |sample| sample.outcome.rate()),
+                readable: Figure::of(rounds, Sample::readable_rate),
                 cpu: Figure::of(rounds, |sample| sample.cpu_us_per_msg),
                 p50: Figure::of(rounds, |sample| sample.outcome.latency_us(0.5)),
                 p99: Figure::of(rounds, |sample| sample.outcome.latency_us(0.99)),
@@ -165,6 +168,7 @@ impl Table {
                 mode: row.mode.to_string(),
                 body_bytes: row.size,
                 msgs_per_s: row.rate.median.round() as u64,
+                readable_per_s: row.readable.median.round() as u64,
                 cpu_us_per_msg: rounded(row.cpu),
                 p50_us: row.p50.median.round() as u64,
                 p99_us: row.p99.median.round() as u64,
@@ -178,14 +182,24 @@ impl Table {
     pub(crate) fn markdown(&self) -> String {
         let mut text = String::new();
         for rows in self.rows.chunk_by(|a, b| a.size == b.size) {
-            let head = ["Mode", "Client", "msg/s", "CPU µs/msg", "p50 µs", "p99 µs", "RSS MiB"];
+            let head = [
+                "Mode",
+                "Client",
+                "msg/s",
+                "readable/s",
+                "CPU µs/msg",
+                "p50 µs",
+                "p99 µs",
+                "RSS MiB",
+            ];
             let cells = rows.iter().map(|row| {
-                let [rate, cpu, p50, p99] =
-                    [row.rate, row.cpu, row.p50, row.p99].map(|f| f.to_string());
+                let [rate, readable, cpu, p50, p99] =
+                    [row.rate, row.readable, row.cpu, row.p50, row.p99].map(|f| f.to_string());
                 [
                     row.mode.to_string(),
                     row.client.clone(),
                     rate,
+                    readable,
                     cpu,
                     p50,
                     p99,

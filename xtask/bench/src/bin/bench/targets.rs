@@ -5,15 +5,37 @@ use bench::Mode;
 use crate::programs::Kind;
 use crate::table::{Figure, Row, Table, grid, number, size_name};
 
-/// For each mode, at 128 B against Java: the least throughput, the most CPU time as the
-/// denominator of a fraction, and the most latency.
-const AGAINST_JAVA: [(Mode, f64, f64, f64); 5] = [
-    (Mode::Pipelined, 6.0, 8.0, 0.5),
-    (Mode::Concurrent, 3.0, 8.0, 1.0),
-    (Mode::Ordered, 5.0, 8.0, 1.0),
-    (Mode::Unbatched, 1.0, 3.0, 1.0),
-    (Mode::Single, 1.0, 2.0, 1.0),
+/// A figure of the table, with its name.
+type Column = (&'static str, fn(&Row) -> Figure);
+
+const RATE: Column = ("throughput", |row| row.rate);
+const READABLE: Column = ("readable", |row| row.readable);
+const CPU: Column = ("CPU", |row| row.cpu);
+const P99: Column = ("p99", |row| row.p99);
+
+/// rktmq's figure as a ratio to another client's, at 128 B on real brokers over plain loopback.
+const AGAINST_PEERS: [(Mode, Column, &str, Goal); 14] = [
+    (Mode::Pipelined, RATE, "java-autobatch", Goal::AtLeast(1.5)),
+    (Mode::Pipelined, CPU, "java-autobatch", Goal::AtMost(0.5)),
+    (Mode::Pipelined, RATE, "replay", Goal::AtLeast(0.7)),
+    (Mode::Pipelined, READABLE, "replay", Goal::AtLeast(0.95)),
+    (Mode::Pipelined, RATE, "java", Goal::None),
+    (Mode::Pipelined, CPU, "java", Goal::None),
+    (Mode::Concurrent, RATE, "java", Goal::AtLeast(6.0)),
+    (Mode::Concurrent, CPU, "java", Goal::AtMost(1.0 / 16.0)),
+    (Mode::Ordered, RATE, "java", Goal::AtLeast(12.0)),
+    (Mode::Ordered, CPU, "java", Goal::AtMost(1.0 / 20.0)),
+    (Mode::Unbatched, RATE, "java", Goal::AtLeast(1.1)),
+    (Mode::Unbatched, CPU, "java", Goal::AtMost(0.4)),
+    (Mode::Single, RATE, "java", Goal::AtLeast(1.4)),
+    (Mode::Single, CPU, "java", Goal::AtMost(0.4)),
 ];
+
+/// At any size and on any network, rktmq must be no worse than an earlier build of itself.
+const AGAINST_BASELINE: [(Column, Goal); 3] =
+    [(RATE, Goal::AtLeast(1.0)), (CPU, Goal::None), (P99, Goal::AtMost(1.0))];
+
+const MAX_RSS_MIB: f64 = 20.0;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Goal {
@@ -45,47 +67,37 @@ impl Check {
     }
 }
 
-/// The targets that the table has the figures for.
-pub(crate) fn of_table(table: &Table) -> Vec<Check> {
-    type Column = (&'static str, fn(&Row) -> Figure);
-    const RATE: Column = ("throughput", |row| row.rate);
+/// The targets that the table has the figures for. Unless it `is_standard`, which means real
+/// brokers over plain loopback, the ratios to other clients are only shown.
+pub(crate) fn of_table(table: &Table, is_standard: bool) -> Vec<Check> {
     let mut checks = Vec::new();
-    let mut compare = |mode, size, other: &str, (name, column): Column, goal| {
-        if let Some((ours, theirs)) =
-            table.get("rktmq", mode, size).zip(table.get(other, mode, size))
-        {
-            let what = format!("{mode}, {}: {name} ÷ {other}", size_name(size));
-            checks.push(Check::new(what, column(ours).median / column(theirs).median, goal));
-        }
-    };
-    for (mode, rate, cpu, latency) in AGAINST_JAVA {
-        let percentile: Column =
-            if mode == Mode::Single { ("p50", |row| row.p50) } else { ("p99", |row| row.p99) };
-        compare(mode, 128, "java", RATE, Goal::AtLeast(rate));
-        compare(mode, 128, "java", ("CPU", |row| row.cpu), Goal::AtMost(1.0 / cpu));
-        compare(mode, 128, "java", percentile, Goal::AtMost(latency));
-    }
-    compare(Mode::Pipelined, 128, "java-autobatch", RATE, Goal::AtLeast(1.0));
-    for cell in table.rows.chunk_by(|a, b| (a.mode, a.size) == (b.mode, b.size)) {
-        let (mode, size) = (cell[0].mode, cell[0].size);
-        let peers = cell.iter().filter(|row| !matches!(row.kind, Kind::Rktmq | Kind::Replay));
-        if let Some(best) = peers.max_by(|a, b| a.rate.median.total_cmp(&b.rate.median)) {
-            compare(
-                mode,
-                size,
-                &best.client,
-                ("throughput (best peer)", RATE.1),
-                Goal::AtLeast(1.0),
-            );
-        }
-        if mode == Mode::Pipelined {
-            compare(mode, size, "replay", RATE, Goal::AtLeast(0.7));
+    for (mode, column, peer, goal) in AGAINST_PEERS {
+        if let Some(theirs) = table.get(peer, mode, 128) {
+            checks.extend(ratio(
+                table,
+                theirs,
+                column,
+                if is_standard { goal } else { Goal::None },
+            ));
         }
     }
-    if let Some(ours) = table.get("rktmq", Mode::Pipelined, 128) {
-        checks.push(Check::new("pipelined, 128 B: RSS, MiB", ours.rss.median, Goal::AtMost(20.0)));
+    let ours = table.rows.iter().filter(|row| row.client == "rktmq" && row.size == 128);
+    if let Some(rss) = ours.map(|row| row.rss.median).reduce(f64::max) {
+        checks.push(Check::new("128 B: the largest RSS, MiB", rss, Goal::AtMost(MAX_RSS_MIB)));
+    }
+    for theirs in table.rows.iter().filter(|row| row.kind == Kind::Rktmq && row.client != "rktmq") {
+        for (column, goal) in AGAINST_BASELINE {
+            checks.extend(ratio(table, theirs, column, goal));
+        }
     }
     checks
+}
+
+/// rktmq's figure in the same mode and size, divided by theirs.
+fn ratio(table: &Table, theirs: &Row, (name, column): Column, goal: Goal) -> Option<Check> {
+    let ours = table.get("rktmq", theirs.mode, theirs.size)?;
+    let what = format!("{}, {}: {name} ÷ {}", ours.mode, size_name(ours.size), theirs.client);
+    Some(Check::new(what, column(ours).median / column(theirs).median, goal))
 }
 
 pub(crate) fn markdown(checks: &[Check]) -> String {

@@ -6,7 +6,7 @@ use std::{fmt, io};
 use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum};
 use rktmq_producer::protocol::route::perm;
-use rktmq_producer::{Error, MessageType, NewTopic, TopicReport};
+use rktmq_producer::{Error, MessageType, NewTopic, Permission, TopicReport};
 use serde::Serialize;
 use serde_json::json;
 
@@ -15,29 +15,60 @@ use crate::output::{Output, OutputOption};
 
 #[derive(Subcommand)]
 pub(crate) enum Topic {
-    /// Create a topic on every master, or change it
-    Create {
-        /// The topic
-        #[arg(short, long)]
-        topic: String,
-        /// The number of queues on each broker [default: 8, or what the topic has]
-        #[arg(long)]
-        queues: Option<u32>,
-        /// The messages that a 5.x proxy lets into the topic
-        #[arg(long = "type", value_enum, value_name = "TYPE")]
-        message_type: Option<Type>,
-        /// The cluster, if the name servers know several
-        #[arg(long)]
-        cluster: Option<String>,
-        #[command(flatten)]
-        options: Options,
-    },
+    /// Create a topic on every master, or change it where it exists
+    Create(Create),
     /// List the topics
     List(Options),
     /// Show a topic's brokers and queues
     Route(Named),
     /// Delete a topic and its messages
-    Delete(Named),
+    Delete {
+        /// The cluster, if several have a topic of this name
+        #[arg(long)]
+        cluster: Option<String>,
+        #[command(flatten)]
+        named: Named,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Create {
+    /// The number of queues on each broker [default: 8, or what the topic has]
+    #[arg(long)]
+    queues: Option<u32>,
+    /// The messages that a 5.x proxy lets into the topic
+    #[arg(long = "type", value_enum, value_name = "TYPE")]
+    message_type: Option<Type>,
+    /// What clients may do with the topic [default: read-write, or what the topic has]
+    #[arg(long, value_enum)]
+    permission: Option<Access>,
+    /// Also put an existing topic on the masters that lack it; this moves order keys
+    #[arg(long)]
+    extend: bool,
+    /// The cluster, if the name servers know several
+    #[arg(long)]
+    cluster: Option<String>,
+    #[command(flatten)]
+    named: Named,
+}
+
+impl Create {
+    fn new_topic(&self) -> NewTopic {
+        let mut new = NewTopic::new(&self.named.topic);
+        if let Some(queues) = self.queues {
+            new = new.queues(queues);
+        }
+        if let Some(message_type) = self.message_type {
+            new = new.message_type(message_type.into());
+        }
+        if let Some(access) = self.permission {
+            new = new.permission(access.into());
+        }
+        if let Some(cluster) = &self.cluster {
+            new = new.cluster(cluster);
+        }
+        if self.extend { new.extend() } else { new }
+    }
 }
 
 #[derive(Args)]
@@ -66,22 +97,32 @@ pub(crate) enum Type {
     Mixed,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Access {
+    ReadWrite,
+    ReadOnly,
+    WriteOnly,
+    Closed,
+}
+
 impl Topic {
     pub(crate) async fn run(self) -> Result<()> {
-        let (Self::Create { options, .. }
+        let (Self::Create(Create { named: Named { options, .. }, .. })
         | Self::List(options)
         | Self::Route(Named { options, .. })
-        | Self::Delete(Named { options, .. })) = &self;
+        | Self::Delete { named: Named { options, .. }, .. }) = &self;
         let (client, mut output) = (options.connection.connect().await?, options.output.open());
         match self {
-            Self::Create { topic, queues, message_type, cluster, .. } => {
-                let mut new = queues.into_iter().fold(NewTopic::new(&topic), NewTopic::queues);
-                new = message_type.map(Into::into).into_iter().fold(new, NewTopic::message_type);
-                new = cluster.into_iter().fold(new, NewTopic::cluster);
-                print_report(&mut output, &topic, "created", client.create_topic(new).await)?;
+            Self::Create(create) => {
+                let result = client.create_topic(create.new_topic()).await;
+                print_report(&mut output, &create.named.topic, "created", result)?;
             }
-            Self::Delete(Named { topic, .. }) => {
-                print_report(&mut output, &topic, "deleted", client.delete_topic(&topic).await)?;
+            Self::Delete { cluster, named: Named { topic, .. } } => {
+                let result = match cluster {
+                    Some(cluster) => client.delete_topic_in(&topic, &cluster).await,
+                    None => client.delete_topic(&topic).await,
+                };
+                print_report(&mut output, &topic, "deleted", result)?;
             }
             Self::List(_) => {
                 for topic in client.topics().await? {
@@ -120,6 +161,17 @@ impl From<Type> for MessageType {
             Type::Delay => Self::Delay,
             Type::Transaction => Self::Transaction,
             Type::Mixed => Self::Mixed,
+        }
+    }
+}
+
+impl From<Access> for Permission {
+    fn from(access: Access) -> Self {
+        match access {
+            Access::ReadWrite => Self::ReadWrite,
+            Access::ReadOnly => Self::ReadOnly,
+            Access::WriteOnly => Self::WriteOnly,
+            Access::Closed => Self::Closed,
         }
     }
 }

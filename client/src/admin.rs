@@ -1,110 +1,33 @@
 //! Creating, listing and deleting topics. Nothing here runs unless the user calls it.
 
-use std::collections::BTreeSet;
+mod new_topic;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use rktmq_protocol::header::{
-    CreateTopic, DeleteTopicInBroker, DeleteTopicInNameServer, GetTopicList,
+    DeleteTopicInBroker, DeleteTopicInNameServer, GetMaxOffset, GetRoute, GetTopicList,
 };
-use rktmq_protocol::route::{BrokerData, ClusterInfo, TopicRoute, perm};
-use rktmq_protocol::{InvalidInput, Request, name};
+use rktmq_protocol::route::{BrokerData, ClusterInfo, TopicRoute};
+use rktmq_protocol::topic_config::{GetAllTopicConfigs, GetTopicConfig, TopicConfig};
+use rktmq_protocol::{Frame, InvalidInput, Version, name};
+use rktmq_remoting::Address;
 use tokio::time::{Instant, sleep};
 
+use self::new_topic::Place;
+pub use self::new_topic::{MessageType, NewTopic, Permission};
 use crate::name_servers::{Until, fullest};
 use crate::{Client, Error, ErrorKind};
 
-const DEFAULT_QUEUES: u32 = 8;
-const MAX_QUEUES: u32 = 1024;
 /// Brokers register a new topic at once, or else with their next regular registration.
 const ROUTE_WAIT: Duration = Duration::from_secs(35);
 const ROUTE_POLL: Duration = Duration::from_millis(50);
+/// Older name servers ignore the cluster in a request to delete a topic.
+const V4_9_4: Version = Version(401);
 
-/// The kind of messages that a 5.x topic takes. Only the proxy enforces it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum MessageType {
-    /// Plain messages.
-    Normal,
-    /// Messages with an order key.
-    Fifo,
-    /// Messages with a delay level or a timer.
-    Delay,
-    /// Transactional messages.
-    Transaction,
-    /// All of them; brokers need `enableMixedMessageType`.
-    Mixed,
-}
-
-/// A topic for [`Client::create_topic`].
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct NewTopic {
-    name: String,
-    queues: Option<u32>,
-    message_type: Option<MessageType>,
-    place: Place,
-}
-
-#[derive(Clone, Debug)]
-enum Place {
-    OnlyCluster,
-    Cluster(String),
-    Beside(String),
-}
-
-impl NewTopic {
-    /// A topic on every master of the name servers' only cluster.
-    pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), queues: None, message_type: None, place: Place::OnlyCluster }
-    }
-
-    /// The number of queues on each broker, up to 1,024. Default: 8, or what the topic has.
-    pub fn queues(self, queues: u32) -> Self {
-        Self { queues: Some(queues), ..self }
-    }
-
-    /// The 5.x message type. 4.x brokers ignore it.
-    pub fn message_type(self, message_type: MessageType) -> Self {
-        Self { message_type: Some(message_type), ..self }
-    }
-
-    /// Puts it on every master of this cluster.
-    pub fn cluster(self, cluster: impl Into<String>) -> Self {
-        Self { place: Place::Cluster(cluster.into()), ..self }
-    }
-
-    /// Puts it on the masters that serve this existing topic.
-    pub fn beside(self, key_topic: impl Into<String>) -> Self {
-        Self { place: Place::Beside(key_topic.into()), ..self }
-    }
-
-    fn request(&self, broker: &str, existing: &TopicRoute) -> CreateTopic {
-        let old = existing.queues.iter().find(|data| data.broker_name == broker);
-        let write_queues =
-            self.queues.or(old.map(|old| old.write_queues)).unwrap_or(DEFAULT_QUEUES);
-        CreateTopic {
-            topic: self.name.clone(),
-            default_topic: name::AUTO_CREATE_TOPIC.into(),
-            // Fewer would hide what the last queues still hold.
-            read_queues: write_queues.max(old.map_or(0, |old| old.read_queues)),
-            write_queues,
-            perm: old.map_or(perm::READ | perm::WRITE, |old| old.perm),
-            filter_type: "SINGLE_TAG".into(),
-            sys_flag: Some(old.map_or(0, |old| old.topic_sys_flag)),
-            order: existing.order_conf.is_some(),
-            attributes: self
-                .message_type
-                .map(|kind| format!("+message.type={}", format!("{kind:?}").to_uppercase())),
-        }
-    }
-}
-
-impl From<&str> for NewTopic {
-    fn from(name: &str) -> Self {
-        Self::new(name)
-    }
-}
+/// Each broker's own record of a topic, by the broker's name. `None` means that it has none.
+type Records = BTreeMap<String, Result<Option<TopicConfig>, Error>>;
 
 /// What each server did when a topic was created or deleted.
 #[derive(Clone, Debug)]
@@ -115,37 +38,86 @@ pub struct TopicReport {
 }
 
 impl TopicReport {
-    fn into_result(self, action: &str) -> Result<Self, Error> {
+    fn of(brokers: &[BrokerData], results: Vec<Result<(), Error>>) -> Self {
+        let names = brokers.iter().map(|broker| broker.broker_name.clone());
+        Self { results: names.zip(results).collect() }
+    }
+
+    fn into_result(self, action: &str, remedy: &str) -> Result<Self, Error> {
         let failed =
             self.results.iter().filter_map(|(name, result)| Some((name, result.clone().err()?)));
         let (names, errors): (Vec<&str>, Vec<Error>) = failed.map(|(n, e)| (n.as_str(), e)).unzip();
         let Some(first) = errors.into_iter().next() else { return Ok(self) };
         let (count, total, names) = (names.len(), self.results.len(), names.join(", "));
-        let context = format!("cannot {action} on {count} of {total} servers ({names})");
+        let context = format!("cannot {action} on {count} of {total} servers ({names}{remedy})");
         Err(first.context(context).with_report(self))
     }
 }
 
 impl Client {
-    /// Creates a topic, and waits until name servers show it. Where it exists, only what was
-    /// set changes, and no queue stops being read.
+    /// Creates a topic, and waits until name servers show it.
+    ///
+    /// If the topic exists, only the settings that were given change, only on the brokers that
+    /// have it, and no queue stops being read. [`NewTopic::extend`] puts it on the others too.
     ///
     /// If any broker fails, so does this, with [a report](Error::report) on all of them.
+    ///
+    /// ```
+    /// use rktmq_client::{Client, NewTopic, Permission};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::start().await?;
+    /// let client = Client::connect(cluster.name_server()).await?;
+    /// client.create_topic(NewTopic::new("orders").queues(4)).await?;
+    /// client.create_topic(NewTopic::new("orders").permission(Permission::ReadOnly)).await?;
+    /// assert_eq!(client.read_queues("orders").await?.len(), 2 * 4);
+    /// # Ok(()) }
+    /// ```
     pub async fn create_topic(&self, topic: impl Into<NewTopic>) -> Result<TopicReport, Error> {
         let topic: NewTopic = topic.into();
         check_own_topic(&topic.name)?;
-        if topic.queues.is_some_and(|queues| !(1..=MAX_QUEUES).contains(&queues)) {
-            return Err(InvalidInput::new("queues", format!("give 1 to {MAX_QUEUES}")).into());
-        }
-        let brokers = self.brokers_at(&topic.place).await?;
-        let existing = match self.shared.fetch_route(&topic.name).await {
+        topic.check()?;
+        let mut brokers = self.brokers_at(&topic.place).await?;
+        let route = match self.shared.fetch_route(&topic.name).await {
             Err(error) if error.kind() == ErrorKind::TopicNotFound => TopicRoute::default(),
             found => found?.1,
         };
+        let records = self.read_records(&topic.name, &brokers, &route).await;
+        // Name servers forget a topic when they restart, and a broker may be unable to answer.
+        let has_it = |broker: &BrokerData| match &records[&broker.broker_name] {
+            Ok(record) => record.is_some(),
+            Err(_) => route.broker(&broker.broker_name).is_some(),
+        };
+        if !topic.extend && brokers.iter().any(has_it) {
+            brokers.retain(has_it);
+        }
+        let action = format!("create topic {}", topic.name);
+        let for_new_brokers = if brokers.iter().all(has_it) {
+            None
+        } else {
+            Some(
+                settings_to_copy(&topic, &records, &route)
+                    .map_err(|error| error.context(&action))?,
+            )
+        };
+
         let create = async |broker: &BrokerData| {
-            let request = topic.request(&broker.broker_name, &existing);
-            self.call_master(broker, &request).await?;
-            self.wait_for_route(&request, &broker.broker_name).await
+            let old = records[&broker.broker_name].clone()?;
+            let new = old.as_ref().map(|old| topic.applied_to(old)).or(for_new_brokers.clone());
+            let new = new.expect("there are settings for a broker that lacks the topic");
+            // Any write makes a broker register the topic again, which undoes `wipeWritePerm`.
+            if old.as_ref() == Some(&new) && lists(&route, broker, &new) {
+                return Ok(());
+            }
+            if route.is_static()
+                && old.as_ref().is_none_or(|old| old.write_queues != new.write_queues)
+            {
+                let text = "the queues of a static topic change only by mqadmin updateStaticTopic";
+                return Err(Error::new(ErrorKind::Unsupported, text));
+            }
+            self.call(&self.master_of(broker)?, &topic.request(old.as_ref(), &new)).await?;
+            self.wait_for_route(&topic.name, broker, &new).await
         };
         let results = join_all(brokers.iter().map(create)).await;
         if let Some(cached) = self.cached_route(&topic.name) {
@@ -155,32 +127,63 @@ impl Client {
             }
             let _ = self.shared.look_up(&topic.name).await;
         }
-        let names = brokers.iter().map(|broker| broker.broker_name.clone());
-        TopicReport { results: names.zip(results).collect() }
-            .into_result(&format!("create topic {}", topic.name))
+        let is_partly_created = for_new_brokers.is_some() && results.iter().any(Result::is_ok);
+        let remedy = if is_partly_created { "; extend the topic to finish the work" } else { "" };
+        TopicReport::of(&brokers, results).into_result(&action, remedy)
     }
 
     /// Deletes a topic and its messages from its brokers, then from every name server.
     /// Where brokers create topics, a producer that goes on sending brings it back.
+    ///
+    /// If several clusters have a topic of this name, this deletes none of them:
+    /// use [`delete_topic_in`](Self::delete_topic_in).
     pub async fn delete_topic(&self, topic: &str) -> Result<TopicReport, Error> {
+        self.delete(topic, None).await
+    }
+
+    /// As [`delete_topic`](Self::delete_topic), in one cluster only.
+    pub async fn delete_topic_in(&self, topic: &str, cluster: &str) -> Result<TopicReport, Error> {
+        self.delete(topic, Some(cluster)).await
+    }
+
+    async fn delete(&self, topic: &str, cluster: Option<&str>) -> Result<TopicReport, Error> {
         check_own_topic(topic)?;
         let action = format!("delete topic {topic}");
-        let brokers = self.shared.fetch_route(topic).await?.1.brokers;
+        let holders = self.shared.fetch_route(topic).await?.1.brokers;
+        let brokers = in_one_cluster(holders.clone(), cluster)?;
+        let is_shared = brokers.len() < holders.len();
+        if is_shared {
+            self.check_name_servers_tell_clusters_apart(topic).await?;
+        }
         let request = DeleteTopicInBroker { topic: topic.into() };
-        let results =
-            join_all(brokers.iter().map(|broker| self.call_master(broker, &request))).await;
-        let names = brokers.iter().map(|broker| broker.broker_name.clone());
+        let delete =
+            async |broker: &BrokerData| self.call(&self.master_of(broker)?, &request).await;
+        let results = join_all(brokers.iter().map(delete)).await;
         // Name servers take no credentials, so they are told only what brokers agreed to.
-        let mut report =
-            TopicReport { results: names.zip(results).collect() }.into_result(&action)?;
+        let mut report = TopicReport::of(&brokers, results).into_result(&action, "")?;
 
-        let request = DeleteTopicInNameServer { topic: topic.into(), cluster: None };
-        let answers = self.ask_name_servers(&request).await?;
-        report
-            .results
-            .extend(answers.into_iter().map(|(server, result)| (server.to_string(), result)));
+        let cluster = cluster.filter(|_| is_shared).map(String::from);
+        let request = DeleteTopicInNameServer { topic: topic.into(), cluster };
+        for (server, result) in self.ask_name_servers(&request).await? {
+            report.results.push((server.to_string(), result));
+        }
         self.shared.routes.forget(topic);
-        report.into_result(&action)
+        report.into_result(&action, "")
+    }
+
+    async fn check_name_servers_tell_clusters_apart(&self, topic: &str) -> Result<(), Error> {
+        let request = Frame::request(&GetRoute { topic: topic.into() });
+        for server in self.shared.current_name_servers().await? {
+            let version = self.exchange(&server, request.clone()).await?.version;
+            if version < V4_9_4 {
+                let text = format!(
+                    "name server {server} runs {version}, and would drop topic {topic} from every \
+                     cluster's route; upgrade it to {V4_9_4} or later"
+                );
+                return Err(Error::new(ErrorKind::Unsupported, text));
+            }
+        }
+        Ok(())
     }
 
     /// The topics in this client's namespace, sorted. Without one, RocketMQ's own are among them.
@@ -201,51 +204,119 @@ impl Client {
             Place::Beside(key_topic) => {
                 return Ok(self.fetch_route(key_topic).await?.data().brokers.clone());
             }
-            Place::Cluster(cluster) => Some(cluster),
+            Place::Cluster(cluster) => Some(cluster.as_str()),
             Place::OnlyCluster => None,
         };
-        let brokers = self.cluster_info().await?.brokers.into_values().collect::<Vec<BrokerData>>();
-        let clusters: BTreeSet<&String> = brokers.iter().map(|broker| &broker.cluster).collect();
-        if clusters.is_empty() {
+        let brokers: Vec<BrokerData> = self.cluster_info().await?.brokers.into_values().collect();
+        if brokers.is_empty() {
             let text = "name servers know no broker; start them, or check their namesrvAddr";
             return Err(Error::new(ErrorKind::NoMaster, text));
         }
-        if !wanted.map_or(clusters.len() == 1, |wanted| clusters.contains(wanted)) {
-            return Err(InvalidInput::new("cluster", format!("name one of {clusters:?}")).into());
-        }
-        Ok(brokers
-            .into_iter()
-            .filter(|broker| wanted.is_none_or(|name| *name == broker.cluster))
-            .collect())
+        Ok(in_one_cluster(brokers, wanted)?)
     }
 
-    async fn call_master(
-        &self,
-        broker: &BrokerData,
-        request: &impl Request<Response = ()>,
-    ) -> Result<(), Error> {
+    fn master_of(&self, broker: &BrokerData) -> Result<Address, Error> {
         let no_master =
             || Error::new(ErrorKind::NoMaster, format!("{} has no master", broker.broker_name));
-        self.call(&self.broker_address(broker.master().ok_or_else(no_master)?)?, request).await
+        self.broker_address(broker.master().ok_or_else(no_master)?)
     }
 
-    async fn wait_for_route(&self, created: &CreateTopic, broker: &str) -> Result<(), Error> {
+    /// Asks `brokers`, and the other brokers in the topic's route.
+    async fn read_records(
+        &self,
+        topic: &str,
+        brokers: &[BrokerData],
+        route: &TopicRoute,
+    ) -> Records {
+        let all: BTreeMap<&String, &BrokerData> =
+            route.brokers.iter().chain(brokers).map(|data| (&data.broker_name, data)).collect();
+        let read = async |broker: &BrokerData| {
+            let record = match self.read_record(topic, broker).await {
+                // An account may have the right to create topics, and none to look at them.
+                Err(error) if error.kind() == ErrorKind::Denied && route.brokers.is_empty() => {
+                    Ok(None)
+                }
+                record => record,
+            };
+            (broker.broker_name.clone(), record)
+        };
+        join_all(all.into_values().map(read)).await.into_iter().collect()
+    }
+
+    async fn read_record(
+        &self,
+        topic: &str,
+        broker: &BrokerData,
+    ) -> Result<Option<TopicConfig>, Error> {
+        let master = self.master_of(broker)?;
+        // Early 4.x brokers never answer a request that they do not know. So first learn the
+        // version, which any answer carries.
+        let any = GetMaxOffset { topic: topic.into(), queue_id: 0, broker_name: None };
+        if self.exchange(&master, Frame::request(&any)).await?.version < Version::V5_0_0 {
+            let mut all = self.call(&master, &GetAllTopicConfigs {}).await?.topics;
+            return Ok(all.remove(&*self.shared.settings.namespace.wrap(topic)));
+        }
+        match self.call(&master, &GetTopicConfig { topic: topic.into() }).await {
+            Err(error) if error.kind() == ErrorKind::TopicNotFound => Ok(None),
+            record => record.map(Some),
+        }
+    }
+
+    async fn wait_for_route(
+        &self,
+        topic: &str,
+        broker: &BrokerData,
+        config: &TopicConfig,
+    ) -> Result<(), Error> {
         let deadline = Instant::now() + ROUTE_WAIT;
         while Instant::now() < deadline {
-            let route = self.shared.fetch_route(&created.topic).await.map(|found| found.1);
-            let mut listed = route.iter().flat_map(|route| &route.queues);
-            if listed
-                .any(|data| data.broker_name == broker && data.write_queues == created.write_queues)
-            {
+            let found = self.shared.fetch_route(topic).await;
+            if found.is_ok_and(|(_, route)| lists(&route, broker, config)) {
                 return Ok(());
             }
             sleep(ROUTE_POLL).await;
         }
         let text = format!(
-            "{broker} has the topic, but name servers do not show it; check its namesrvAddr"
+            "{} has the topic, but name servers do not show it; check its namesrvAddr",
+            broker.broker_name
         );
         Err(Error::new(ErrorKind::Timeout, text))
     }
+}
+
+/// The settings for brokers that lack the topic: those of the brokers that have it, if any do.
+fn settings_to_copy(
+    topic: &NewTopic,
+    records: &Records,
+    route: &TopicRoute,
+) -> Result<TopicConfig, Error> {
+    let models: Vec<&TopicConfig> = records.values().flatten().flatten().collect();
+    if models.is_empty() {
+        // The defaults are wrong for a topic that exists on brokers which did not answer.
+        for broker in &route.brokers {
+            records[&broker.broker_name].clone()?;
+        }
+    }
+    Ok(topic.copied_from(&models)?)
+}
+
+/// The permission is not compared, since the route of a drained broker hides it.
+fn lists(route: &TopicRoute, broker: &BrokerData, config: &TopicConfig) -> bool {
+    let mut listed = route.queues.iter().filter(|data| data.broker_name == broker.broker_name);
+    listed.any(|data| data.write_queues == config.write_queues)
+}
+
+/// Those of `brokers` that are in the `wanted` cluster. Without one, all must be in the same.
+fn in_one_cluster(
+    mut brokers: Vec<BrokerData>,
+    wanted: Option<&str>,
+) -> Result<Vec<BrokerData>, InvalidInput> {
+    let clusters: BTreeSet<&str> = brokers.iter().map(|broker| &*broker.cluster).collect();
+    if !wanted.map_or(clusters.len() <= 1, |wanted| clusters.contains(wanted)) {
+        return Err(InvalidInput::new("cluster", format!("name one of {clusters:?}")));
+    }
+    brokers.retain(|broker| wanted.is_none_or(|wanted| broker.cluster == wanted));
+    Ok(brokers)
 }
 
 fn check_own_topic(topic: &str) -> Result<(), InvalidInput> {

@@ -44,7 +44,7 @@ mod upkeep;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use admin::{MessageType, NewTopic, TopicReport};
+pub use admin::{MessageType, NewTopic, Permission, TopicReport};
 pub use builder::ClientBuilder;
 pub use client::Client;
 pub use credentials::Credentials;

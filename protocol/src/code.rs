@@ -43,6 +43,7 @@ codes! {
         QUERY_CONSUMER_OFFSET = 14,
         UPDATE_CONSUMER_OFFSET = 15,
         UPDATE_AND_CREATE_TOPIC = 17,
+        GET_ALL_TOPIC_CONFIG = 21,
         SEARCH_OFFSET_BY_TIMESTAMP = 29,
         GET_MAX_OFFSET = 30,
         GET_MIN_OFFSET = 31,
@@ -75,6 +76,7 @@ codes! {
         SEND_REPLY_MESSAGE_V2 = 325,
         PUSH_REPLY_MESSAGE_TO_CLIENT = 326,
         LITE_PULL_MESSAGE = 361,
+        GET_TOPIC_CONFIG = 351,
         RECALL_MESSAGE = 370,
     }
 }

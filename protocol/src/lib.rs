@@ -49,6 +49,7 @@ mod records;
 pub mod route;
 mod send;
 mod stored;
+pub mod topic_config;
 
 pub use bytes;
 pub use bytestring::ByteString;

@@ -8,6 +8,7 @@ use rktmq_protocol::header::{
 };
 use rktmq_protocol::heartbeat::Heartbeat;
 use rktmq_protocol::route::perm;
+use rktmq_protocol::topic_config::{GetTopicConfig, TopicConfig, TopicConfigs};
 use rktmq_protocol::{Frame, Payload, RequestCode, ResponseCode, StoredMessage, name};
 use tokio::time::Instant;
 
@@ -27,6 +28,12 @@ impl World {
             RequestCode::HEART_BEAT => self.heartbeat(peer, request),
             RequestCode::UNREGISTER_CLIENT => self.unregister_client(peer, request),
             RequestCode::UPDATE_AND_CREATE_TOPIC => self.create_topic(master, request),
+            RequestCode::GET_TOPIC_CONFIG if self.nodes[node].is_5x() => {
+                let topic = request.parse::<GetTopicConfig>()?.topic;
+                let config = self.topic_configs(master).topics.remove(&topic);
+                success(request, &config.ok_or_else(|| no_such_topic(&topic))?)
+            }
+            RequestCode::GET_ALL_TOPIC_CONFIG => success(request, &self.topic_configs(master)),
             RequestCode::DELETE_TOPIC_IN_BROKER => {
                 self.delete_topic(master, &request.parse::<DeleteTopicInBroker>()?.topic);
                 success(request, &())
@@ -112,6 +119,20 @@ impl World {
     pub(crate) fn delete_topic(&mut self, master: usize, topic: &str) {
         self.nodes[master].topics.remove(topic);
         self.log.delete_topic(master, topic);
+    }
+
+    fn topic_configs(&self, master: usize) -> TopicConfigs {
+        let (node, mut all) = (&self.nodes[master], TopicConfigs::default());
+        for (name, topic) in &node.topics {
+            let mut config = TopicConfig::new(topic.write_queues);
+            (config.read_queues, config.perm) = (topic.read_queues, topic.perm);
+            if node.is_5x() {
+                let message_type = topic.message_type.clone();
+                config.attributes.insert(TopicConfig::MESSAGE_TYPE.into(), message_type);
+            }
+            all.topics.insert(name.clone(), config);
+        }
+        all
     }
 
     fn create_topic(&mut self, master: usize, request: &Frame) -> Handled {

@@ -24,6 +24,20 @@ fn a_topic_is_created_listed_shown_and_deleted() {
 }
 
 #[test]
+fn an_existing_topic_is_closed_extended_and_deleted_only_on_request() {
+    let site = Site::with(Cluster::builder());
+    site.broker(0).create_topic("old", 3);
+    let run = |words: &str| site.rktmq(&format!("topic {words} --topic old -o json")).run();
+    assert_eq!(run("create --permission read-only").exits(0).column("server"), ["broker-a"]);
+    run("create --extend").exits(0);
+    let route = run("route").exits(0);
+    assert_eq!(route.column("write_queues"), ["3", "3"]);
+    assert_eq!(route.column("writable"), ["false", "false"]);
+    run("delete --cluster Other").exits(1).says("DefaultCluster");
+    run("delete --cluster DefaultCluster").exits(0);
+}
+
+#[test]
 fn a_partial_failure_names_each_server() {
     let site = Site::with(Cluster::builder());
     site.broker(1).script(|_| Some(Fault::error(ResponseCode::SYSTEM_ERROR, "disk")));

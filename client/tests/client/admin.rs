@@ -1,8 +1,9 @@
 //! Creating, listing and deleting topics.
 
+use rktmq_client::protocol::Version;
 use rktmq_client::protocol::header::CreateTopic;
 use rktmq_client::protocol::route::ClusterInfo;
-use rktmq_client::{MessageType, NewTopic, TopicReport};
+use rktmq_client::{MessageType, NewTopic, Permission, TopicReport};
 
 use crate::*;
 
@@ -42,12 +43,13 @@ async fn one_broker_that_fails_is_reported_beside_the_others() {
         let (cluster, client) = start(kit()).await;
         cluster.broker(1).fail_requests(CREATE, [fault]);
         let error = client.create_topic("new").await.unwrap_err();
-        assert_error(&error, kind, &["create topic new on 1 of 2", "broker-b"]);
+        assert_error(&error, kind, &["create topic new on 1 of 2", "broker-b", "extend"]);
         assert_eq!(
             results(error.report().unwrap()),
             [("broker-a", None), ("broker-b", Some(kind))]
         );
-        client.create_topic("new").await.expect("a second try finishes the work");
+        client.create_topic(NewTopic::new("new").extend()).await.unwrap();
+        assert!(cluster.broker(1).topics().contains(&"new".into()));
     }
 }
 
@@ -108,7 +110,7 @@ async fn creating_again_changes_only_what_was_set_and_hides_no_queue() {
     client.route(TOPIC).await.unwrap();
     let sent = || last_created(&cluster.broker(0)).map(|t| (t.read_queues, t.write_queues, t.perm));
     client.create_topic(TOPIC).await.unwrap();
-    assert_eq!(sent(), Some((2, 2, 4)));
+    assert_eq!(sent(), None);
     client.create_topic(NewTopic::new(TOPIC).queues(1)).await.unwrap();
     assert_eq!(sent(), Some((2, 1, 4)));
     assert_eq!(queues(&client.cached_route(TOPIC).unwrap()), "b/0");
@@ -148,4 +150,64 @@ async fn name_servers_forget_a_topic_only_after_all_its_brokers_have() {
     assert_eq!((client.delete_topic(TOPIC).await.unwrap().results.len(), listing()), (4, 0));
     assert!(cluster.brokers().iter().all(|broker| !broker.topics().contains(&TOPIC.into())));
     assert_error(&client.route(TOPIC).await.unwrap_err(), ErrorKind::TopicNotFound, &[TOPIC]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_permission_in_a_drained_route_is_not_written_back() {
+    for version in [Version::V4_9_8, Version::V5_3_3] {
+        let (cluster, client) = start(kit().brokers(1).version(version)).await;
+        let mut drained = cluster.name_servers()[0].route(TOPIC).unwrap();
+        drained.queues[0].perm = 4;
+        cluster.name_servers()[0].set_route(TOPIC, Some(drained));
+        let sent = || last_created(&cluster.broker(0)).map(|topic| topic.perm);
+        client.create_topic(NewTopic::new(TOPIC).message_type(MessageType::Fifo)).await.unwrap();
+        assert_eq!(sent(), Some(6));
+        client.create_topic(NewTopic::new(TOPIC).permission(Permission::WriteOnly)).await.unwrap();
+        assert_eq!(sent(), Some(2));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_that_name_servers_forgot_is_not_reset() {
+    let (cluster, client) = start(kit()).await;
+    cluster.broker(0).create_topic("old", 3);
+    let forget = rktmq_client::protocol::header::DeleteTopicInNameServer {
+        topic: "old".into(),
+        cluster: None,
+    };
+    client.call(&cluster.name_servers()[0].address(), &forget).await.unwrap();
+    client.create_topic("old").await.unwrap();
+    assert_eq!(queues(&client.fetch_route("old").await.unwrap()), "a/0 a/1 a/2");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_is_not_extended_from_a_broker_that_does_not_answer() {
+    let (cluster, client) = start(kit()).await;
+    cluster.broker(0).create_topic("old", 3);
+    cluster.broker(0).freeze();
+    let error = client.create_topic(NewTopic::new("old").extend()).await.unwrap_err();
+    assert_error(&error, ErrorKind::Timeout, &["create topic old"]);
+    assert_eq!(last_created(&cluster.broker(1)), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_topic_in_two_clusters_is_deleted_only_where_it_is_named() {
+    let (cluster, client) = start(kit()).await;
+    let name_server = &cluster.name_servers()[0];
+    let mut route = name_server.route(TOPIC).unwrap();
+    route.brokers[1].cluster = "Other".into();
+    name_server.set_route(TOPIC, Some(route));
+    let holders =
+        || cluster.brokers().iter().filter(|b| b.topics().contains(&TOPIC.into())).count();
+    for refused in [client.delete_topic(TOPIC).await, client.delete_topic_in(TOPIC, "Typo").await] {
+        assert_error(&refused.unwrap_err(), ErrorKind::Invalid, &["DefaultCluster", "Other"]);
+    }
+    name_server.set_version(Version(397));
+    let error = client.delete_topic_in(TOPIC, "Other").await.unwrap_err();
+    assert_error(&error, ErrorKind::Unsupported, &["4.9.2", "every cluster"]);
+    assert_eq!(holders(), 2);
+
+    name_server.set_version(Version::V4_9_8);
+    let report = client.delete_topic_in(TOPIC, "Other").await.unwrap();
+    assert_eq!((results(&report)[0], holders()), (("broker-b", None), 1));
 }

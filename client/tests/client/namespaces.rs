@@ -12,7 +12,7 @@ use crate::*;
 
 /// Checks each operation's result for bare names, and returns all that went over the wire.
 pub(crate) async fn every_operation(cluster: &Cluster, client: &Client) -> Vec<Frame> {
-    client.create_topic(TOPIC).await.unwrap();
+    client.create_topic(rktmq_client::NewTopic::new(TOPIC).queues(3)).await.unwrap();
     assert!(client.topics().await.unwrap().contains(&TOPIC.into()));
     let _consumer = client.register_consumer(consumer("g")).unwrap();
     let (checks, mut checked) = tokio::sync::mpsc::unbounded_channel();
@@ -60,7 +60,8 @@ pub(crate) async fn every_operation(cluster: &Cluster, client: &Client) -> Vec<F
     let requests: Vec<Frame> = brokers.chain(cluster.name_servers()[0].requests()).collect();
     let codes: BTreeSet<i32> = requests.iter().map(|request| request.code).collect();
     let all = [10, 11, 17, 30, 31, 34, 35, 37, 105, 106, 206, 215, 216, 310, 320, 325];
-    assert_eq!(codes, all.into());
+    // A topic's settings are read with code 21 on 4.x, and with 351 on 5.x.
+    assert_eq!(&codes - &[21, 351].into(), all.into());
     requests
 }
 

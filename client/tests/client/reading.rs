@@ -1,6 +1,7 @@
 //! Reading messages back by queue and offset.
 
 use rktmq_client::Pulled;
+use rktmq_client::protocol::header::PullMessage;
 use rktmq_client::protocol::{Compression, Prepared, SendRequest};
 
 use crate::*;
@@ -85,4 +86,12 @@ async fn a_queue_on_a_new_broker_can_be_read_at_once() {
     client.route(TOPIC).await.unwrap();
     cluster.broker(0).register();
     assert_eq!(client.offsets(TOPIC, &queue()).await.unwrap(), 0..0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pull_asks_for_a_bounded_number() {
+    let (cluster, client) = start(kit()).await;
+    client.pull(TOPIC, &queue(), 0, u32::MAX).await.unwrap();
+    let request = &cluster.broker(0).requests_of(RequestCode::PULL_MESSAGE)[0];
+    assert_eq!(request.parse::<PullMessage>().unwrap().max_messages, 1024);
 }

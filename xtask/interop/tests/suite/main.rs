@@ -53,6 +53,7 @@ macro_rules! cases {
 }
 
 mod access;
+mod admin;
 mod content;
 mod delays;
 mod groups;

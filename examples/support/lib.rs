@@ -14,18 +14,3 @@ pub async fn name_servers() -> io::Result<(String, Option<Cluster>)> {
     let cluster = Cluster::start().await?;
     Ok((cluster.name_server().to_string(), Some(cluster)))
 }
-
-/// The manual's Rust code runs as doctests.
-#[cfg(doctest)]
-mod manual {
-    #[doc = include_str!("../../README.md")]
-    struct Readme;
-    #[doc = include_str!("../../docs/configuration.md")]
-    struct Configuration;
-    #[doc = include_str!("../../docs/guarantees.md")]
-    struct Guarantees;
-    #[doc = include_str!("../../docs/testing.md")]
-    struct Testing;
-    #[doc = include_str!("../../docs/transactions.md")]
-    struct Transactions;
-}

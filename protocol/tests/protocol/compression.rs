@@ -16,6 +16,17 @@ const FORMATS: &[(Compression, i32)] = &[
     (Compression::Zstd, 0x201),
 ];
 
+/// Shows as ignored when the other tests here cover zlib alone. This crate does not turn its own
+/// features on for tests, as the error for a missing one is tested too.
+#[test]
+#[cfg_attr(
+    not(all(feature = "lz4", feature = "zstd")),
+    ignore = "LZ4 and zstd are tested only with --all-features"
+)]
+fn every_format_is_tested() {
+    assert_eq!(FORMATS.len(), 3);
+}
+
 fn json_rows(rng: &mut Rng, rows: usize) -> Vec<u8> {
     let row =
         |_| format!(r#"{{"id":"{:x}","cents":{},"state":"paid"}},"#, rng.u64(..), rng.u16(..));

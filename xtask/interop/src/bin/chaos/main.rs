@@ -1,85 +1,95 @@
 //! `cargo xtask chaos`: fails real servers under a default producer's load, then audits the result.
 
 mod audit;
+mod faults;
+mod figure;
 mod load;
 
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
-use xtask::{Cluster, Node, Options, Server};
+use tracing_subscriber::filter::LevelFilter;
+use xtask::{Cluster, Deployment, Options};
 
-use crate::audit::{Outage, Timeline};
+use crate::figure::Figure;
 use crate::load::{Load, TOPIC};
 
-const CALM: Duration = Duration::from_secs(5);
-/// Longer than a send's deadline, and than a broker may take to be back in use.
-const PHASE: Duration = Duration::from_secs(15);
+const DEPLOYMENTS: [Deployment; 5] = [
+    Deployment::V4,
+    Deployment::V5,
+    Deployment::Dledger,
+    Deployment::Controller,
+    Deployment::Proxy,
+];
 
-/// Kills and restarts a broker, freezes one and restarts the name server under load, then reads
-/// everything back with the Java client. Exits with 1 if a figure misses its limit.
+/// Kills a master, freezes one and restarts the name server under load, then reads everything
+/// back with the Java client. Exits with 1 if a figure misses its limit.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask chaos")]
 struct Args {
     /// The servers to run on
-    #[arg(long, default_values_t = [Server::V4, Server::V5])]
-    server: Vec<Server>,
+    #[arg(long, default_values_t = DEPLOYMENTS)]
+    server: Vec<Deployment>,
     /// Unordered messages a second; a quarter as many ordered ones come on top
     #[arg(long, default_value_t = 400, value_parser = clap::value_parser!(u32).range(400..=10_000))]
     rate: u32,
+    /// Keep the producer's and the servers' logs in this folder
+    #[arg(long, value_name = "FOLDER")]
+    logs: Option<PathBuf>,
 }
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
+    if let Some(folder) = &args.logs {
+        fs::create_dir_all(folder)?;
+        let file = File::create(folder.join("producer.log"))?;
+        tracing_subscriber::fmt().with_max_level(LevelFilter::DEBUG).with_writer(file).init();
+    }
     let mut all_met = true;
-    for server in args.server {
-        println!("RocketMQ {} (--server {server})", server.version());
-        all_met &= run(server, args.rate)?;
+    for &deployment in &args.server {
+        println!("RocketMQ {} (--server {deployment})", deployment.version());
+        let mut cluster = Cluster::start(Options::new(deployment).brokers(faults::BROKERS))?;
+        let is_met = run(&mut cluster, args.rate);
+        if let Some(folder) = &args.logs {
+            copy_logs(&cluster, &folder.join(deployment.to_string()))?;
+        }
+        all_met &= is_met?;
     }
     Ok(if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn run(server: Server, rate: u32) -> Result<bool> {
-    let mut cluster = Cluster::start(Options::new(server))?;
-    let load = Load::start(&cluster, rate)?;
-    let timeline = break_things(&mut cluster)?;
+fn run(cluster: &mut Cluster, rate: u32) -> Result<bool> {
+    let mut load = Load::connect(cluster)?;
+    cluster.wait_replicated()?;
+    load.start(rate);
+    let timeline = faults::break_things(cluster)?;
     let sends = load.stop()?;
     // The last messages become readable a moment after they are acknowledged.
     sleep(Duration::from_secs(2));
-    let figures = audit::figures(&sends, &cluster.java().read(TOPIC, 0)?, &timeline);
-    figures.iter().for_each(|figure| println!("  {figure}"));
+    let stored = cluster.java().read(TOPIC, 0)?;
+
+    let mut figures = audit::results(&sends, &stored);
+    figures.extend(audit::order(&sends, &stored));
+    figures.extend(audit::service(&sends, &timeline));
+    for figure in &figures {
+        println!("  {figure}");
+    }
     audit::print_failures(&sends);
-    Ok(figures.iter().all(audit::Figure::is_met))
+    Ok(figures.iter().all(Figure::is_met))
 }
 
-fn break_things(cluster: &mut Cluster) -> Result<Timeline> {
-    sleep(CALM);
-    let killed = outage(cluster, Node::Broker(0), "Killing", Cluster::kill, Cluster::restart)?;
-    let frozen = outage(cluster, Node::Broker(1), "Freezing", Cluster::freeze, Cluster::thaw)?;
-    // It comes back empty, and stays so until the brokers next register.
-    outage(cluster, Node::NameServer, "Killing", Cluster::kill, Cluster::restart)?;
-    cluster.wait_registered()?;
-    sleep(CALM);
-    Ok(Timeline { killed, frozen })
-}
-
-type Action = fn(&mut Cluster, Node) -> Result<()>;
-
-fn outage(
-    cluster: &mut Cluster,
-    node: Node,
-    verb: &str,
-    fail: Action,
-    mend: Action,
-) -> Result<Outage> {
-    eprintln!("{verb} {node} for {PHASE:?}");
-    let start = Instant::now();
-    fail(cluster, node)?;
-    sleep(PHASE);
-    mend(cluster, node)?;
-    let end = Instant::now();
-    sleep(PHASE);
-    Ok(Outage { name: node.to_string(), start, end })
+fn copy_logs(cluster: &Cluster, folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    for entry in fs::read_dir(cluster.folder())? {
+        let entry = entry?;
+        if entry.file_type()?.is_file() {
+            fs::copy(entry.path(), folder.join(entry.file_name()))?;
+        }
+    }
+    Ok(())
 }

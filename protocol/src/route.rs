@@ -104,6 +104,8 @@ impl BrokerData {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct QueueMapping {
+    /// Names the set of brokers that the topic moves among; by default `__global__`.
+    pub scope: String,
     /// Rises with each remapping.
     pub epoch: i64,
     /// The number of queues in the whole topic.

@@ -1,19 +1,20 @@
 //! A broker's requests, other than sends and transactions.
 
-use std::time::Duration;
-
+use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::header::{
-    CreateTopic, DeleteTopicInBroker, GetMinOffset, OffsetResponse, PullMessage, PullResponse,
-    QueryMessage, SearchOffset, UnregisterClient, ViewMessage,
+    CreateTopic, DeleteTopicInBroker, GetMinOffset, OffsetResponse, QueryMessage, SearchOffset,
+    UnregisterClient, ViewMessage,
 };
 use rktmq_protocol::heartbeat::Heartbeat;
-use rktmq_protocol::route::perm;
 use rktmq_protocol::topic_config::{GetTopicConfig, TopicConfig, TopicConfigs};
-use rktmq_protocol::{Frame, Payload, RequestCode, ResponseCode, StoredMessage, name};
+use rktmq_protocol::{
+    Frame, Message, Prepared, RequestCode, ResponseCode, SendRequest, StoredMessage, name,
+};
 use tokio::time::Instant;
 
 use crate::dispatch::{Handled, Refusal, Step, is_send, success};
-use crate::world::{Peer, Role, Topic, World};
+use crate::log::as_consumed;
+use crate::world::{Peer, Topic, World};
 
 const MESSAGE_TYPES: [&str; 6] = ["NORMAL", "FIFO", "DELAY", "TRANSACTION", "MIXED", "UNSPECIFIED"];
 
@@ -38,7 +39,22 @@ impl World {
                 self.delete_topic(master, &request.parse::<DeleteTopicInBroker>()?.topic);
                 success(request, &())
             }
-            RequestCode::PULL_MESSAGE => self.pull(master, request),
+            RequestCode::PULL_MESSAGE => self.pull(node, request, request.parse()?),
+            RequestCode::LITE_PULL_MESSAGE if self.nodes[node].is_5x() => {
+                self.pull(node, request, request.parse()?)
+            }
+            RequestCode::QUERY_CONSUMER_OFFSET => self.query_offset(node, request),
+            RequestCode::UPDATE_CONSUMER_OFFSET => self.commit_offset(node, request),
+            RequestCode::CONSUMER_SEND_MSG_BACK => self.send_back(node, request),
+            RequestCode::GET_CONSUMER_LIST_BY_GROUP => self.members(peer, request),
+            RequestCode::GET_CONSUMER_CONNECTION_LIST => self.connections(peer, request),
+            RequestCode::LOCK_BATCH_MQ => self.lock_queues(node, request),
+            RequestCode::UNLOCK_BATCH_MQ => self.unlock_queues(node, request),
+            RequestCode::CHECK_CLIENT_CONFIG => self.check_filter(request),
+            RequestCode::GET_CONSUME_STATS => self.progress(node, request),
+            RequestCode::INVOKE_BROKER_TO_RESET_OFFSET => self.invoke_reset(master, request),
+            RequestCode::GET_CONSUMER_RUNNING_INFO => self.relay_running_info(node, request),
+            RequestCode::CONSUME_MESSAGE_DIRECTLY => self.relay_message(node, request),
             code @ (RequestCode::GET_MIN_OFFSET | RequestCode::GET_MAX_OFFSET) => {
                 let GetMinOffset { topic, queue_id, .. } = request.parse()?;
                 let (min, max) = self.log.bounds(master, &topic, queue_id);
@@ -61,18 +77,16 @@ impl World {
     /// Groups that a later heartbeat leaves out stay until they are unregistered.
     pub(crate) fn heartbeat(&mut self, peer: Peer, request: &Frame) -> Handled {
         let heartbeat: Heartbeat = request.parse()?;
-        for consumer in &heartbeat.consumers {
-            let topic = format!("{}{}", name::RETRY_PREFIX, consumer.group);
-            let node = &self.nodes[peer.node];
-            if node.role == Role::Master && !node.topics.contains_key(&topic) {
-                self.put_topic(peer.node, &topic, Topic::new(1));
+        // A heartbeat that was held up may outlive its connection.
+        if self.link(peer).is_some() {
+            for consumer in heartbeat.consumers {
+                self.join(peer, request, &heartbeat.client_id, consumer);
             }
         }
         if let Some(link) = self.link(peer) {
             (link.client_id, link.last_heartbeat) = (heartbeat.client_id.clone(), Instant::now());
             let groups = link.producers.len();
             link.producers.extend(heartbeat.producers.into_iter().map(|data| data.group));
-            link.consumers.extend(heartbeat.consumers.into_iter().map(|data| data.group));
             // Only joining a producer group anew opens the way for replies; leaving any closes it.
             if link.producers.len() > groups {
                 self.nodes[peer.node].reply_links.insert(heartbeat.client_id, peer.link);
@@ -83,11 +97,13 @@ impl World {
 
     pub(crate) fn unregister_client(&mut self, peer: Peer, request: &Frame) -> Handled {
         let UnregisterClient { client_id, producer_group, consumer_group } = request.parse()?;
-        if let Some(link) = self.link(peer) {
-            link.consumers.remove(&consumer_group.unwrap_or_default());
-            if link.producers.remove(&producer_group.unwrap_or_default()) {
-                self.nodes[peer.node].reply_links.remove(&client_id);
-            }
+        if let Some(group) = consumer_group {
+            self.nodes[peer.node].leave_group(peer.link, &group);
+        }
+        if let Some(link) = self.link(peer)
+            && link.producers.remove(&producer_group.unwrap_or_default())
+        {
+            self.nodes[peer.node].reply_links.remove(&client_id);
         }
         success(request, &())
     }
@@ -113,6 +129,28 @@ impl World {
         if self.nodes[master].running {
             self.register(master);
         }
+    }
+
+    /// Creates a retry or dead letter topic at its first use.
+    pub(crate) fn ensure_topic(&mut self, master: usize, name: &str) {
+        if !self.nodes[master].topics.contains_key(name) {
+            self.put_topic(master, name, Topic::new(1));
+        }
+    }
+
+    /// Sends a test's message from inside the broker. Panics if it is refused.
+    pub(crate) fn put(&mut self, queue: &TopicQueue, message: Message) -> StoredMessage {
+        let node = self.master_of(queue);
+        let message =
+            Prepared::new(message, format!("{:032X}", self.next_number()).as_str().into());
+        let to = queue.queue();
+        let send = SendRequest::new("testkit", &to, self.now_ms(), [&message]);
+        let request = Frame::request(&send.unwrap_or_else(|error| panic!("{error}")));
+        let peer = Peer { node, link: 0, address: self.nodes[node].socket };
+        if let Err(Refusal(code, remark)) = self.send(node, peer, &request) {
+            panic!("the broker refused the message with code {code}: {remark}");
+        }
+        as_consumed(self.log.newest().expect("the message was stored"))
     }
 
     /// The route stays until the topic is deleted from the name servers too.
@@ -155,56 +193,26 @@ impl World {
         success(request, &())
     }
 
-    fn pull(&self, master: usize, request: &Frame) -> Handled {
-        let pull: PullMessage = request.parse()?;
-        let (name, queue, from) = (&pull.topic, pull.queue_id, pull.queue_offset);
-        let topic = self.nodes[master].topics.get(name).ok_or_else(|| no_such_topic(name))?;
-        if topic.perm & perm::READ == 0 {
-            let remark = format!("the topic[{name}] pulling message is forbidden");
-            return Err(Refusal(ResponseCode::NO_PERMISSION, remark));
-        } else if queue >= topic.read_queues {
-            return Err(self.bad_parameter(master, format!("queueId[{queue}] is illegal")));
-        }
-        let (min_offset, max_offset) = self.log.bounds(master, name, queue);
-        let stored = self.log.read(master, name, queue, from);
-        let mut messages = up_to(pull.max_messages.clamp(1, 32), 256 << 10, stored);
-        let (code, next_offset) = if !(min_offset..=max_offset).contains(&from) {
-            messages.clear();
-            (ResponseCode::PULL_OFFSET_MOVED, from.clamp(min_offset, max_offset))
-        } else if messages.is_empty() {
-            (ResponseCode::PULL_NOT_FOUND, from)
-        } else {
-            (ResponseCode::SUCCESS, from + messages.len() as i64)
-        };
-        let ended = PullResponse {
-            next_offset,
-            min_offset,
-            max_offset,
-            suggested_broker_id: Some(0),
-            ..PullResponse::default()
-        };
-        let mut response = request.response(code, &ended);
-        messages.write(&mut response);
-        if code == ResponseCode::PULL_NOT_FOUND && pull.sys_flag & 2 != 0 {
-            let limit = Duration::from_millis(pull.suspend_ms.max(0) as u64);
-            return Ok(Step::Suspend(limit, response));
-        }
-        Ok(Step::Answer(response))
-    }
-
     fn search(&self, master: usize, request: &Frame) -> Handled {
         let SearchOffset { topic, queue_id, timestamp, boundary, .. } = request.parse()?;
-        let (min, max) = self.log.bounds(master, &topic, queue_id);
-        let times = self.log.read(master, &topic, queue_id, min).map(|m| m.store_timestamp);
-        let offset = if !self.nodes[master].is_5x() {
-            // 4.9 gives the message that is nearest in time, even an earlier one.
-            times.zip(min..).min_by_key(|(time, _)| time.abs_diff(timestamp)).map_or(max, |m| m.1)
-        } else if boundary.is_some_and(|boundary| boundary.eq_ignore_ascii_case("upper")) {
-            (min + times.take_while(|&time| time <= timestamp).count() as i64 - 1).max(0)
+        let wants_last = boundary.is_some_and(|boundary| boundary.eq_ignore_ascii_case("upper"));
+        let offset = if wants_last && self.nodes[master].is_5x() {
+            (self.offset_at(master, &topic, queue_id, timestamp.saturating_add(1)) - 1).max(0)
         } else {
-            min + times.take_while(|&time| time < timestamp).count() as i64
+            self.offset_at(master, &topic, queue_id, timestamp)
         };
         success(request, &OffsetResponse { offset })
+    }
+
+    /// 5.x gives the first message that was stored at or after the time, and 4.9 the one that is
+    /// nearest in time, even an earlier one.
+    pub(crate) fn offset_at(&self, master: usize, topic: &str, queue: u32, timestamp: i64) -> i64 {
+        let (min, max) = self.log.bounds(master, topic, queue);
+        let times = self.log.read(master, topic, queue, min).map(|m| m.store_timestamp);
+        if self.nodes[master].is_5x() {
+            return min + times.take_while(|&time| time < timestamp).count() as i64;
+        }
+        times.zip(min..).min_by_key(|(time, _)| time.abs_diff(timestamp)).map_or(max, |m| m.1)
     }
 
     fn query(&self, master: usize, request: &Frame) -> Handled {

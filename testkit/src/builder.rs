@@ -20,6 +20,8 @@ pub struct Builder {
     pub(crate) in_memory: bool,
     pub(crate) port: u16,
     pub(crate) auto_create: bool,
+    pub(crate) auto_create_groups: bool,
+    pub(crate) sql_filters: bool,
     pub(crate) recall: bool,
     pub(crate) topics: Vec<(String, u32)>,
     pub(crate) accounts: BTreeMap<String, String>,
@@ -40,6 +42,8 @@ impl Default for Builder {
             in_memory: false,
             port: 0,
             auto_create: true,
+            auto_create_groups: true,
+            sql_filters: true,
             recall: false,
             topics: Vec::new(),
             accounts: BTreeMap::new(),
@@ -62,7 +66,8 @@ impl Builder {
         Self { brokers, ..self }
     }
 
-    /// Gives each master a slave, which serves reads and refuses writes.
+    /// Gives each master a slave, which refuses writes. On 5.x it also refuses pulls, until
+    /// [`Broker::set_slave_reads`](crate::Broker::set_slave_reads).
     pub fn slaves(self) -> Self {
         Self { slaves: true, ..self }
     }
@@ -71,6 +76,7 @@ impl Builder {
     ///
     /// It checks each send against the topic's [type](Cluster::create_typed_topic), so topics must
     /// exist first. It drops the end of a transaction unless it has just relayed a check for it.
+    /// It keeps its own list of a consumer group's members, and never tells them of a change.
     pub fn proxy(self) -> Self {
         Self { proxy: true, ..self }
     }
@@ -95,6 +101,18 @@ impl Builder {
     /// The other brokers do not learn of the topic.
     pub fn auto_create(self, auto_create: bool) -> Self {
         Self { auto_create, ..self }
+    }
+
+    /// Whether a broker creates a consumer group when it first hears of it; on by default.
+    /// Otherwise pulls are refused until [`Group::create`](crate::Group::create).
+    pub fn auto_create_groups(self, auto_create_groups: bool) -> Self {
+        Self { auto_create_groups, ..self }
+    }
+
+    /// Whether brokers apply SQL92 filters or refuse them; on by default. A real broker needs
+    /// `enablePropertyFilter=true`.
+    pub fn sql_filters(self, sql_filters: bool) -> Self {
+        Self { sql_filters, ..self }
     }
 
     /// Whether 5.x brokers let timer messages be recalled; off by default, as on real ones.

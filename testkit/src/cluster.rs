@@ -2,15 +2,19 @@
 
 use std::{fmt, io};
 
-use rktmq_protocol::StoredMessage;
+use rktmq_protocol::consumer::TopicQueue;
+use rktmq_protocol::{Message, StoredMessage};
 use rktmq_remoting::Transport;
 use tokio::task::JoinHandle;
 
-use crate::log::Record;
+use crate::log::as_consumed;
 use crate::send::{HALF_TOPIC, LEVEL_TOPIC, TIMER_TOPIC, unpark};
 use crate::transaction::DISCARD_TOPIC;
 use crate::world::{Role, Shared, Topic};
-use crate::{Broker, Builder, NameServer, Server};
+use crate::{Broker, Builder, Group, NameServer, QueueLog, Server};
+
+/// The queues on each master of a topic that [`Cluster::put`] creates.
+const DEFAULT_QUEUES: u32 = 4;
 
 /// Name servers and brokers, which run until this is dropped.
 pub struct Cluster {
@@ -97,6 +101,46 @@ impl Cluster {
         for master in world.with_role(Role::Master) {
             world.put_topic(master, topic, config.clone());
         }
+    }
+
+    /// Stores a message as if a producer had sent it, and returns the record. Messages without a
+    /// queue or an order key take the queues in turn. A topic that no master has is created.
+    ///
+    /// # Panics
+    /// If a broker would refuse the message.
+    pub fn put(&self, message: Message) -> StoredMessage {
+        let topic = message.topic();
+        if self.shared.lock().read_queues(topic).is_empty() {
+            self.create_topic(topic, DEFAULT_QUEUES);
+        }
+        let mut world = self.shared.lock();
+        let mut queues = world.read_queues(topic);
+        let queue = if let Some(chosen) = message.chosen_queue() {
+            TopicQueue::new(topic, chosen)
+        } else if let Some(key) = message.ordered_by() {
+            queues.swap_remove(key.index(queues.len()))
+        } else {
+            let end = |q: &TopicQueue| world.log.bounds(world.master_of(q), topic, q.queue_id).1;
+            let stored: i64 = queues.iter().map(end).sum();
+            queues.swap_remove(stored as usize % queues.len())
+        };
+        world.put(&queue, message)
+    }
+
+    /// A topic's queues, by broker and number.
+    pub fn queues(&self, topic: &str) -> Vec<QueueLog> {
+        let world = self.shared.lock();
+        let handle = |name: TopicQueue| QueueLog {
+            shared: self.shared.clone(),
+            master: world.master_of(&name),
+            name,
+        };
+        world.read_queues(topic).into_iter().map(handle).collect()
+    }
+
+    /// A consumer group, which need not exist yet.
+    pub fn group(&self, name: &str) -> Group {
+        Group { shared: self.shared.clone(), name: name.into() }
     }
 
     /// What a consumer of the topic could read now, decompressed, in the order it was stored.
@@ -192,11 +236,4 @@ impl fmt::Debug for Arrivals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Arrivals").field("offset", &self.offset).finish_non_exhaustive()
     }
-}
-
-/// A body that cannot be decompressed stays as it is, and its `sys_flag` says so.
-pub(crate) fn as_consumed(record: &Record) -> StoredMessage {
-    let mut message = record.message.clone();
-    let _ = message.decompress(64 << 20);
-    message
 }

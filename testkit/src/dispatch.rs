@@ -6,6 +6,8 @@ use rktmq_protocol::{DecodeError, Encoding, Frame, Payload, RequestCode, Respons
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use crate::operator::members_answer;
+use crate::pull::HeldPull;
 use crate::world::{Peer, Role, Shared, World};
 
 pub(crate) type Handled = Result<Step, Refusal>;
@@ -13,8 +15,10 @@ pub(crate) type Handled = Result<Step, Refusal>;
 pub(crate) enum Step {
     Answer(Frame),
     Silence,
-    /// A pull found nothing. It is tried again for this long, and then gets this answer.
-    Suspend(Duration, Frame),
+    /// A long poll found nothing.
+    Hold(Box<HeldPull>),
+    /// The request went on to a consumer, whose answer is passed back.
+    Relayed(oneshot::Receiver<Frame>),
     /// A reply was pushed to the requester. Its sender gets this answer if the requester agrees.
     Pushed(oneshot::Receiver<Frame>, Frame),
 }
@@ -68,18 +72,18 @@ pub(crate) fn is_send(code: RequestCode) -> bool {
 
 impl Shared {
     pub(crate) async fn answer(&self, peer: Peer, request: &Frame) -> Option<Frame> {
-        let step = self.lock().handle(peer, request);
+        let mut step = self.lock().handle(peer, request);
+        if let Ok(Step::Hold(held)) = step {
+            step = self.finish_pull(*held, request).await;
+        }
         let mut response = match step {
             Err(refusal) => refusal.answering(request),
             Ok(Step::Answer(response)) => response,
-            Ok(Step::Silence) => return None,
-            Ok(Step::Suspend(limit, nothing_new)) => {
-                let found = self.until(|world| match world.handle(peer, request) {
-                    Ok(Step::Answer(response)) => Some(response),
-                    _ => None,
-                });
-                timeout(limit, found).await.unwrap_or(nothing_new)
-            }
+            Ok(Step::Silence | Step::Hold(_)) => return None,
+            Ok(Step::Relayed(answer)) => match members_answer(answer).await {
+                Ok(answer) => Frame { opaque: request.opaque, ..answer },
+                Err(refusal) => refusal.answering(request),
+            },
             Ok(Step::Pushed(ack, done)) => match timeout(Duration::from_secs(10), ack).await {
                 Ok(Ok(ack)) if ack.response_code() == ResponseCode::SUCCESS => done,
                 _ => {

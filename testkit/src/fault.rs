@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use rktmq_protocol::ResponseCode;
+use rktmq_protocol::{Frame, Payload, RequestCode, ResponseCode};
 
 /// What a server does with one request, in place of handling and answering it at once.
 ///
@@ -29,6 +29,9 @@ pub(crate) enum Ending {
     Answer,
     Error(ResponseCode, String),
     Body(Bytes),
+    Frame(Box<Frame>),
+    Short(usize),
+    Damage(usize),
     Hang,
     StopReading,
     Disconnect,
@@ -60,6 +63,22 @@ impl Fault {
     /// Answers with success, no fields and this body, such as a broken route.
     pub fn body(body: impl Into<Bytes>) -> Self {
         Self::ending(Ending::Body(body.into()))
+    }
+
+    /// Answers with this code, remark and payload, such as a pull's offsets.
+    pub fn answer(code: ResponseCode, remark: &str, payload: &impl Payload) -> Self {
+        let frame = Frame::new(RequestCode(0)).response(code, payload);
+        Self::ending(Ending::Frame(Frame { remark: remark.into(), ..frame }.into()))
+    }
+
+    /// Ends a pull's answer after `records`, and names the next as the offset to go on from.
+    pub fn short(records: usize) -> Self {
+        Self::ending(Ending::Short(records)).after_storing()
+    }
+
+    /// Makes the record at `index` in a pull's answer fail its CRC check, this once.
+    pub fn damage(index: usize) -> Self {
+        Self::ending(Ending::Damage(index)).after_storing()
     }
 
     /// Never answers. Other requests on the connection are served.

@@ -36,6 +36,8 @@
 //! | Choose the servers, their version, ACL or the proxy | [`Cluster::builder`] |
 //! | Run under paused time, with no sockets | [`Builder::in_memory`], [`Cluster::transport`] |
 //! | Read what was stored | [`Cluster::messages`], [`Cluster::follow`] |
+//! | Give a consumer messages, or lose some | [`Cluster::put`], [`Cluster::queues`] |
+//! | See a group's members, offsets and dead letters, or reset it | [`Cluster::group`] |
 //! | Fail single requests | [`Server::fail_sends`], [`Server::script`], [`Fault`] |
 //! | Fail a whole server | [`Server::stop`], [`Server::freeze`], [`Server::restart`] |
 //! | Limit bandwidth, add a round trip | [`SlowLink`] |
@@ -43,31 +45,48 @@
 //! | Test a transaction checker | [`Cluster::check_transactions`] |
 //! | See the wire | [`Server::requests`] |
 //!
-//! Pulls ignore their filter, and consumer groups have no offsets. The features `lz4` and `zstd`
-//! let [`Cluster::messages`] decompress those formats.
+//! The features `lz4` and `zstd` let [`Cluster::messages`] decompress those formats.
 
 mod acl;
 mod broker;
 mod builder;
 mod cluster;
+mod consume;
 mod dispatch;
 mod fault;
+mod filter;
+mod group;
+mod locks;
 mod log;
+mod membership;
 mod name_server;
 mod network;
+mod offsets;
+mod operator;
 mod proxy;
+mod pull;
+mod queue_log;
+mod read_rules;
+mod retry;
 mod send;
 mod send_rules;
 mod server;
 mod slow_link;
+mod sql92;
+mod tamper;
 mod transaction;
 mod world;
 
 pub use builder::Builder;
 pub use cluster::{Arrivals, Cluster};
 pub use fault::Fault;
+pub use group::Group;
+pub use queue_log::QueueLog;
 pub use rktmq_protocol as protocol;
-pub use rktmq_protocol::{Frame, RequestCode, ResponseCode, StoredMessage, Version};
+pub use rktmq_protocol::consumer::TopicQueue;
+pub use rktmq_protocol::{
+    Frame, Message, Queue, RequestCode, ResponseCode, StoredMessage, Version,
+};
 pub use rktmq_remoting::{Address, Transport};
 pub use server::{Broker, NameServer, Server};
 pub use slow_link::SlowLink;

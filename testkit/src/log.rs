@@ -1,9 +1,12 @@
 //! Everything that the brokers have stored, in the order that it came.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use rktmq_protocol::StoredMessage;
+use tokio::sync::Notify;
 
 /// The bytes of a stored message besides its body, topic and properties.
 const OVERHEAD: usize = 91;
@@ -25,6 +28,8 @@ pub(crate) struct Record {
 struct QueueIndex {
     first: i64,
     log_offsets: VecDeque<i64>,
+    /// Wakes the long polls of this queue.
+    arrivals: Arc<Notify>,
 }
 
 impl Log {
@@ -35,8 +40,8 @@ impl Log {
         message.queue_offset = queue.first + queue.log_offsets.len() as i64;
         message.commit_log_offset = self.end;
         queue.log_offsets.push_back(self.end);
-        let text = message.topic.len() + message.wire_properties.len();
-        self.end += (OVERHEAD + message.body.len() + text) as i64;
+        queue.arrivals.notify_waiters();
+        self.end += stored_size(message) as i64;
         // A slice would keep a connection's whole read buffer alive.
         let mut copy = message.clone();
         copy.body = Bytes::copy_from_slice(&message.body);
@@ -53,6 +58,28 @@ impl Log {
                 queue.first += 1;
             }
         }
+    }
+
+    /// Deletes the messages of one queue whose offsets are outside `kept`.
+    pub(crate) fn keep(&mut self, master: usize, topic: &str, queue: u32, kept: Range<i64>) {
+        let Some(index) = self.queues.get_mut(&(master, topic.into(), queue as i32)) else {
+            return;
+        };
+        let length = index.log_offsets.len() as i64;
+        let position = |offset: i64| offset.saturating_sub(index.first).clamp(0, length) as usize;
+        let (start, end) = (position(kept.start), position(kept.end));
+        let mut deleted: Vec<i64> = index.log_offsets.drain(..start).collect();
+        deleted.extend(index.log_offsets.drain(end.saturating_sub(start)..));
+        index.first += start as i64;
+        self.records.retain(|r| deleted.binary_search(&r.message.commit_log_offset).is_err());
+    }
+
+    pub(crate) fn arrivals(&mut self, master: usize, topic: &str, queue: u32) -> Arc<Notify> {
+        self.queues.entry((master, topic.into(), queue as i32)).or_default().arrivals.clone()
+    }
+
+    pub(crate) fn newest(&self) -> Option<&Record> {
+        self.records.back()
     }
 
     pub(crate) fn delete_topic(&mut self, master: usize, topic: &str) {
@@ -94,4 +121,15 @@ impl Log {
         });
         offsets.filter_map(move |&offset| self.get(master, offset))
     }
+}
+
+pub(crate) fn stored_size(message: &StoredMessage) -> usize {
+    OVERHEAD + message.body.len() + message.topic.len() + message.wire_properties.len()
+}
+
+/// A body that cannot be decompressed stays as it is, and its `sys_flag` says so.
+pub(crate) fn as_consumed(record: &Record) -> StoredMessage {
+    let mut message = record.message.clone();
+    let _ = message.decompress(64 << 20);
+    message
 }

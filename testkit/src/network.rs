@@ -18,11 +18,12 @@ use tokio_util::codec::{FramedRead, FramedWrite};
 use crate::Fault;
 use crate::dispatch::{Refusal, is_send};
 use crate::fault::Ending;
+use crate::tamper::{damage_record, keep_records};
 use crate::world::{Link, Peer, Shared};
 
 /// What a pipe holds in each direction before its writer has to wait, like a socket's buffers.
 const PIPE_BYTES: usize = 64 << 10;
-/// A broker closes a producer's connection this long after its last heartbeat, however busy.
+/// A broker closes a group member's connection this long after its last heartbeat, however busy.
 const HEARTBEAT_EXPIRY: Duration = Duration::from_secs(120);
 
 #[async_trait]
@@ -77,7 +78,6 @@ impl Shared {
             client_id: String::new(),
             last_heartbeat: Instant::now(),
             producers: Default::default(),
-            consumers: Default::default(),
             pending: Default::default(),
         };
         let (shared, mut world) = (self.clone(), self.lock());
@@ -151,8 +151,9 @@ impl Shared {
     fn expiry(&self, peer: Peer) -> Instant {
         let mut world = self.lock();
         let idle = Instant::now() + world.settings.idle_timeout.min(Duration::from_secs(1 << 30));
-        let producer = world.link(peer).filter(|link| !link.producers.is_empty());
-        producer.map_or(idle, |link| idle.min(link.last_heartbeat + HEARTBEAT_EXPIRY))
+        let is_consumer = !world.nodes[peer.node].membership.groups_of(peer.link).is_empty();
+        let member = world.link(peer).filter(|link| is_consumer || !link.producers.is_empty());
+        member.map_or(idle, |link| idle.min(link.last_heartbeat + HEARTBEAT_EXPIRY))
     }
 
     fn fault_for(&self, node: usize, request: &Frame) -> Option<Fault> {
@@ -184,6 +185,9 @@ impl Shared {
             (Ending::Body(body), _) => {
                 Some(Frame { body, ..request.response(ResponseCode::SUCCESS, &()) })
             }
+            (Ending::Frame(frame), _) => Some(Frame { opaque: request.opaque, ..*frame }),
+            (Ending::Short(count), answer) => answer.map(|answer| keep_records(answer, count)),
+            (Ending::Damage(index), answer) => answer.map(|answer| damage_record(answer, index)),
             (Ending::Hang | Ending::StopReading, _) => None,
             (Ending::Disconnect, _) => {
                 self.lock().nodes[peer.node].close(peer.link);

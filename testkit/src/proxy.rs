@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use rktmq_protocol::header::{CheckTransaction, EndTransaction, GetRoute};
+use rktmq_protocol::consumer::{LockQueues, pull_flag};
+use rktmq_protocol::header::{CheckTransaction, EndTransaction, GetRoute, PullMessage};
 use rktmq_protocol::property::{DELAY, SHARDING_KEY};
 use rktmq_protocol::property::{TIMER_DELAY_MS, TIMER_DELAY_SEC, TIMER_DELIVER_MS};
 use rktmq_protocol::{Frame, Properties, RequestCode, ResponseCode, SendRequest, name};
@@ -23,11 +24,20 @@ impl World {
             RequestCode::HEART_BEAT => Self::heartbeat,
             RequestCode::UNREGISTER_CLIENT => Self::unregister_client,
             RequestCode::END_TRANSACTION => Self::end_if_relayed,
+            RequestCode::GET_CONSUMER_LIST_BY_GROUP => Self::members,
+            RequestCode::GET_CONSUMER_CONNECTION_LIST => Self::connections,
+            RequestCode::CHECK_CLIENT_CONFIG => {
+                |_: &mut Self, _, check: &Frame| success(check, &())
+            }
+            RequestCode::PULL_MESSAGE | RequestCode::LITE_PULL_MESSAGE => Self::forward_pull,
+            RequestCode::LOCK_BATCH_MQ | RequestCode::UNLOCK_BATCH_MQ => Self::forward_locks,
             RequestCode::SEND_MESSAGE
             | RequestCode::SEND_MESSAGE_V2
             | RequestCode::SEND_BATCH_MESSAGE
             | RequestCode::RECALL_MESSAGE
-            | RequestCode::PULL_MESSAGE
+            | RequestCode::QUERY_CONSUMER_OFFSET
+            | RequestCode::UPDATE_CONSUMER_OFFSET
+            | RequestCode::CONSUMER_SEND_MSG_BACK
             | RequestCode::SEARCH_OFFSET_BY_TIMESTAMP
             | RequestCode::GET_MIN_OFFSET
             | RequestCode::GET_MAX_OFFSET => Self::forward,
@@ -54,14 +64,39 @@ impl World {
             self.check_type(&request.parse()?)?;
         }
         let field = if is_send(code) && code != RequestCode::SEND_MESSAGE { "n" } else { "bname" };
-        let name = request.fields.get(field).ok_or_else(|| {
+        let master = self.named_master(request.fields.get(field))?;
+        self.as_broker(master, peer, request)
+    }
+
+    /// Brokers get no heartbeats through the proxy, so it writes the group's filter into the pull.
+    fn forward_pull(&mut self, peer: Peer, request: &Frame) -> Handled {
+        let mut pull: PullMessage = request.parse()?;
+        if pull.sys_flag & pull_flag::INLINE_FILTER == 0 {
+            let subscription = self.subscription_of(peer.node, &pull)?;
+            pull.sys_flag |= pull_flag::INLINE_FILTER;
+            pull.subscription = Some(subscription.expression.clone());
+            pull.expression_type = Some(subscription.expression_type.clone());
+        }
+        let master = self.named_master(pull.broker_name.as_deref())?;
+        self.pull(master, request, pull)
+    }
+
+    /// The whole request goes to the broker of one of its queues.
+    fn forward_locks(&mut self, peer: Peer, request: &Frame) -> Handled {
+        let LockQueues { queues, .. } = request.parse()?;
+        let first = queues.first().ok_or_else(|| Refusal::system("MessageQueue set is empty"))?;
+        let master = self.named_master(Some(&first.broker_name))?;
+        self.as_broker(master, peer, request)
+    }
+
+    fn named_master(&self, name: Option<&str>) -> Result<usize, Refusal> {
+        let name = name.ok_or_else(|| {
             Refusal::new(ResponseCode::VERSION_NOT_SUPPORTED, "Request doesn't have field bname")
         })?;
         let mut masters = self.with_role(Role::Master).into_iter();
-        match masters.find(|&node| self.nodes[node].name == name && self.nodes[node].running) {
-            Some(master) => self.as_broker(master, peer, request),
-            None => Err(Refusal::system(format!("connect to {name} failed"))),
-        }
+        masters
+            .find(|&node| self.nodes[node].name == name && self.nodes[node].running)
+            .ok_or_else(|| Refusal::system(format!("connect to {name} failed")))
     }
 
     /// Of a batch, the proxy sees only the envelope.

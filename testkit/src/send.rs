@@ -46,6 +46,7 @@ impl World {
         let mut response = if send.batch {
             self.store_batch(node, message)?
         } else {
+            self.check_retry_limit(node, &mut message, send.max_reconsume_times)?;
             self.store_single(node, message)?
         };
         if self.nodes[node].send_rules.remapping.contains(&*send.topic) {
@@ -332,7 +333,7 @@ pub(crate) fn set(message: &mut StoredMessage, name: &str, value: &str) {
 }
 
 /// Moves a message to an internal topic, noting where it belongs.
-fn park(message: &mut StoredMessage, topic: &str, queue_id: i32) {
+pub(crate) fn park(message: &mut StoredMessage, topic: &str, queue_id: i32) {
     let real_topic = std::mem::replace(&mut message.topic, topic.into());
     let real_queue = std::mem::replace(&mut message.queue_id, queue_id);
     set(message, "REAL_TOPIC", &real_topic);

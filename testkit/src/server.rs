@@ -11,9 +11,9 @@ use rktmq_protocol::{Frame, RequestCode, StoredMessage, Version};
 use rktmq_remoting::Address;
 
 use crate::Fault;
-use crate::cluster::as_consumed;
 use crate::dispatch::is_send;
-use crate::world::{Chore, Link, Node, Role, Shared, Topic};
+use crate::log::as_consumed;
+use crate::world::{Chore, Node, Role, Shared, Topic};
 
 /// How often brokers register with name servers.
 const REGISTRATION_INTERVAL: Duration = Duration::from_secs(30);
@@ -80,7 +80,7 @@ impl Server {
 
     /// Closes its connections. It goes on accepting new ones.
     pub fn disconnect(&self) {
-        self.with(|node| node.links.clear());
+        self.with(Node::close_all);
     }
 
     /// Suspends it: it accepts connections, reads and writes nothing, and stays in the routes.
@@ -98,7 +98,7 @@ impl Server {
     pub fn stop(&self) {
         self.with(|node| {
             (node.running, node.frozen, node.listener) = (false, false, None);
-            node.links.clear();
+            node.close_all();
             node.tasks.abort_all();
         });
         self.shared.lock().unregister(self.node);
@@ -111,14 +111,18 @@ impl Server {
 
     /// Stops it if it runs, and starts it on the same address. Fails if that port has been taken.
     ///
-    /// A broker keeps its topics and messages. A name server is empty until the brokers register:
-    /// after 30 s, when their topics change, or on [`Broker::register`].
+    /// A broker keeps its topics, messages and offsets, and forgets its locks. A name server is
+    /// empty until the brokers register: after 30 s, when their topics change, or on
+    /// [`Broker::register`].
     pub fn restart(&self) -> io::Result<()> {
         self.stop();
         self.shared.listen(self.node)?;
         let mut world = self.shared.lock();
         match world.nodes[self.node].role {
-            Role::Master | Role::Slave => world.register(self.node),
+            Role::Master | Role::Slave => {
+                world.forget_volatile_state(self.node);
+                world.register(self.node);
+            }
             Role::NameServer => {
                 world.nodes[self.node].registry = Default::default();
                 world.schedule(REGISTRATION_INTERVAL, Chore::Register(self.node));
@@ -155,18 +159,14 @@ impl Server {
 
     /// The producer groups that heartbeats have registered on its open connections, sorted.
     pub fn producer_groups(&self) -> Vec<String> {
-        self.groups(|link| &link.producers)
+        let groups: BTreeSet<String> = self
+            .with(|node| node.links.values().flat_map(|link| &link.producers).cloned().collect());
+        groups.into_iter().collect()
     }
 
     /// The consumer groups that heartbeats have registered on its open connections, sorted.
     pub fn consumer_groups(&self) -> Vec<String> {
-        self.groups(|link| &link.consumers)
-    }
-
-    fn groups(&self, table: impl Fn(&Link) -> &BTreeSet<String>) -> Vec<String> {
-        let groups: BTreeSet<_> =
-            self.with(|node| node.links.values().flat_map(table).cloned().collect());
-        groups.into_iter().collect()
+        self.with(|node| node.membership.names())
     }
 
     fn requests_where(&self, wanted: impl Fn(RequestCode) -> bool) -> Vec<Frame> {
@@ -253,6 +253,24 @@ impl Broker {
     /// before 5.1.0, it does not check a request with the code `SEND_BATCH_MESSAGE`.
     pub fn deny(&self, access_key: &str, topic: &str) {
         self.with(|node| node.send_rules.denied.insert((access_key.into(), topic.into())));
+    }
+
+    /// Sets how much one pull returns: 32 messages and 256 KiB by default. A real broker gives
+    /// only 8 and 64 KiB from an old backlog.
+    pub fn set_pull_limits(&self, messages: usize, bytes: usize) {
+        self.with(|node| {
+            (node.read_rules.max_pull_messages, node.read_rules.max_pull_bytes) = (messages, bytes);
+        });
+    }
+
+    /// Whether it tells a group's members when the group changes; on by default.
+    pub fn set_notices(&self, notices: bool) {
+        self.with(|node| node.read_rules.notices = notices);
+    }
+
+    /// Whether a 5.x slave serves pulls; off by default. A 4.9 slave always does.
+    pub fn set_slave_reads(&self, slave_reads: bool) {
+        self.with(|node| node.read_rules.slave_reads = slave_reads);
     }
 
     /// Registers under another address than the one it listens on, as a wrong `brokerIP1` does.

@@ -7,6 +7,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
+use rktmq_protocol::consumer::{MembersChanged, TopicQueue};
 use rktmq_protocol::header::CheckTransaction;
 use rktmq_protocol::route::perm;
 use rktmq_protocol::{Encoding, Frame, Language, RequestCode, Version, name};
@@ -16,8 +17,12 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
+use crate::locks::Locks;
 use crate::log::Log;
+use crate::membership::Membership;
 use crate::name_server::Registry;
+use crate::offsets::Offsets;
+use crate::read_rules::ReadRules;
 use crate::send_rules::SendRules;
 use crate::{Builder, Fault};
 
@@ -37,6 +42,8 @@ pub(crate) struct World {
     pub(crate) relayed: BTreeMap<(String, String), (Instant, usize, CheckTransaction)>,
     pub(crate) agenda: BTreeMap<(Instant, u64), Chore>,
     pub(crate) damaged_records: usize,
+    /// Every offset that a master has stored, by group.
+    pub(crate) commits: BTreeMap<String, Vec<(TopicQueue, i64)>>,
     /// Wakes whoever waits in [`Shared::until`].
     pub(crate) changed: Arc<Notify>,
     scheduled: Arc<Notify>,
@@ -86,6 +93,12 @@ pub(crate) struct Node {
     pub(crate) topics: BTreeMap<String, Topic>,
     pub(crate) registry: Registry,
     pub(crate) send_rules: SendRules,
+    pub(crate) read_rules: ReadRules,
+    /// The consumer groups that exist here, with or without members.
+    pub(crate) groups: BTreeSet<String>,
+    pub(crate) membership: Membership,
+    pub(crate) offsets: Offsets,
+    pub(crate) locks: Locks,
 }
 
 #[derive(Clone)]
@@ -102,7 +115,6 @@ pub(crate) struct Link {
     pub(crate) client_id: String,
     pub(crate) last_heartbeat: Instant,
     pub(crate) producers: BTreeSet<String>,
-    pub(crate) consumers: BTreeSet<String>,
     /// The server's own requests that wait for an answer, by opaque.
     pub(crate) pending: BTreeMap<i32, oneshot::Sender<Frame>>,
 }
@@ -129,6 +141,7 @@ impl Shared {
             relayed: BTreeMap::new(),
             agenda: BTreeMap::new(),
             damaged_records: 0,
+            commits: BTreeMap::new(),
             changed: Arc::default(),
             scheduled: Arc::default(),
             counter: 0,
@@ -161,7 +174,7 @@ impl Shared {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Asks `probe` now, and again whenever a message is stored or a server thaws.
+    /// Asks `probe` now, and again whenever a message or an offset is stored or a server thaws.
     pub(crate) async fn until<T>(&self, mut probe: impl FnMut(&mut World) -> Option<T>) -> T {
         let changed = self.lock().changed.clone();
         loop {
@@ -224,11 +237,38 @@ impl World {
             topics,
             registry: Registry::default(),
             send_rules: SendRules::default(),
+            read_rules: ReadRules::default(),
+            groups: BTreeSet::new(),
+            membership: Membership::default(),
+            offsets: Offsets::default(),
+            locks: Locks::default(),
         });
     }
 
     pub(crate) fn with_role(&self, role: Role) -> Vec<usize> {
         (0..self.nodes.len()).filter(|&node| self.nodes[node].role == role).collect()
+    }
+
+    /// The master that a queue names.
+    pub(crate) fn master_of(&self, queue: &TopicQueue) -> usize {
+        let holds = |node: &Node| node.role == Role::Master && node.name == queue.broker_name;
+        self.nodes.iter().position(holds).expect("the cluster has the queue's broker")
+    }
+
+    /// A topic's queues on all masters.
+    pub(crate) fn read_queues(&self, topic: &str) -> Vec<TopicQueue> {
+        self.nodes.iter().flat_map(|node| node.read_queues(topic)).collect()
+    }
+
+    /// Drops what a broker keeps only in memory, and has its slave copy its offsets again.
+    pub(crate) fn forget_volatile_state(&mut self, broker: usize) {
+        self.nodes[broker].locks = Locks::default();
+        self.nodes[broker].offsets.forget_resets();
+        for node in &mut self.nodes {
+            if node.role == Role::Slave && node.master == broker {
+                node.offsets = Offsets::default();
+            }
+        }
     }
 
     pub(crate) fn link(&mut self, peer: Peer) -> Option<&mut Link> {
@@ -237,7 +277,11 @@ impl World {
 
     /// Epoch milliseconds, moving with tokio's clock.
     pub(crate) fn now_ms(&self) -> i64 {
-        self.started.1 + self.started.0.elapsed().as_millis() as i64
+        self.started.1 + self.age().as_millis() as i64
+    }
+
+    pub(crate) fn age(&self) -> Duration {
+        self.started.0.elapsed()
     }
 
     pub(crate) fn next_number(&mut self) -> u64 {
@@ -288,10 +332,45 @@ impl Node {
         self.advertised.clone().unwrap_or_else(|| self.socket.to_string())
     }
 
+    pub(crate) fn topic_queue(&self, topic: &str, queue_id: u32) -> TopicQueue {
+        TopicQueue { topic: topic.into(), broker_name: self.name.clone(), queue_id }
+    }
+
+    pub(crate) fn read_queues(&self, topic: &str) -> Vec<TopicQueue> {
+        let count = self.topics.get(topic).map_or(0, |config| config.read_queues);
+        (0..count).map(|id| self.topic_queue(topic, id)).collect()
+    }
+
+    /// The proxy tells nobody, and 5.x tells no broadcasting group.
+    pub(crate) fn notify_members(&self, group: &str) {
+        let Some(table) = self.membership.group(group) else { return };
+        let is_silent = self.role == Role::Proxy || self.is_5x() && table.is_broadcasting();
+        if is_silent || !self.read_rules.notices {
+            return;
+        }
+        let notice = Frame::request(&MembersChanged { consumer_group: group.into() }).oneway();
+        for &link in table.members.keys() {
+            self.write(link, notice.clone());
+        }
+    }
+
+    pub(crate) fn leave_group(&mut self, link: u64, group: &str) {
+        self.membership.leave(link, group);
+        self.notify_members(group);
+    }
+
+    pub(crate) fn close_all(&mut self) {
+        self.links.clear();
+        self.membership = Membership::default();
+    }
+
     /// A client loses its replies with any of its connections, even if it has a newer one.
     pub(crate) fn close(&mut self, link: u64) {
         if let Some(link) = self.links.remove(&link).filter(|link| !link.producers.is_empty()) {
             self.reply_links.remove(&link.client_id);
+        }
+        for group in self.membership.groups_of(link) {
+            self.leave_group(link, &group);
         }
     }
 

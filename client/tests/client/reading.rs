@@ -31,14 +31,16 @@ async fn a_pull_pages_through_a_queue_and_a_slave_serves_it_when_the_master_is_g
         store(&cluster, &client, None).await;
     }
     assert_eq!(client.read_queues(TOPIC).await.unwrap(), [Queue::new("broker-a", 0), queue()]);
-    for _ in 0..2 {
+    cluster.slaves()[0].set_slave_reads(true);
+    // A slave may only be behind, so it corrects no offset.
+    for (after_the_end, before_the_start) in [(3, 0), (99, -1)] {
         assert_eq!(client.offsets(TOPIC, &queue()).await.unwrap(), 0..3);
         for (from, count, expected) in [
             (0, 2, (vec![0, 1], 2)),
             (2, u32::MAX, (vec![2], 3)),
             (3, 1, (vec![], 3)),
-            (99, 1, (vec![], 3)),
-            (-1, 1, (vec![], 0)),
+            (99, 1, (vec![], after_the_end)),
+            (-1, 1, (vec![], before_the_start)),
         ] {
             let pulled = client.pull(TOPIC, &queue(), from, count).await.unwrap();
             assert_eq!((positions(&pulled), pulled.offsets), (expected, 0..3));

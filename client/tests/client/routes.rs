@@ -221,6 +221,7 @@ async fn keys_follow_the_queue_lists_of_order_topics_and_static_topics() {
         epoch: 1,
         total_queues: 3,
         ids: ids.iter().copied().collect(),
+        ..QueueMapping::default()
     };
     let mappings =
         [("broker-a".into(), leads(&[(1, 0)])), ("broker-b".into(), leads(&[(0, 0), (2, 1)]))];

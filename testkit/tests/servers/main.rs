@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rktmq_remoting::{ErrorKind, Handler, Pool};
+use rktmq_testkit::protocol::consumer::pull_flag;
 use rktmq_testkit::protocol::header::{
     CheckTransaction, EndTransaction, GetClusterInfo, GetRoute, PullMessage, SendResponse,
 };
@@ -98,7 +99,7 @@ fn pull(queue_offset: i64) -> PullMessage {
         topic: "orders".into(),
         queue_offset,
         max_messages: 32,
-        sys_flag: 2,
+        sys_flag: pull_flag::LONG_POLL | pull_flag::INLINE_FILTER,
         suspend_ms: 5000,
         ..PullMessage::default()
     }

@@ -16,6 +16,7 @@
 
 mod cluster;
 mod command;
+pub mod fuzz;
 pub mod interop;
 pub mod java;
 mod jvm;

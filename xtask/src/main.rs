@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use xtask::{Deployment, background, cargo, interop};
+use xtask::{Deployment, background, cargo, fuzz, interop};
 
 /// Development tasks on real Apache RocketMQ servers.
 #[derive(Parser)]
@@ -26,6 +26,14 @@ enum Task {
     Chaos(Forwarded),
     /// Kill a service in mid-transaction, then audit its database against the broker.
     CrashTest(Forwarded),
+    /// Feed the decoders coverage-guided random input. Needs cargo-fuzz and a C++ compiler.
+    Fuzz {
+        /// The targets to run, one after another [default: all]
+        targets: Vec<fuzz::Target>,
+        /// How long to run each
+        #[arg(long, default_value_t = 180, value_parser = clap::value_parser!(u32).range(1..))]
+        seconds: u32,
+    },
     /// Measure rktmq beside other clients.
     Bench(Forwarded),
     /// Send a million messages, and report the rate, CPU time and memory.
@@ -78,6 +86,10 @@ fn main() -> Result<()> {
         Task::Interop { server, test_args } => interop::run(&server, &test_args),
         Task::Chaos(args) => args.run("interop", "chaos"),
         Task::CrashTest(args) => args.run("crash-test", "crash-test"),
+        Task::Fuzz { targets, seconds } => {
+            let all = fuzz::Target::value_variants();
+            fuzz::run(if targets.is_empty() { all } else { &targets }, seconds)
+        }
         Task::Bench(args) => args.measure("bench"),
         Task::Million(args) => args.measure("million"),
     }

@@ -33,6 +33,9 @@ pub(crate) struct Connection {
     /// Trust the authorities in this PEM file, in place of the system's
     #[arg(long, env = "RKTMQ_TLS_CA", hide_env_values = true, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
+    /// Trust servers that show exactly a certificate in this PEM file, whatever its issuer and names
+    #[arg(long, env = "RKTMQ_TLS_SERVER_CERT", hide_env_values = true, value_name = "FILE")]
+    tls_server_cert: Option<PathBuf>,
     /// Expect this name in every server's certificate
     #[arg(long, env = "RKTMQ_TLS_SERVER_NAME", hide_env_values = true, value_name = "NAME")]
     tls_server_name: Option<String>,
@@ -90,6 +93,10 @@ impl Connection {
         let mut tls = self.tls.then(Tls::builder);
         if let Some(ca) = &self.tls_ca {
             tls = Some(tls.unwrap_or_default().ca_pem(read("--tls-ca", ca)?));
+        }
+        if let Some(path) = &self.tls_server_cert {
+            let pem = read("--tls-server-cert", path)?;
+            tls = Some(tls.unwrap_or_default().server_certificate_pem(pem));
         }
         if let Some(name) = &self.tls_server_name {
             tls = Some(tls.unwrap_or_default().server_name(name));

@@ -35,6 +35,7 @@ mod error;
 mod pool;
 #[cfg(feature = "tls")]
 mod tls;
+mod tls_error;
 mod transport;
 
 pub use address::Address;
@@ -45,4 +46,7 @@ pub use pool::{Handler, Pool};
 pub use rktmq_protocol as protocol;
 #[cfg(feature = "tls")]
 pub use tls::{Tls, TlsBuilder};
+pub use tls_error::{TlsError, TlsErrorKind};
+#[cfg(feature = "tls")]
+pub use tokio_rustls::rustls;
 pub use transport::{Stream, Tcp, Transport};

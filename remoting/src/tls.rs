@@ -1,27 +1,31 @@
 //! TLS, on rustls.
 
+mod failure;
+mod pem;
+mod verifier;
+
 use std::sync::Arc;
 use std::{fmt, io, net::IpAddr};
 
 use async_trait::async_trait;
 use rktmq_protocol::InvalidInput;
 use tokio_rustls::TlsConnector;
-use tokio_rustls::rustls::client::danger::{
-    HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
-};
-use tokio_rustls::rustls::crypto::aws_lc_rs;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use tokio_rustls::rustls::{
-    self, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
-};
+use tokio_rustls::rustls::client::WebPkiServerVerifier;
+use tokio_rustls::rustls::client::danger::ServerCertVerifier;
+use tokio_rustls::rustls::crypto::{CryptoProvider, aws_lc_rs};
+use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
+use tokio_rustls::rustls::sign::SingleCertAndKey;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
+use self::failure::Explained;
+use self::verifier::{AnyServer, PinnedServers};
 use crate::{Address, Stream, Tcp, Transport};
 
 /// A [`Transport`] that verifies each server's certificate and name.
 ///
 /// Brokers mostly advertise IP addresses. If their certificates hold only a name, set
-/// [`server_name`](TlsBuilder::server_name).
+/// [`server_name`](TlsBuilder::server_name). If they hold no name at all, trust them
+/// [one by one](TlsBuilder::server_certificate_pem). A failure holds a [`TlsError`](crate::TlsError).
 ///
 /// ```no_run
 /// let tls = rktmq_remoting::Tls::builder().ca_pem(std::fs::read("ca.pem")?).server_name("mq.internal").build()?;
@@ -39,9 +43,11 @@ pub struct Tls {
 #[must_use]
 pub struct TlsBuilder {
     authorities: Vec<Vec<u8>>,
+    pinned: Vec<Vec<u8>>,
     server_name: Option<String>,
     identity: Option<(Vec<u8>, Vec<u8>)>,
     unverified: bool,
+    config: Option<Arc<ClientConfig>>,
     inner: Option<Arc<dyn Transport>>,
 }
 
@@ -56,6 +62,16 @@ impl TlsBuilder {
     /// Trusts the authorities in this PEM text, and no longer the system's. May be repeated.
     pub fn ca_pem(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.authorities.push(pem.into());
+        self
+    }
+
+    /// Trusts a server that shows exactly one of the certificates in this PEM text, and proves
+    /// that it has the key. The certificate's issuer, names and dates then do not matter, and the
+    /// system's authorities are no longer trusted. May be repeated.
+    ///
+    /// The steps in Apache's TLS guide make certificates that can be verified only in this way.
+    pub fn server_certificate_pem(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.pinned.push(pem.into());
         self
     }
 
@@ -75,6 +91,26 @@ impl TlsBuilder {
         Self { unverified: true, ..self }
     }
 
+    /// Uses your own [`rustls`](crate::rustls) configuration, with its verifier, its client
+    /// certificate and its crypto provider. Only [`server_name`](Self::server_name) and
+    /// [`over`](Self::over) can be combined with it.
+    ///
+    /// ```
+    /// use rktmq_remoting::Tls;
+    /// use rktmq_remoting::rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs, version::TLS13};
+    ///
+    /// # let roots = RootCertStore::empty();
+    /// let config = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+    ///     .with_protocol_versions(&[&TLS13])?
+    ///     .with_root_certificates(roots)
+    ///     .with_no_client_auth();
+    /// let tls = Tls::builder().rustls_config(config).build()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn rustls_config(self, config: impl Into<Arc<ClientConfig>>) -> Self {
+        Self { config: Some(config.into()), ..self }
+    }
+
     /// Runs over this transport in place of TCP.
     pub fn over(self, transport: impl Transport) -> Self {
         Self { inner: Some(Arc::new(transport)), ..self }
@@ -82,37 +118,65 @@ impl TlsBuilder {
 
     /// Reads the certificates and the key.
     pub fn build(self) -> Result<Tls, InvalidInput> {
-        let config = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions()
-            .map_err(|error| InvalidInput::new("TLS settings", error))?;
-        let config = if self.unverified {
-            config.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer))
-        } else {
-            config.with_root_certificates(self.roots()?)
-        };
-        let config = match &self.identity {
-            None => config.with_no_client_auth(),
-            Some((chain, key)) => {
-                // The parser's own error could quote the key.
-                let key = PrivateKeyDer::from_pem_slice(without_boms(key).as_bytes())
-                    .map_err(|_| InvalidInput::new("client key", "no unencrypted PEM key found"))?;
-                config
-                    .with_client_auth_cert(certificates("client certificate", chain)?, key)
-                    .map_err(|error| InvalidInput::new("client key", error))?
+        let sets_trust = self.unverified || !self.authorities.is_empty() || !self.pinned.is_empty();
+        let config = match &self.config {
+            Some(_) if sets_trust || self.identity.is_some() => {
+                return Err(bad_settings(
+                    "a rustls configuration must hold all certificates itself",
+                ));
             }
+            Some(config) => config.clone(),
+            None => Arc::new(self.client_config()?),
         };
         let server_name = self.server_name.map(ServerName::try_from).transpose();
         Ok(Tls {
-            connector: Arc::new(config).into(),
+            connector: config.into(),
             server_name: server_name.map_err(|error| InvalidInput::new("server name", error))?,
             inner: self.inner.unwrap_or_else(|| Arc::new(Tcp)),
         })
     }
 
+    fn client_config(&self) -> Result<ClientConfig, InvalidInput> {
+        let provider = Arc::new(aws_lc_rs::default_provider());
+        let config = ClientConfig::builder_with_provider(provider.clone())
+            .with_safe_default_protocol_versions()
+            .map_err(bad_settings)?
+            .dangerous()
+            .with_custom_certificate_verifier(self.verifier(&provider)?);
+        let Some((chain, key)) = &self.identity else { return Ok(config.with_no_client_auth()) };
+        let identity = SingleCertAndKey::from(pem::identity(chain, key, &provider)?);
+        Ok(config.with_client_cert_resolver(Arc::new(identity)))
+    }
+
+    fn verifier(
+        &self,
+        provider: &Arc<CryptoProvider>,
+    ) -> Result<Arc<dyn ServerCertVerifier>, InvalidInput> {
+        let algorithms = provider.signature_verification_algorithms;
+        let by_authority = || {
+            let roots = Arc::new(self.roots()?);
+            let verifier = WebPkiServerVerifier::builder_with_provider(roots, provider.clone());
+            verifier.build().map_err(bad_settings)
+        };
+        if self.unverified && !self.pinned.is_empty() {
+            return Err(bad_settings("give a server certificate or skip verification, not both"));
+        } else if self.unverified {
+            return Ok(Arc::new(AnyServer(algorithms)));
+        } else if self.pinned.is_empty() {
+            return Ok(by_authority()?);
+        }
+        let mut certificates: Vec<CertificateDer<'static>> = Vec::new();
+        for text in &self.pinned {
+            certificates.extend(pem::certificates("server certificate", text)?);
+        }
+        let others = if self.authorities.is_empty() { None } else { Some(by_authority()?) };
+        Ok(Arc::new(PinnedServers { certificates, others, algorithms }))
+    }
+
     fn roots(&self) -> Result<RootCertStore, InvalidInput> {
         let mut roots = RootCertStore::empty();
-        for pem in &self.authorities {
-            for certificate in certificates("CA", pem)? {
+        for text in &self.authorities {
+            for certificate in pem::certificates("CA", text)? {
                 roots.add(certificate).map_err(|error| InvalidInput::new("CA", error))?;
             }
         }
@@ -126,16 +190,8 @@ impl TlsBuilder {
     }
 }
 
-fn certificates(field: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, InvalidInput> {
-    let pem = without_boms(pem);
-    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
-    let found = found.ok().filter(|found| !found.is_empty());
-    found.ok_or_else(|| InvalidInput::new(field, "no PEM certificate found"))
-}
-
-/// Files that were joined have one each, and the parser would skip what follows it.
-fn without_boms(pem: &[u8]) -> String {
-    String::from_utf8_lossy(pem).replace('\u{feff}', "")
+fn bad_settings(problem: impl fmt::Display) -> InvalidInput {
+    InvalidInput::new("TLS settings", problem)
 }
 
 #[async_trait]
@@ -143,14 +199,14 @@ impl Transport for Tls {
     async fn connect(&self, address: &Address) -> io::Result<Box<dyn Stream>> {
         let name = match &self.server_name {
             Some(name) => name.clone(),
-            None => ServerName::try_from(address.host().to_owned()).map_err(io::Error::other)?,
+            None => {
+                // A certificate names an IPv6 address without its zone.
+                let host = address.host().split('%').next().unwrap_or_default();
+                ServerName::try_from(host.to_owned()).map_err(io::Error::other)?
+            }
         };
         let stream = self.connector.connect(name, self.inner.connect(address).await?).await;
-        let explain = |error: io::Error| {
-            let remedy = "check the CA, the server name, and that the server has TLS on";
-            io::Error::new(error.kind(), format!("the TLS handshake failed: {error}; {remedy}"))
-        };
-        Ok(Box::new(stream.map_err(explain)?))
+        Ok(Box::new(Explained(stream.map_err(failure::of_handshake)?)))
     }
 
     async fn resolve(&self, host: &str) -> io::Result<Vec<IpAddr>> {
@@ -161,43 +217,5 @@ impl Transport for Tls {
 impl fmt::Debug for Tls {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Tls").field("server_name", &self.server_name).finish_non_exhaustive()
-    }
-}
-
-#[derive(Debug)]
-struct AnyServer;
-
-impl ServerCertVerifier for AnyServer {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        aws_lc_rs::default_provider().signature_verification_algorithms.supported_schemes()
     }
 }

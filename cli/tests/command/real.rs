@@ -99,6 +99,26 @@ fn locked_cluster(server: Server) {
     finds(known(doctor).account("nobody", SECRET_KEY), "credentials_refused");
 }
 
+fn cluster_from_apaches_tls_guide(server: Server) {
+    let cluster = Cluster::start(Options::new(server).brokers(1).tls(Tls::ApacheGuide)).unwrap();
+    let files = cluster.certificates().unwrap();
+    let known = |words: &str| {
+        rktmq(words)
+            .env("NAMESRV_ADDR", cluster.name_server())
+            .env("RKTMQ_TLS_CERT", &files.client_cert)
+            .env("RKTMQ_TLS_KEY", &files.client_key)
+    };
+    let pinned = |words: &str| known(words).env("RKTMQ_TLS_SERVER_CERT", &files.server_cert);
+    shown(pinned("topic create --topic orders").run()).exits(0);
+    shown(pinned("send --topic orders").feed("x\n")).exits(0);
+    shown(pinned("doctor --topic orders").run()).exits(0);
+
+    let by_authority = |words: &str| known(words).env("RKTMQ_TLS_CA", &files.ca);
+    let another = |words: &str| known(words).env("RKTMQ_TLS_SERVER_CERT", &files.client_cert);
+    shown(by_authority("topic list").run()).exits(1).says("trust exactly the server's certificate");
+    shown(another("topic list").run()).exits(1).says("is not among those that were given");
+}
+
 macro_rules! on_each_server {
     ($($name:ident: $test:ident($server:ident),)*) => {$(
         #[test]
@@ -116,4 +136,6 @@ on_each_server! {
     locked_v4: locked_cluster(V4),
     locked_v5: locked_cluster(V5),
     locked_proxy: locked_cluster(Proxy),
+    apache_tls_v4: cluster_from_apaches_tls_guide(V4),
+    apache_tls_v5: cluster_from_apaches_tls_guide(V5),
 }

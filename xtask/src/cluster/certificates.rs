@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use super::Tls;
 use crate::command::run;
 
 const EXTENSIONS: &str = "\
@@ -24,7 +25,7 @@ basicConstraints = CA:FALSE
 extendedKeyUsage = clientAuth
 ";
 
-/// The PEM files of a cluster that enforces TLS. Keys are P-256, in unencrypted PKCS #8.
+/// The PEM files of a cluster that enforces TLS. Keys are in unencrypted PKCS #8.
 #[derive(Clone, Debug)]
 pub struct Certificates {
     /// The CA that signed the server and client certificates.
@@ -42,16 +43,20 @@ pub struct Certificates {
 }
 
 impl Certificates {
-    pub(super) fn create(folder: &Path) -> Result<Self> {
+    pub(super) fn create(folder: &Path, tls: Tls) -> Result<Self> {
         fs::create_dir_all(folder)?;
         fs::write(folder.join("openssl.cnf"), EXTENSIONS)?;
         let openssl = |line: String| {
             run(Command::new("openssl").current_dir(folder).args(line.split_whitespace()))
         };
+        let key = match tls {
+            Tls::ApacheGuide => "rsa:2048",
+            _ => "ec -pkeyopt ec_paramgen_curve:P-256 -pkeyopt ec_param_enc:named_curve",
+        };
         let request = |name: &str| {
             format!(
-                "req -config openssl.cnf -newkey ec -pkeyopt ec_paramgen_curve:P-256 \
-                 -pkeyopt ec_param_enc:named_curve -nodes -keyout {name}.key -subj /CN=test-{name}"
+                "req -config openssl.cnf -newkey {key} -nodes -keyout {name}.key \
+                 -subj /CN=test-{name}"
             )
         };
         for name in ["ca", "other-ca"] {
@@ -59,9 +64,13 @@ impl Certificates {
         }
         for name in ["server", "client"] {
             openssl(format!("{} -out {name}.csr", request(name)))?;
+            let extensions = match tls {
+                Tls::ApacheGuide => String::new(),
+                _ => format!("-extfile openssl.cnf -extensions {name}"),
+            };
             openssl(format!(
                 "x509 -req -in {name}.csr -CA ca.pem -CAkey ca.key -CAcreateserial -sha256 \
-                 -days 30 -extfile openssl.cnf -extensions {name} -out {name}.pem"
+                 -days 30 {extensions} -out {name}.pem"
             ))?;
         }
         Ok(Self {

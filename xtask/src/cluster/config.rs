@@ -45,7 +45,7 @@ impl Config<'_> {
         }
         if let Some(certificates) = self.certificates {
             command.args(certificates.client_flags());
-            command.args(certificates.server_flags(options.tls == Tls::Mutual));
+            command.args(certificates.server_flags(options.tls != Tls::Enforcing));
         }
         let (class, flags, text): (&str, &[&str], String) = match node {
             Node::NameServer => (NAME_SERVER, &["-c"], properties(self.name_server(port))),

@@ -66,8 +66,8 @@ impl Cluster {
     fn install(options: Options) -> Result<Self> {
         let jvm = Jvm::prepare(options.deployment)?;
         let scratch = Scratch::new()?;
-        let certificates = matches!(options.tls, Tls::Enforcing | Tls::Mutual)
-            .then(|| Certificates::create(&scratch.path().join("tls")))
+        let certificates = matches!(options.tls, Tls::Enforcing | Tls::Mutual | Tls::ApacheGuide)
+            .then(|| Certificates::create(&scratch.path().join("tls"), options.tls))
             .transpose()?;
         let mut nodes = vec![Node::NameServer];
         nodes.extend((0..options.brokers).map(Node::Broker));

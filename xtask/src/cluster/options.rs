@@ -20,6 +20,9 @@ pub enum Tls {
     Enforcing,
     /// As `Enforcing`, and clients must show a certificate from the cluster's CA.
     Mutual,
+    /// As `Mutual`, with certificates as the steps in Apache's TLS guide make them: RSA keys, no
+    /// names, and X.509 version 1 unless OpenSSL is 3.2 or newer.
+    ApacheGuide,
 }
 
 /// Settings for [`Cluster::start`](crate::Cluster::start).

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use rktmq_producer::protocol::header::CreateTopic;
+use rktmq_producer::protocol::route::TopicRoute;
 use rktmq_producer::protocol::topic_config::{GetAllTopicConfigs, TopicConfig};
 use rktmq_producer::protocol::{Frame, RequestCode, SendRequest};
 use rktmq_producer::{Address, Client, ErrorKind, NewTopic, Permission, Queue};
@@ -58,7 +59,7 @@ async fn creating_a_topic_that_exists_changes_nothing(site: Site) -> Result<()> 
 /// On servers of its own, since it drains a broker and moves one to another cluster.
 async fn a_drain_and_a_second_cluster_are_left_alone(site: Site) -> Result<()> {
     let options = xtask::Options::new(site.server);
-    let cluster = tokio::task::spawn_blocking(|| xtask::Cluster::start(options)).await??;
+    let mut cluster = xtask::Cluster::start(options)?;
     let client = Client::builder(cluster.name_server()).request_timeout(PATIENCE).connect().await?;
     let (a, b) = (master(&client, "broker-a").await?, master(&client, "broker-b").await?);
     let configure = async |broker: &Address, setting: &'static str| {
@@ -69,9 +70,14 @@ async fn a_drain_and_a_second_cluster_are_left_alone(site: Site) -> Result<()> {
     let route = async || Ok(client.fetch_route("orders").await?.data().clone());
     client.create_topic(NewTopic::new("orders").queues(2)).await?;
 
+    // A name server keeps a broker's first cluster, and a new permission makes a broker register.
     configure(&b, "brokerClusterName=Other").await?;
+    cluster.kill(xtask::Node::NameServer)?;
+    cluster.restart(xtask::Node::NameServer)?;
+    configure(&b, "brokerPermission=6").await?;
     configure(&a, "brokerPermission=4").await?;
-    until("the drain", route, |route| route.queues.iter().any(|data| data.perm == 4)).await?;
+    let is_drained = |route: &TopicRoute| route.queues.iter().map(|data| data.perm).eq([4, 6]);
+    until("the drain", route, is_drained).await?;
     client.create_topic(NewTopic::new("orders").queues(3).cluster("DefaultCluster")).await?;
     assert_eq!(record(&client, &a, "orders").await?.perm, 6);
     for (permission, bits) in [(Permission::Closed, 0), (Permission::ReadWrite, 6)] {

@@ -90,3 +90,16 @@ fn escape(text: String, write: impl Fn(char, &mut String) -> std::fmt::Result) -
     }
     out
 }
+
+/// An error and its causes, in one line.
+pub(crate) fn with_causes(error: &anyhow::Error) -> String {
+    let mut parts: Vec<String> = Vec::new();
+    for cause in error.chain() {
+        parts.push(cause.to_string());
+        // The library's errors already tell their own causes.
+        if cause.is::<rktmq_producer::Error>() || cause.is::<rktmq_producer::SendError>() {
+            break;
+        }
+    }
+    parts.join(": ")
+}

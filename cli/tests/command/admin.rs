@@ -65,6 +65,17 @@ fn secrets_come_only_from_the_environment_and_are_never_shown() {
 }
 
 #[test]
+fn a_tls_scheme_is_refused_once_and_nothing_is_sent() {
+    let site = Site::new();
+    for scheme in ["https", "ssl", "tls"] {
+        let address = format!("{scheme}://{}", site.name_server());
+        let ended = rktmq("topic list").env("NAMESRV_ADDR", address).run().exits(1);
+        assert_eq!(ended.stderr.matches("does not turn on TLS").count(), 1, "{ended:?}");
+    }
+    assert_eq!(site.name_servers()[0].connections_accepted(), 0);
+}
+
+#[test]
 fn there_is_no_default_name_server() {
     rktmq("topic list").run().exits(2).says("--namesrv");
 }

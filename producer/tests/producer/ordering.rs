@@ -131,7 +131,8 @@ async fn a_changed_queue_list_is_reported_and_a_key_moves_only_when_it_has_nothi
 async fn a_key_follows_its_static_queue_to_another_broker() {
     let rig = Rig::start(masters(2)).await;
     let lead = |broker: &str, epoch| {
-        let mapping = QueueMapping { epoch, total_queues: 1, ids: [(0, 0)].into(), ..Default::default() };
+        let mapping =
+            QueueMapping { epoch, total_queues: 1, ids: [(0, 0)].into(), ..Default::default() };
         reroute(&rig, |route| {
             drop(route.mappings.get_or_insert_default().insert(broker.into(), mapping))
         });

@@ -66,6 +66,8 @@ impl World {
                 self.store(master, &mut discarded);
                 continue;
             }
+            // A broker's rewrite of the half message leaves out its flag.
+            half.flag = 0;
             // From here on, an end with the old offsets does not stop the checks.
             set(&mut half, TRANSACTION_CHECK_TIMES, &(checks + 1).to_string());
             self.store(master, &mut half);

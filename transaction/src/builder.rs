@@ -4,11 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rktmq_producer::{Client, Error, InvalidInput, Producer, ProducerBuilder};
+use rktmq_producer::{Client, Error, ErrorKind, InvalidInput, Producer, ProducerBuilder};
 
 use crate::TransactionProducer;
 use crate::checks::{Checker, Checks, Limits};
-use crate::end::Ender;
+use crate::end::DecisionSender;
 
 /// Settings for a transactional producer. `C` is what answers its checks.
 #[must_use]
@@ -23,7 +23,12 @@ pub struct TransactionProducerBuilder<C = Checker> {
 
 impl<C> TransactionProducerBuilder<C> {
     pub(crate) fn new(client: &Client, group: String, checker: C) -> Self {
-        let limits = Limits { concurrency: 8, backlog: 2000, timeout: Duration::from_secs(10) };
+        let limits = Limits {
+            concurrency: 8,
+            backlog: 2000,
+            timeout: Duration::from_secs(10),
+            keeps_bodies: true,
+        };
         let producer = Producer::builder(client, &group);
         Self { client: client.clone(), group, topics: Vec::new(), checker, producer, limits }
     }
@@ -46,7 +51,8 @@ impl<C> TransactionProducerBuilder<C> {
         self
     }
 
-    /// The most checks that wait for their turn. Brokers repeat the others. Default: 2,000.
+    /// The most checks that wait for their turn. Brokers repeat the others. Default: 2,000,
+    /// or 250,000 with a transaction log.
     pub fn check_backlog(mut self, checks: usize) -> Self {
         self.limits.backlog = checks;
         self
@@ -76,14 +82,21 @@ impl<C> TransactionProducerBuilder<C> {
 
     pub(crate) async fn start(self, checker: Checker) -> Result<TransactionProducer, Error> {
         let Self { client, group, topics, producer, limits, .. } = self;
-        let ender = Arc::new(Ender::new(producer.build_unregistered().await?));
-        let checks = Checks::start(checker, ender.clone(), limits);
+        let sender = Arc::new(DecisionSender::new(producer.build_unregistered().await?));
+        let checks = Checks::start(checker, sender.clone(), limits);
         let registration = client.register_transaction_producer(&group, checks.intake())?;
-        let producer = TransactionProducer::start(ender, checks, registration);
+        let producer = TransactionProducer::start(sender, checks, registration);
         for topic in &topics {
-            if let Err(error) = producer.announce(topic).await {
-                producer.close().await;
-                return Err(error);
+            match producer.announce(topic).await {
+                Ok(()) => {}
+                // The client keeps trying.
+                Err(error) if is_outage(&error) => {
+                    tracing::warn!(topic, %error, "cannot join the group on the topic's brokers yet");
+                }
+                Err(error) => {
+                    producer.close().await;
+                    return Err(error);
+                }
             }
         }
         Ok(producer)
@@ -92,6 +105,7 @@ impl<C> TransactionProducerBuilder<C> {
 
 impl TransactionProducerBuilder {
     /// Joins the group on the brokers of all its [topics](Self::topics), and starts the producer.
+    /// If they cannot be reached, it starts all the same, and joins when they can.
     pub async fn build(self) -> Result<TransactionProducer, Error> {
         self.check_limits()?;
         let checker = self.checker.clone();
@@ -106,4 +120,20 @@ impl<C> fmt::Debug for TransactionProducerBuilder<C> {
             .field("topics", &self.topics)
             .finish_non_exhaustive()
     }
+}
+
+/// Whether the cluster is down or overloaded, as opposed to refusing something.
+pub(crate) fn is_outage(error: &Error) -> bool {
+    use ErrorKind::{BrokerUnreachable, Busy, ConnectionLost, NameServerUnreachable};
+    use ErrorKind::{NoMaster, Timeout, TopicReadOnly};
+    matches!(
+        error.kind(),
+        NameServerUnreachable
+            | BrokerUnreachable
+            | ConnectionLost
+            | Timeout
+            | Busy
+            | NoMaster
+            | TopicReadOnly
+    )
 }

@@ -15,13 +15,14 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use rktmq_producer::protocol::header::CheckTransaction;
 use rktmq_producer::protocol::{Frame, sys_flag};
-use rktmq_producer::{Address, Check, StoredMessage, TransactionEnd, TransactionState};
+use rktmq_producer::{Address, Bytes, Check, Error, StoredMessage};
+use rktmq_producer::{TransactionEnd, TransactionState};
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::end::Ender;
+use crate::end::DecisionSender;
 use crate::{Settlement, lock};
 
 /// A checker's reason for not knowing.
@@ -29,21 +30,20 @@ pub type CheckerError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The checker given to [`TransactionProducer::builder`](crate::TransactionProducer::builder).
 #[derive(Clone)]
-pub struct Checker(pub(crate) Arc<dyn Fn(Question) -> BoxFuture<'static, ()> + Send + Sync>);
+pub struct Checker(pub(crate) Arc<dyn Fn(PendingCheck) -> BoxFuture<'static, ()> + Send + Sync>);
 
 impl Checker {
     pub(crate) fn new<F, Fut>(check: F) -> Self
     where
-        F: Fn(StoredMessage) -> Fut + Send + Sync + 'static,
+        F: FnOnce(StoredMessage) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = Result<TransactionState, CheckerError>> + Send,
     {
-        let check = Arc::new(check);
-        Self(Arc::new(move |question| {
+        Self(Arc::new(move |pending| {
             let check = check.clone();
             Box::pin(async move {
-                let checking = async { check(decompressed(&question.check.message).await?).await };
-                if let Some(state) = question.consult(checking).await {
-                    question.answer(state, String::new()).await;
+                let checking = async { check(decompressed(&pending.check.message).await?).await };
+                if let Some(state) = pending.consult(checking).await {
+                    let _ = pending.answer(state, String::new()).await;
                 }
             })
         }))
@@ -70,13 +70,15 @@ pub(crate) struct Limits {
     pub(crate) concurrency: usize,
     pub(crate) backlog: usize,
     pub(crate) timeout: Duration,
+    /// Whether the checker needs the bodies of the half messages.
+    pub(crate) keeps_bodies: bool,
 }
 
 #[derive(Default)]
 struct Table {
     /// The transactions that are open here, each with the newest check from every broker.
     open: HashMap<String, HashMap<Address, CheckTransaction>>,
-    /// The newest check for each question that waits for the checker or is with it.
+    /// The newest check for each message that waits for the checker or is with it.
     asked: HashMap<(String, Address), CheckTransaction>,
     /// When the backlog last had no room for a check.
     overflowed: Option<Instant>,
@@ -89,17 +91,19 @@ type Waiting = (Check, bool);
 pub(crate) struct Checks {
     table: Arc<Mutex<Table>>,
     backlog: mpsc::Sender<Waiting>,
+    keeps_bodies: bool,
     stop: CancellationToken,
     _stop_on_drop: DropGuard,
 }
 
 impl Checks {
-    pub(crate) fn start(checker: Checker, ender: Arc<Ender>, limits: Limits) -> Self {
+    pub(crate) fn start(checker: Checker, sender: Arc<DecisionSender>, limits: Limits) -> Self {
         let (backlog, mut waiting) = mpsc::channel::<Waiting>(limits.backlog);
         let (table, stop) = (Arc::<Mutex<Table>>::default(), CancellationToken::new());
         let checks = Self {
             table: table.clone(),
             backlog,
+            keeps_bodies: limits.keeps_bodies,
             stop: stop.clone(),
             _stop_on_drop: stop.clone().drop_guard(),
         };
@@ -112,11 +116,11 @@ impl Checks {
                     Some(_) = running.join_next() => continue,
                     Some(next) = waiting.recv(), if running.len() < limits.concurrency => next,
                 };
-                let (ender, table) = (ender.clone(), (!is_open).then(|| table.clone()));
-                let question = Question { check, ender, table, timeout: limits.timeout };
+                let (sender, table) = (sender.clone(), (!is_open).then(|| table.clone()));
+                let pending = PendingCheck { check, sender, table, timeout: limits.timeout };
                 running.spawn(match is_open {
-                    true => Box::pin(async move { question.pass("it is still running").await }),
-                    false => checker.0(question),
+                    true => Box::pin(async move { pending.pass("it is still running").await }),
+                    false => checker.0(pending),
                 });
             }
             running.join_all().await;
@@ -129,7 +133,11 @@ impl Checks {
     /// What the client calls with each check.
     pub(crate) fn intake(&self) -> impl Fn(Check) + Send + Sync + use<> {
         let (table, backlog) = (self.table.clone(), self.backlog.clone());
-        move |check| {
+        let keeps_bodies = self.keeps_bodies;
+        move |mut check| {
+            if !keeps_bodies {
+                check.message.body = Bytes::new();
+            }
             let Table { open, asked, overflowed } = &mut *lock(&table);
             let (key, header) = (key(&check), check.header.clone());
             let open = open.get_mut(&key.0);
@@ -158,7 +166,7 @@ impl Checks {
     }
 
     /// Whether a check was dropped for lack of room in the last `period`.
-    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
     pub(crate) fn overflowed_within(&self, period: Duration) -> bool {
         lock(&self.table).overflowed.is_some_and(|at| at.elapsed() < period)
     }
@@ -193,15 +201,15 @@ impl Drop for Open {
 }
 
 /// A check whose turn has come.
-pub(crate) struct Question {
+pub(crate) struct PendingCheck {
     pub(crate) check: Check,
-    pub(crate) ender: Arc<Ender>,
+    pub(crate) sender: Arc<DecisionSender>,
     /// Where later checks for the message are noted; `None` if it is open here.
     table: Option<Arc<Mutex<Table>>>,
     timeout: Duration,
 }
 
-impl Question {
+impl PendingCheck {
     /// Runs the checker. If it fails, panics or takes too long, this answers "unknown".
     pub(crate) async fn consult<T>(
         &self,
@@ -219,10 +227,15 @@ impl Question {
     }
 
     async fn pass(&self, why: &str) {
-        self.answer(TransactionState::Unknown, why.into()).await;
+        let _ = self.answer(TransactionState::Unknown, why.into()).await;
     }
 
-    pub(crate) async fn answer(&self, state: TransactionState, remark: String) -> Settlement {
+    /// A failure is logged here, and the broker will ask again.
+    pub(crate) async fn answer(
+        &self,
+        state: TransactionState,
+        remark: String,
+    ) -> Result<Settlement, Error> {
         let Check { broker, message, header, .. } = &self.check;
         let newest = |table: &Arc<Mutex<Table>>| lock(table).asked.get(&key(&self.check)).cloned();
         let newest = self.table.as_ref().and_then(newest);
@@ -240,14 +253,13 @@ impl Question {
             from_check: true,
             remark,
         };
-        self.ender.end(end, Some(message.store_host)).await.unwrap_or_else(|error| {
+        self.sender.end(end, Some(message.store_host)).await.inspect_err(|error| {
             tracing::warn!(id = message.id(), %error, "cannot answer a check");
-            Settlement::LeftToCheck
         })
     }
 }
 
-impl Drop for Question {
+impl Drop for PendingCheck {
     fn drop(&mut self) {
         if let Some(table) = &self.table {
             lock(table).asked.remove(&key(&self.check));

@@ -18,12 +18,12 @@ pub enum Settlement {
 }
 
 /// The plain producer, and which of the addresses that it talks to are proxies.
-pub(crate) struct Ender {
+pub(crate) struct DecisionSender {
     pub(crate) producer: Producer,
     pub(crate) proxies: Proxies,
 }
 
-impl Ender {
+impl DecisionSender {
     pub(crate) fn new(producer: Producer) -> Self {
         Self { producer, proxies: Proxies::default() }
     }
@@ -35,6 +35,11 @@ impl Ender {
         store_host: Option<SocketAddr>,
     ) -> Result<Settlement, Error> {
         let (broker, topic, state) = (end.broker, end.topic, end.state);
+        // The proxy forwards one decision for each check that it has passed on. "Unknown" would
+        // use that up, and the real decision would have to wait for the next check.
+        if state == TransactionState::Unknown && !self.is_direct(broker, store_host, topic).await {
+            return Ok(Settlement::LeftToCheck);
+        }
         self.producer.end_transaction(end).await?;
         let confirmed =
             state != TransactionState::Unknown && self.is_direct(broker, store_host, topic).await;

@@ -29,16 +29,18 @@
 //! both with a table in your database, and needs no checker. It comes with the features `sqlite`,
 //! `mysql` (MariaDB too) and `postgres`, which also re-export `sqlx`.
 //!
-//! This crate re-exports all of `rktmq-producer`, and passes on its features: `tls`,
+//! This crate re-exports the public names of `rktmq-producer`, and passes on its features: `tls`,
 //! `discovery`, `lz4`, `zstd`, `metrics` and `opentelemetry`.
 
 mod builder;
 mod checks;
 mod end;
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
 mod log;
 mod producer;
 mod proxy;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
+mod sql;
 mod transaction;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -46,11 +48,30 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use builder::TransactionProducerBuilder;
 pub use checks::{Checker, CheckerError};
 pub use end::Settlement;
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-pub use log::*;
 pub use producer::{Completion, TransactionProducer};
-pub use rktmq_producer::*;
+#[cfg(feature = "opentelemetry")]
+pub use rktmq_producer::TraceContext;
+pub use rktmq_producer::{
+    Address, Bytes, Client, ClientBuilder, Compression, Credentials, DelayLevel, Delivery,
+    Durability, Encoding, Error, ErrorKind, Finding, FindingKind, Interceptor, InvalidInput,
+    Message, MessageId, MessageType, NewTopic, OffsetId, OrderKey, Outcome, Permission, Producer,
+    ProducerBuilder, Properties, Pulled, Queue, RecallHandle, Receipt, Refusal, Registration,
+    Reply, RequestError, ResponseCode, Route, SendError, SendForm, Sent, Severity, StoredMessage,
+    Stream, Tcp, TopicReport, TransactionEnd, TransactionState, Transport, Undelivered,
+    async_trait, protocol, reply_to,
+};
+#[cfg(feature = "tls")]
+pub use rktmq_producer::{Tls, TlsBuilder};
 pub use transaction::Transaction;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
+pub use {
+    log::{
+        CommitError, LogError, LoggedProducer, LoggedTransaction, TransactionLog, Unfinished,
+        Upkeep,
+    },
+    sql::Dialect,
+    sqlx,
+};
 
 /// Every table here is whole between any two statements, so a panic elsewhere spoils none.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

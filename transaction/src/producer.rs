@@ -12,7 +12,7 @@ use rktmq_producer::{StoredMessage, TransactionState};
 use tokio::sync::{RwLock, watch};
 
 use crate::checks::Checks;
-use crate::end::Ender;
+use crate::end::DecisionSender;
 use crate::{Checker, CheckerError, Settlement, Transaction, TransactionProducerBuilder, proxy};
 
 /// Sends half messages for one group, and answers the brokers' checks. Clones share everything.
@@ -24,7 +24,7 @@ pub struct TransactionProducer {
 }
 
 pub(crate) struct Inner {
-    pub(crate) ender: Arc<Ender>,
+    pub(crate) sender: Arc<DecisionSender>,
     pub(crate) checks: Checks,
     /// `None` once closed.
     registration: RwLock<Option<Registration>>,
@@ -52,23 +52,30 @@ impl TransactionProducer {
     /// `checker` gets each half message that a broker asks about, decompressed. Any process in
     /// the group may be asked, also while the transaction still runs in another, so it may answer
     /// "rollback" only if that can never commit. An error, a panic or a timeout means "unknown".
+    ///
+    /// Each check runs on a clone of `checker`, so an `async move` closure can use what it has
+    /// captured, such as a database pool.
     pub fn builder<F, Fut>(
         client: &Client,
         group: impl Into<String>,
         checker: F,
     ) -> TransactionProducerBuilder
     where
-        F: Fn(StoredMessage) -> Fut + Send + Sync + 'static,
+        F: FnOnce(StoredMessage) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = Result<TransactionState, CheckerError>> + Send,
     {
         TransactionProducerBuilder::new(client, group.into(), Checker::new(checker))
     }
 
-    pub(crate) fn start(ender: Arc<Ender>, checks: Checks, registration: Registration) -> Self {
+    pub(crate) fn start(
+        sender: Arc<DecisionSender>,
+        checks: Checks,
+        registration: Registration,
+    ) -> Self {
         let registration = RwLock::new(Some(registration));
         let (announced, topics) = watch::channel(BTreeSet::new());
-        tokio::spawn(proxy::keep_subscribed(ender.clone(), topics));
-        Self { inner: Arc::new(Inner { ender, checks, registration, announced }) }
+        tokio::spawn(proxy::keep_subscribed(sender.clone(), topics));
+        Self { inner: Arc::new(Inner { sender, checks, registration, announced }) }
     }
 
     /// Stores a half message, which consumers cannot see yet.
@@ -77,16 +84,25 @@ impl TransactionProducer {
     /// error or a cancelled call, skip the local work; the checker may still be asked.
     ///
     /// A delay, a timer and an order key are refused: the message appears whenever its commit
-    /// arrives, which after a crash is later than its successors'.
+    /// arrives, which after a crash is later than its successors'. So is a flag, which brokers
+    /// lose when they check.
     pub async fn begin(&self, message: Message) -> Result<Transaction, SendError> {
-        let Inner { ender, checks, .. } = &*self.inner;
-        let id = message.chosen_id().map_or_else(|| ender.producer.new_id(), MessageId::from);
+        if let Err(mistake) = check(&message) {
+            let id = self.inner.sender.producer.new_id();
+            return Err(SendError::refused(mistake.into(), Prepared::new(message, id)));
+        }
+        self.send_half(message).await
+    }
+
+    /// As [`begin`](Self::begin), for a message that is already accepted.
+    pub(crate) async fn send_half(&self, message: Message) -> Result<Transaction, SendError> {
+        let Inner { sender, checks, .. } = &*self.inner;
+        let id = message.chosen_id().map_or_else(|| sender.producer.new_id(), MessageId::from);
         let failed = |cause: Error, outcome| {
             SendError::refused(cause, Prepared::new(message.clone(), id.clone()))
                 .with_outcome(outcome)
         };
         let refused = |cause: InvalidInput| failed(cause.into(), Outcome::NotStored);
-        check(&message).map_err(refused)?;
         // Before the send, since a check can overtake the receipt.
         let open = checks.open(id.as_str());
         let open = open.ok_or_else(|| refused(InvalidInput::new("id", "it is in use")))?;
@@ -94,7 +110,7 @@ impl TransactionProducer {
         let _ = self.announce(message.topic()).await;
 
         let half = message.clone().id(&id).system_property(TRAN_MSG, "true");
-        let sent = ender.producer.send(half.system_property(PGROUP, self.group())).await;
+        let sent = sender.producer.send(half.system_property(PGROUP, self.group())).await;
         let receipt = sent.map_err(|error| failed(error.cause().clone(), error.outcome()))?;
         let cause = match receipt.durability() {
             _ if *receipt.id() != id => {
@@ -157,11 +173,11 @@ impl TransactionProducer {
     /// Finishes the checks that are running, stops intake for all clones, and leaves the group.
     /// Open transactions can still be ended, as long as the client is open.
     pub async fn close(&self) {
-        let Inner { ender, checks, registration, announced } = &*self.inner;
+        let Inner { sender, checks, registration, announced } = &*self.inner;
         announced.send_replace(BTreeSet::new());
         checks.stop().await;
         // Each `begin` reports its own failure.
-        let _ = ender.producer.close().await;
+        let _ = sender.producer.close().await;
         let mut registration = registration.write().await;
         if let Some(registration) = registration.take() {
             registration.unregister().await;
@@ -170,17 +186,17 @@ impl TransactionProducer {
 
     /// The queues of a topic, for [`Message::queue`].
     pub async fn queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
-        self.inner.ender.producer.queues(topic).await
+        self.inner.sender.producer.queues(topic).await
     }
 
     /// The client that this producer is built on.
     pub fn client(&self) -> &Client {
-        self.inner.ender.producer.client()
+        self.inner.sender.producer.client()
     }
 
     /// The group's name.
     pub fn group(&self) -> &str {
-        self.inner.ender.producer.group()
+        self.inner.sender.producer.group()
     }
 
     /// Keeps the topic's brokers told of the group from now on, however long it sends nothing.
@@ -204,6 +220,10 @@ fn check(message: &Message) -> Result<(), InvalidInput> {
         let problem = "transactional messages keep no order, since a check may commit one after \
                        its successors; to only pick the queue, use Message::queue";
         return Err(InvalidInput::new("order key", problem));
+    }
+    if message.user_flag() != 0 {
+        let problem = "brokers lose it when they check a transaction; use a property instead";
+        return Err(InvalidInput::new("flag", problem));
     }
     Ok(())
 }

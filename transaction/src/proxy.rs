@@ -12,7 +12,7 @@ use rktmq_producer::{Address, Client, Properties, ResponseCode};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::end::Ender;
+use crate::end::DecisionSender;
 use crate::lock;
 
 /// A proxy forgets a subscription when it restarts or loses the connection.
@@ -46,12 +46,12 @@ impl Proxies {
 
 /// Keeps any proxy before `topics` subscribed to the group's checks, while their sender lives.
 pub(crate) async fn keep_subscribed(
-    ender: Arc<Ender>,
+    sender: Arc<DecisionSender>,
     mut topics: watch::Receiver<BTreeSet<String>>,
 ) {
     loop {
         let current = topics.borrow_and_update().clone();
-        join_all(current.iter().map(|topic| subscribe(&ender, topic))).await;
+        join_all(current.iter().map(|topic| subscribe(&sender, topic))).await;
         if let Ok(Err(_)) = timeout(RENEWAL, topics.changed()).await {
             return;
         }
@@ -61,16 +61,16 @@ pub(crate) async fn keep_subscribed(
 /// Heartbeats are not enough: a proxy asks brokers for a group's checks only once it has seen a
 /// half message from it. It notes that before it looks for the broker's name. So this one has
 /// none and is refused; nor has it a body or a group to answer for it, so it is never delivered.
-async fn subscribe(ender: &Ender, topic: &str) {
-    let client = ender.producer.client();
+async fn subscribe(sender: &DecisionSender, topic: &str) {
+    let client = sender.producer.client();
     let Ok(route) = client.route(topic).await else { return };
     let Some(master) = route.write_queues().first().and_then(|queue| route.master(&queue.broker))
     else {
         return;
     };
-    if ender.proxies.contain(client, master, topic).await == Some(true) {
+    if sender.proxies.contain(client, master, topic).await == Some(true) {
         let request = Frame::request(&SendRequest {
-            producer_group: ender.producer.group().into(),
+            producer_group: sender.producer.group().into(),
             topic: topic.into(),
             default_topic: name::AUTO_CREATE_TOPIC.into(),
             sys_flag: sys_flag::PREPARED,

@@ -9,7 +9,7 @@ use crate::{Settlement, TransactionProducer};
 
 /// A stored half message that waits for a decision.
 ///
-/// While this lives, checks that reach this producer are answered "unknown". Dropping it decides
+/// While this lives, checks that reach this producer are not passed to the checker. Dropping it decides
 /// nothing: the broker will ask the checker.
 ///
 /// A decision is sent once, since a broker delivers a copy for each commit that it gets. After an
@@ -69,7 +69,7 @@ impl Transaction {
             from_check: false,
             remark: remark.into(),
         };
-        producer.inner.ender.end(end, place.map(|id| id.host)).await
+        producer.inner.sender.end(end, place.map(|id| id.host)).await
     }
 }
 

@@ -16,6 +16,7 @@
 
 mod cluster;
 mod command;
+pub mod commit_log;
 pub mod fuzz;
 pub mod interop;
 pub mod java;

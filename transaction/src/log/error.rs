@@ -14,10 +14,10 @@ pub enum CommitError {
     Fenced,
     /// The SQL transaction did not commit, and never will.
     #[error("the transaction is rolled back: {0}")]
-    RolledBack(sqlx::Error),
+    RolledBack(#[source] sqlx::Error),
     /// The SQL transaction had ended before the commit, as after an ignored deadlock, DDL on
-    /// MySQL or a lost connection. The message is rolled back, but some of the work may have
-    /// committed without it: look before you run it again.
+    /// MySQL, a cancelled nested `begin` or a lost connection. The message is rolled back, but some
+    /// of the work may have committed without it: look before you run it again.
     #[error(
         "the SQL transaction had already ended, as after an ignored error or DDL; its message is \
          rolled back, but some of its work may have committed"
@@ -26,7 +26,7 @@ pub enum CommitError {
     /// The commit failed, and so did asking the database about it. The message will follow
     /// whatever the database did.
     #[error("the transaction may have committed, and its message will follow if so: {0}")]
-    Unknown(sqlx::Error),
+    Unknown(#[source] sqlx::Error),
 }
 
 /// A failure to start a [`LoggedProducer`](crate::LoggedProducer), or to keep up its log.
@@ -39,6 +39,7 @@ pub enum LogError {
         /// The table's name.
         table: String,
         /// What the database said.
+        #[source]
         cause: sqlx::Error,
     },
     /// A setting was refused, or the cluster failed.

@@ -6,13 +6,20 @@ use std::sync::Arc;
 use rktmq_producer::TransactionState;
 use rktmq_producer::protocol::Prepared;
 use rktmq_producer::{Client, Error, InvalidInput, Message, MessageId, Queue, Receipt, SendError};
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use tracing::Instrument;
 
-use super::answer::{check_provable, checker};
-use super::table::{Rows, Verdict, is_open, is_taken};
-use super::upkeep::Keeper;
-use super::{CommitError, Dialect, LogError, TransactionLog, Upkeep};
+use super::commit::{Committer, check_provable};
+use super::rows::{Rows, State, is_taken};
+use super::upkeep::Maintenance;
+use super::{CommitError, LogError, TransactionLog, Upkeep};
+use crate::builder::is_outage;
+use crate::sql::{Dialect, is_open};
 use crate::{Settlement, Transaction, TransactionProducerBuilder};
+
+/// Through the proxy, the checks for 30 s of transactions arrive at once. The log keeps no bodies
+/// with them, so it can hold many.
+const CHECK_BACKLOG: usize = 250_000;
 
 /// Sends messages that consumers see if and only if a SQL transaction commits, at least once.
 /// It answers the brokers' checks itself. Clones share everything.
@@ -44,8 +51,20 @@ use crate::{Settlement, Transaction, TransactionProducerBuilder};
 /// # Ok(()) }
 /// ```
 pub struct LoggedProducer<DB: Dialect> {
-    keeper: Arc<Keeper<DB>>,
+    maintenance: Arc<Maintenance<DB>>,
     task: Arc<AbortOnDropHandle<()>>,
+    commits: TaskTracker,
+}
+
+/// What a group still had to do when [`LoggedProducer::close`] ended. Its other processes do
+/// that, or else the next one to start. A count is `None` if the database did not answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unfinished {
+    /// Committed messages that wait for a check or for recovery, and that consumers may not have.
+    pub undelivered: Option<u64>,
+    /// Messages that a broker was told to deliver, and that are still to be found there.
+    pub unverified: Option<u64>,
 }
 
 impl<DB: Dialect> TransactionProducerBuilder<TransactionLog<DB>> {
@@ -55,19 +74,24 @@ impl<DB: Dialect> TransactionProducerBuilder<TransactionLog<DB>> {
         self.checker.check_settings()?;
         self.check_limits()?;
         let rows = Rows::new(self.checker.clone(), &self.client, &self.group, self.limits.timeout);
-        let rows = Arc::new(rows);
         rows.check_columns().await.map_err(|cause| rows.error(cause))?;
+        let committer = Arc::new(Committer::new(rows, &self.client));
         let topics = self.topics.clone();
-        let producer = self.start(checker(rows.clone())).await?;
+        let producer = self.start(committer.clone().checker()).await?;
         for topic in &topics {
-            if let Err(error) = check_provable(&producer.inner.ender, topic).await {
-                producer.close().await;
-                return Err(error.into());
+            match check_provable(&producer.inner.sender, topic).await {
+                Ok(()) => {}
+                // Recovery asks again before it sends anything.
+                Err(error) if is_outage(&error) => break,
+                Err(error) => {
+                    producer.close().await;
+                    return Err(error.into());
+                }
             }
         }
-        let keeper = Arc::new(Keeper { producer, rows, turn: Default::default() });
-        let task = AbortOnDropHandle::new(tokio::spawn(keeper.clone().run()));
-        Ok(LoggedProducer { keeper, task: task.into() })
+        let maintenance = Arc::new(Maintenance { producer, committer, turn: Default::default() });
+        let task = AbortOnDropHandle::new(tokio::spawn(maintenance.clone().run()));
+        Ok(LoggedProducer { maintenance, task: task.into(), commits: TaskTracker::new() })
     }
 }
 
@@ -78,7 +102,10 @@ impl<DB: Dialect> LoggedProducer<DB> {
         group: impl Into<String>,
         log: TransactionLog<DB>,
     ) -> TransactionProducerBuilder<TransactionLog<DB>> {
-        TransactionProducerBuilder::new(client, group.into(), log)
+        let mut builder = TransactionProducerBuilder::new(client, group.into(), log);
+        builder.limits.backlog = CHECK_BACKLOG;
+        builder.limits.keeps_bodies = false;
+        builder
     }
 
     /// Stores a half message, as [`begin`](crate::TransactionProducer::begin) does without a log.
@@ -92,37 +119,56 @@ impl<DB: Dialect> LoggedProducer<DB> {
             let cause = InvalidInput::new("id", problem).into();
             return Err(SendError::refused(cause, Prepared::new(message, id)));
         }
-        let half = self.keeper.producer.begin(message).await?;
-        Ok(LoggedTransaction { half, rows: self.keeper.rows.clone() })
+        let half = self.maintenance.producer.begin(message).await?;
+        let committer = self.maintenance.committer.clone();
+        Ok(LoggedTransaction { half, committer, commits: self.commits.clone() })
     }
 
-    /// Runs a round of recovery and pruning now, as the producer does by itself at its start
-    /// and at [intervals](TransactionLog::upkeep_interval).
+    /// Runs a round of verification, recovery and pruning now, as the producer does by itself at
+    /// its start and at [intervals](TransactionLog::upkeep_interval).
     pub async fn upkeep(&self) -> Result<Upkeep, LogError> {
-        self.keeper.round().await
+        self.maintenance.round().await
     }
 
-    /// Stops upkeep, and [closes](crate::TransactionProducer::close) the producer, but not the pool.
-    pub async fn close(&self) {
+    /// Waits for the commits that are running, stops upkeep, and
+    /// [closes](crate::TransactionProducer::close) the producer, but not the pool. Undelivered
+    /// messages are also logged as a warning.
+    pub async fn close(&self) -> Unfinished {
+        self.commits.close();
+        self.commits.wait().await;
         self.task.abort();
-        self.keeper.producer.close().await;
+        self.maintenance.producer.close().await;
+        let rows = self.maintenance.rows();
+        let (undelivered, unverified) = tokio::join!(rows.count("committed"), rows.count("sent"));
+        match &undelivered {
+            Ok(0) => {}
+            Ok(count) => {
+                tracing::warn!(count, "committed messages wait for a process of the group")
+            }
+            Err(error) => tracing::warn!(%error, "cannot count the undelivered messages"),
+        }
+        Unfinished { undelivered: undelivered.ok(), unverified: unverified.ok() }
     }
 
     /// The queues of a topic, for [`Message::queue`].
     pub async fn queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
-        self.keeper.producer.queues(topic).await
+        self.maintenance.producer.queues(topic).await
     }
 }
 
 impl<DB: Dialect> Clone for LoggedProducer<DB> {
     fn clone(&self) -> Self {
-        Self { keeper: self.keeper.clone(), task: self.task.clone() }
+        Self {
+            maintenance: self.maintenance.clone(),
+            task: self.task.clone(),
+            commits: self.commits.clone(),
+        }
     }
 }
 
 impl<DB: Dialect> fmt::Debug for LoggedProducer<DB> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("LoggedProducer").field(&self.keeper.producer.group()).finish()
+        f.debug_tuple("LoggedProducer").field(&self.maintenance.producer.group()).finish()
     }
 }
 
@@ -131,7 +177,8 @@ impl<DB: Dialect> fmt::Debug for LoggedProducer<DB> {
 #[must_use = "the message is delivered only by `commit`"]
 pub struct LoggedTransaction<DB: Dialect> {
     half: Transaction,
-    rows: Arc<Rows<DB>>,
+    committer: Arc<Committer<DB>>,
+    commits: TaskTracker,
 }
 
 impl<DB: Dialect> LoggedTransaction<DB> {
@@ -149,8 +196,21 @@ impl<DB: Dialect> LoggedTransaction<DB> {
     /// on the log's database; a savepoint will not do.
     ///
     /// Success means that the database has committed: the message is delivered now or later,
-    /// whatever the broker said. If this is cancelled, the message follows what the database did.
+    /// whatever the broker said. Once it has been polled, the commit runs to its end in a task of
+    /// its own, whether or not the caller waits.
     pub async fn commit(
+        self,
+        sql: sqlx::Transaction<'static, DB>,
+    ) -> Result<Settlement, CommitError> {
+        match self.commits.clone().spawn(self.commit_both(sql).in_current_span()).await {
+            Ok(result) => result,
+            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            // The runtime is shutting down.
+            Err(error) => Err(CommitError::Unknown(sqlx::Error::Io(error.into()))),
+        }
+    }
+
+    async fn commit_both(
         self,
         sql: sqlx::Transaction<'static, DB>,
     ) -> Result<Settlement, CommitError> {
@@ -161,22 +221,23 @@ impl<DB: Dialect> LoggedTransaction<DB> {
             return Err(error);
         }
         let id = self.id().clone();
-        let settlement = self.half.commit().await.unwrap_or_else(|error| {
+        Ok(self.committer.commit(self.half).await.unwrap_or_else(|error| {
             tracing::warn!(%id, %error, "a committed message is left to a check or to recovery");
             Settlement::LeftToCheck
-        });
-        if settlement == Settlement::Confirmed {
-            self.rows.settle(id.as_str()).await;
-        }
-        Ok(settlement)
+        }))
     }
 
     async fn commit_sql(&self, mut sql: sqlx::Transaction<'static, DB>) -> Result<(), CommitError> {
-        if !is_open::<DB>(&mut sql).await {
-            let _ = sql.rollback().await;
-            return Err(CommitError::EndedEarly);
-        }
-        if let Err(error) = self.rows.record(&mut sql, &self.half.message, self.receipt()).await {
+        let rows = &self.committer.rows;
+        let recorded = match is_open::<DB>(&mut sql).await {
+            Ok(true) => rows.record(&mut sql, &self.half.message, self.receipt()).await,
+            Ok(false) => {
+                let _ = sql.rollback().await;
+                return Err(CommitError::EndedEarly);
+            }
+            Err(aborted) => Err(aborted),
+        };
+        if let Err(error) = recorded {
             let _ = sql.rollback().await;
             return Err(match is_taken(&error) {
                 true => CommitError::Fenced,
@@ -186,9 +247,9 @@ impl<DB: Dialect> LoggedTransaction<DB> {
         tracing::trace!(id = %self.id(), "wrote the row");
         let Err(error) = sql.commit().await else { return Ok(()) };
         // Perhaps only the answer was lost. The question that a check asks settles it.
-        match self.rows.decide(self.id().as_str()).await {
-            Ok(Verdict::Committed | Verdict::Delivered) => Ok(()),
-            Ok(Verdict::Fenced) => Err(CommitError::RolledBack(error)),
+        match rows.decide(self.id().as_str()).await {
+            Ok(State::Committed { .. } | State::Sent { .. } | State::Delivered) => Ok(()),
+            Ok(State::Fenced) => Err(CommitError::RolledBack(error)),
             Err(_) => Err(CommitError::Unknown(error)),
         }
     }

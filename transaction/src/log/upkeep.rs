@@ -1,5 +1,6 @@
-//! Recovery and pruning. Every process of a group runs both.
+//! Verification, recovery and pruning. Every process of a group runs all three.
 
+use std::collections::HashMap;
 use std::error::Error;
 use std::sync::Arc;
 
@@ -7,10 +8,11 @@ use futures_util::stream::{self, StreamExt};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
-use super::answer::check_provable;
-use super::table::{COMMITTED, DELIVERED, FENCED, Rows};
-use super::{Dialect, LogError};
-use crate::{Settlement, TransactionProducer};
+use super::LogError;
+use super::commit::{Committer, check_provable};
+use super::rows::{Rows, SentRow};
+use crate::TransactionProducer;
+use crate::sql::{Dialect, Expected, PAGE, Proof, Verifier};
 
 /// How many messages are sent again at once. Each may take one of the pool's connections.
 const RESENDS: usize = 4;
@@ -21,6 +23,8 @@ const MAX_PAGES: usize = 100;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Upkeep {
+    /// How many rows were marked as delivered.
+    pub delivered: u64,
     /// How many committed messages were sent again.
     pub resent: u64,
     /// How many could not be. They are logged, and tried again later.
@@ -29,20 +33,24 @@ pub struct Upkeep {
     pub pruned: u64,
 }
 
-pub(super) struct Keeper<DB: Dialect> {
+pub(super) struct Maintenance<DB: Dialect> {
     pub(super) producer: TransactionProducer,
-    pub(super) rows: Arc<Rows<DB>>,
+    pub(super) committer: Arc<Committer<DB>>,
     /// Held for a round.
     pub(super) turn: Mutex<()>,
 }
 
-impl<DB: Dialect> Keeper<DB> {
+impl<DB: Dialect> Maintenance<DB> {
+    pub(super) fn rows(&self) -> &Rows<DB> {
+        &self.committer.rows
+    }
+
     pub(super) async fn run(self: Arc<Self>) {
         loop {
             if let Err(error) = self.round().await {
                 tracing::warn!(%error, "cannot keep up the transaction log");
             }
-            sleep(self.rows.log.upkeep_interval).await;
+            sleep(self.rows().log.upkeep_interval).await;
         }
     }
 
@@ -50,22 +58,62 @@ impl<DB: Dialect> Keeper<DB> {
         let _turn = self.turn.lock().await;
         let mut done = Upkeep::default();
         let result = async {
+            self.verify(&mut done).await?;
             self.recover(&mut done).await?;
-            self.prune(&mut done).await
+            done.pruned = self.rows().prune().await?;
+            Ok(())
         };
-        result.await.map(|()| done).map_err(|cause| self.rows.error(cause))
+        result.await.map(|()| done).map_err(|cause| self.rows().error(cause))
+    }
+
+    /// Looks for the messages that brokers were told to deliver. Recovery gets those that are lost.
+    async fn verify(&self, done: &mut Upkeep) -> sqlx::Result<()> {
+        let mut verifier = Verifier::new(self.producer.client());
+        let mut confirmed_topics: HashMap<String, bool> = HashMap::new();
+        let mut previous: Option<SentRow> = None;
+        loop {
+            let mut page = self.rows().sent(previous.as_ref()).await?;
+            let messages: Vec<Expected> = page.iter().map(|row| row.message.clone()).collect();
+            let mut delivered: Vec<&str> = Vec::new();
+            for (row, proof) in page.iter().zip(verifier.verify(&messages).await) {
+                let Expected { id, topic, .. } = &row.message;
+                if matches!(proof, Proof::Unreadable) && !confirmed_topics.contains_key(topic) {
+                    tracing::warn!(
+                        topic,
+                        "cannot verify deliveries; let the account read the topic"
+                    );
+                    // A broker's confirmation is then the best proof there is. The proxy's is none.
+                    let is_confirmed = check_provable(&self.producer.inner.sender, topic).await;
+                    confirmed_topics.insert(topic.clone(), is_confirmed.is_ok());
+                }
+                match proof {
+                    Proof::Found => delivered.push(id),
+                    Proof::Unreadable if confirmed_topics[topic] => delivered.push(id),
+                    Proof::Lost | Proof::Unreadable => {
+                        tracing::warn!(id, "a committed message was not found on its broker");
+                        self.rows().mark_lost(row).await?;
+                    }
+                    Proof::Unknown(error) => tracing::debug!(id, %error, "cannot verify it yet"),
+                }
+            }
+            done.delivered += self.rows().mark_delivered(&delivered).await?;
+            if page.len() < Rows::<DB>::SENT_PAGE {
+                return Ok(());
+            }
+            previous = page.pop();
+        }
     }
 
     async fn recover(&self, done: &mut Upkeep) -> sqlx::Result<()> {
         for _ in 0..MAX_PAGES {
-            let ids = self.rows.older_than(COMMITTED, self.rows.log.recover_after).await?;
+            let ids = self.rows().overdue().await?;
             // Through the proxy, each new half message would only add to the checks.
             let checks = &self.producer.inner.checks;
-            if !ids.is_empty() && checks.overflowed_within(self.rows.log.recover_after) {
+            if !ids.is_empty() && checks.overflowed_within(self.rows().log.recover_after) {
                 tracing::warn!("recovery waits while checks are dropped; raise check_backlog");
                 break;
             }
-            let is_last = ids.len() < Rows::<DB>::PAGE;
+            let is_last = ids.len() < PAGE;
             let resend = |id: String| async move { (self.resend(&id).await, id) };
             let mut resends = stream::iter(ids).map(resend).buffer_unordered(RESENDS);
             while let Some((result, id)) = resends.next().await {
@@ -87,28 +135,15 @@ impl<DB: Dialect> Keeper<DB> {
     /// As a half message, since a transaction topic behind the proxy takes no other kind.
     /// False if another process got there first.
     async fn resend(&self, id: &str) -> Result<bool, Box<dyn Error + Send + Sync>> {
-        let Some(message) = self.rows.claim(id).await? else { return Ok(false) };
+        let Some(message) = self.rows().claim(id).await? else { return Ok(false) };
         tracing::trace!(id, "claimed the row");
-        check_provable(&self.producer.inner.ender, message.topic()).await?;
-        let transaction = self.producer.begin(message).await?;
+        check_provable(&self.producer.inner.sender, message.topic()).await?;
+        // Not `begin`, which refuses the flag that a row of an earlier release may have.
+        let half = self.producer.send_half(message).await?;
         tracing::trace!(id, "stored a new half message");
-        if transaction.commit().await? == Settlement::Confirmed {
-            self.rows.settle(id).await;
-        }
+        self.rows().set_broker(id, &half.receipt().queue().broker).await?;
+        self.committer.commit(half).await?;
         tracing::info!(id, "sent a committed message again");
         Ok(true)
-    }
-
-    async fn prune(&self, done: &mut Upkeep) -> sqlx::Result<()> {
-        for state in [DELIVERED, FENCED] {
-            for _ in 0..10 * MAX_PAGES {
-                let ids = self.rows.older_than(state, self.rows.log.retention).await?;
-                done.pruned += self.rows.delete(&ids).await?;
-                if ids.len() < Rows::<DB>::PAGE {
-                    break;
-                }
-            }
-        }
-        Ok(())
     }
 }

@@ -184,3 +184,25 @@ async fn checks_that_meet_in_a_slow_checker_deliver_one_copy() -> Result<()> {
     assert!(cluster.half_messages().is_empty());
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_producer_that_started_while_the_cluster_was_down_is_checked_later() -> Result<()> {
+    let cluster = cluster(|same| same).await?;
+    let first = answering(&cluster, Unknown).await?;
+    drop(first.begin(order("paid")).await?);
+    first.client().close().await;
+
+    let (name_server, broker) = (cluster.name_servers().remove(0), cluster.broker(0));
+    name_server.stop();
+    broker.stop();
+    let client = Client::builder(cluster.name_server()).transport(cluster.transport());
+    let builder =
+        TransactionProducer::builder(&client.connect_lazy()?, GROUP, async |_| Ok(Commit));
+    let _silent = builder.topics([TOPIC]).build().await?;
+    name_server.restart()?;
+    broker.restart()?;
+    sleep(Duration::from_secs(70)).await;
+    assert_eq!(check(&cluster).await, 1);
+    assert_eq!(bodies(&cluster), ["paid"]);
+    Ok(())
+}

@@ -1,96 +1,17 @@
 //! The transaction log, on SQLite. The crash test stages the races on the other databases.
-//!
-//! SQLite works on its own threads and clock, so time runs here; rows are aged by hand.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use rktmq_testkit::{Builder, Cluster, Fault, RequestCode, ResponseCode};
-use rktmq_transaction::sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
-use rktmq_transaction::sqlx::{self, Sqlite, SqlitePool, sqlite::SqlitePoolOptions};
+use rktmq_testkit::{Fault, RequestCode, ResponseCode};
+use rktmq_transaction::sqlx::{self, sqlite::SqlitePoolOptions};
 use rktmq_transaction::{Client, CommitError, LoggedProducer, Message, Queue, Settlement};
 use rktmq_transaction::{TransactionLog, TransactionState};
-use tempfile::TempDir;
 
+use crate::shop::Shop;
 use crate::support::*;
 
 const FORMAT_1: &str = include_str!("format_1.sql");
-
-struct Shop {
-    cluster: Cluster,
-    pool: SqlitePool,
-    _folder: TempDir,
-}
-
-impl Shop {
-    async fn new(change: impl FnOnce(Builder) -> Builder) -> Result<Self> {
-        let folder = tempfile::tempdir()?;
-        let options = SqliteConnectOptions::new()
-            .filename(folder.path().join("shop.db"))
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Off);
-        let pool = SqlitePool::connect_with(options).await?;
-        let shop = Self { cluster: cluster(change).await?, pool, _folder: folder };
-        shop.run("CREATE TABLE orders (id INTEGER PRIMARY KEY)").await?;
-        shop.log().create_table().await?;
-        Ok(shop)
-    }
-
-    fn log(&self) -> TransactionLog<Sqlite> {
-        TransactionLog::new(&self.pool).upkeep_interval(Duration::MAX)
-    }
-
-    /// One more process of the service, past its first round of upkeep.
-    async fn process(&self) -> Result<LoggedProducer<Sqlite>> {
-        let builder = LoggedProducer::builder(&client(&self.cluster).await?, GROUP, self.log());
-        let producer = builder.topics([TOPIC]).build().await?;
-        tokio::task::yield_now().await;
-        producer.upkeep().await?;
-        Ok(producer)
-    }
-
-    /// A SQL transaction that has added an order.
-    async fn work(&self) -> Result<sqlx::Transaction<'static, Sqlite>> {
-        let mut sql = self.pool.begin().await?;
-        sqlx::query("INSERT INTO orders VALUES (NULL)").execute(&mut *sql).await?;
-        Ok(sql)
-    }
-
-    /// Commits an order of which the broker does not hear.
-    async fn unheard(&self, producer: &LoggedProducer<Sqlite>, message: Message) -> Result<()> {
-        let fault = Fault::error(ResponseCode::SYSTEM_BUSY, "");
-        self.cluster.broker(0).fail_requests(RequestCode::END_TRANSACTION, [fault]);
-        let settlement = producer.begin(message).await?.commit(self.work().await?).await?;
-        assert_eq!(settlement, Settlement::LeftToCheck);
-        Ok(())
-    }
-
-    async fn run(&self, sql: &'static str) -> Result<()> {
-        Ok(sqlx::raw_sql(sql).execute(&self.pool).await.map(drop)?)
-    }
-
-    async fn age_rows(&self) -> Result<()> {
-        self.run("UPDATE rktmq_transactions SET changed_ms = 0").await
-    }
-
-    async fn column(&self, sql: &'static str) -> Vec<String> {
-        sqlx::query_scalar(sql).fetch_all(&self.pool).await.unwrap()
-    }
-
-    async fn states(&self) -> Vec<String> {
-        self.column("SELECT state FROM rktmq_transactions ORDER BY state").await
-    }
-
-    /// How many orders there are, and how many messages.
-    async fn counts(&self) -> (usize, usize) {
-        (self.column("SELECT '' FROM orders").await.len(), bodies(&self.cluster).len())
-    }
-
-    async fn delivered(&self) {
-        until("the note of delivery", async || self.states().await == ["delivered"]).await;
-    }
-}
 
 #[tokio::test]
 async fn the_message_follows_the_sql_transaction() -> Result<()> {
@@ -103,8 +24,7 @@ async fn the_message_follows_the_sql_transaction() -> Result<()> {
 
     assert_eq!(check(&shop.cluster).await, 1);
     assert_eq!((shop.counts().await, bodies(&shop.cluster)), ((1, 1), vec!["paid".into()]));
-    assert_eq!(shop.states().await, ["delivered", "fenced"]);
-    assert!(shop.column("SELECT id FROM rktmq_transactions WHERE body NOTNULL").await.is_empty());
+    assert_eq!(shop.states().await, ["fenced", "sent"]);
     assert!(shop.cluster.half_messages().is_empty());
     Ok(())
 }
@@ -116,7 +36,7 @@ async fn a_check_delivers_a_commit_that_the_broker_missed() -> Result<()> {
     shop.unheard(&producer, order("paid")).await?;
     assert_eq!((shop.counts().await, producer.upkeep().await?.resent), ((1, 0), 0));
     check(&shop.cluster).await;
-    shop.delivered().await;
+    shop.verify(&producer).await?;
     assert_eq!(shop.counts().await, (1, 1));
     Ok(())
 }
@@ -138,7 +58,10 @@ async fn a_transaction_that_outlives_its_fence_is_still_delivered() -> Result<()
     let shop = Shop::new(|builder| builder.proxy()).await?;
     let (slow, other) = (shop.process().await?, shop.process().await?);
     let transaction = slow.begin(order("paid")).await?;
-    while check(&shop.cluster).await > 0 {}
+    // Through the proxy, the process that runs the transaction does not answer.
+    shop.cluster.check_transactions();
+    shop.cluster.check_transactions();
+    until("the rollback", async || shop.cluster.half_messages().is_empty()).await;
     shop.age_rows().await?;
     assert_eq!(other.upkeep().await?.pruned, 1);
 
@@ -147,7 +70,7 @@ async fn a_transaction_that_outlives_its_fence_is_still_delivered() -> Result<()
     shop.age_rows().await?;
     assert_eq!(other.upkeep().await?.resent, 1);
     check(&shop.cluster).await;
-    shop.delivered().await;
+    shop.verify(&other).await?;
     assert_eq!(shop.counts().await, (1, 1));
     Ok(())
 }
@@ -264,9 +187,10 @@ async fn a_commit_of_unknown_outcome_tells_the_broker_nothing() -> Result<()> {
 async fn recovery_sends_the_whole_message_once_after_the_broker_gave_up() -> Result<()> {
     let shop = Shop::new(|builder| builder.max_checks(1)).await?;
     let message = order(&"paid\0".repeat(2000)).tag("t").key("a").key("b").property("市", "杭\0州");
-    let (message, crashed) = (message.flag(-7), shop.process().await?);
+    let crashed = shop.process().await?;
     shop.unheard(&crashed, message.clone().queue(Queue::new("broker-a", 2))).await?;
-    crashed.close().await;
+    let left = crashed.close().await;
+    assert_eq!((left.undelivered, left.unverified), (Some(1), Some(0)));
     assert_eq!((check(&shop.cluster).await, check(&shop.cluster).await), (0, 0));
     let id = shop.cluster.discarded_messages()[0].id().to_owned();
 
@@ -276,7 +200,7 @@ async fn recovery_sends_the_whole_message_once_after_the_broker_gave_up() -> Res
     assert_eq!((one.resent + two.resent, shop.counts().await), (1, (1, 1)));
     let stored = &shop.cluster.messages(TOPIC)[0];
     assert_eq!((stored.id(), stored.queue_id, stored.to_message()), (&*id, 2, message));
-    assert_eq!(shop.states().await, ["delivered"]);
+    assert_eq!(shop.states().await, ["sent"]);
     Ok(())
 }
 
@@ -293,7 +217,7 @@ async fn a_message_that_cannot_be_sent_again_is_kept_and_holds_up_no_other() -> 
     shop.age_rows().await?;
     let done = producer.upkeep().await?;
     assert_eq!((done.resent, done.failed), (1, 1));
-    assert_eq!(shop.states().await, ["committed", "delivered"]);
+    assert_eq!(shop.states().await, ["committed", "sent"]);
     Ok(())
 }
 
@@ -309,6 +233,8 @@ async fn pruning_shrinks_the_table_and_late_checks_stay_right() -> Result<()> {
     drop(producer.begin(order("dropped")).await?);
     assert_eq!((producer.upkeep().await?.pruned, shop.states().await.len()), (0, 150));
     shop.age_rows().await?;
+    assert_eq!(producer.upkeep().await?.delivered, 150);
+    shop.age_rows().await?;
     shop.unheard(&producer, order("late")).await?;
     assert_eq!(producer.upkeep().await?.pruned, 150);
     assert_eq!(shop.states().await, ["committed"]);
@@ -323,40 +249,44 @@ async fn pruning_shrinks_the_table_and_late_checks_stay_right() -> Result<()> {
 async fn through_the_proxy_only_reading_the_message_back_settles_it() -> Result<()> {
     let shop = Shop::new(|builder| builder.proxy().brokers(2)).await?;
     let (producer, proxy) = (shop.process().await?, shop.cluster.proxy().unwrap());
-    let settlement = producer.begin(order("paid")).await?.commit(shop.work().await?).await?;
+    let paid = order("paid").queue(Queue::new("broker-b", 1));
+    let settlement = producer.begin(paid).await?.commit(shop.work().await?).await?;
     assert_eq!(settlement, Settlement::LeftToCheck);
 
     // The proxy reports success for an answer that it loses, too.
     proxy.fail_requests(RequestCode::END_TRANSACTION, [Fault::body("")]);
     check(&shop.cluster).await;
-    producer.close().await;
-    assert_eq!((shop.states().await, shop.counts().await), (vec!["committed".into()], (1, 0)));
+    shop.sent().await;
+    assert_eq!(shop.counts().await, (1, 0));
+    shop.age_rows().await?;
+    let done = producer.upkeep().await?;
+    assert_eq!((done.delivered, done.resent), (0, 1));
 
-    let _restarted = shop.process().await?;
     check(&shop.cluster).await;
-    shop.delivered().await;
-    assert_eq!(shop.counts().await, (1, 1));
+    shop.verify(&producer).await?;
+    assert!(!bodies(&shop.cluster).is_empty());
 
     let denial = Fault::error(ResponseCode::NO_PERMISSION, "");
-    proxy.fail_requests(RequestCode::PULL_MESSAGE, [denial.clone(), denial]);
+    proxy.script(move |request| {
+        (request.request_code() == RequestCode::PULL_MESSAGE).then(|| denial.clone())
+    });
     assert!(shop.process().await.unwrap_err().to_string().contains("cannot prove deliveries"));
     Ok(())
 }
 
 #[tokio::test]
-async fn a_copy_on_any_broker_is_proof_of_delivery() -> Result<()> {
-    let shop = Shop::new(|builder| builder.proxy().brokers(2)).await?;
+async fn a_message_that_recovery_sent_to_another_broker_is_found_there() -> Result<()> {
+    let shop = Shop::new(|builder| builder.proxy().max_checks(1)).await?;
     let producer = shop.process().await?;
-    for broker in ["broker-a", "broker-b", "broker-a"] {
-        let transaction = producer.begin(order("paid").queue(Queue::new(broker, 1))).await?;
-        transaction.commit(shop.work().await?).await?;
-        // As when a retry or recovery has left a half message on another broker.
-        shop.run("UPDATE rktmq_transactions SET broker = 'broker-c'").await?;
-        check(&shop.cluster).await;
-        shop.delivered().await;
-        shop.run("DELETE FROM rktmq_transactions").await?;
-    }
-    assert_eq!(shop.counts().await, (3, 3));
+    producer.begin(order("paid")).await?.commit(shop.work().await?).await?;
+    producer.close().await;
+    assert_eq!((check(&shop.cluster).await, check(&shop.cluster).await), (0, 0));
+    shop.run("UPDATE rktmq_transactions SET broker = 'broker-c', changed_ms = 0").await?;
+
+    let restarted = shop.process().await?;
+    check(&shop.cluster).await;
+    shop.verify(&restarted).await?;
+    assert_eq!(shop.counts().await, (1, 1));
     Ok(())
 }
 
@@ -398,16 +328,19 @@ async fn format_1_is_read_and_still_written() -> Result<()> {
     assert!(matches!(&shop.cluster.half_messages()[..], [half] if half.id() == "NEWER"));
 
     let message = Message::new(TOPIC, &b"\0\xFF\x10"[..]).tag("paid").key("a").key("b");
-    let message = message.property("city", "杭州").flag(-7);
+    let message = message.property("city", "杭州");
     shop.unheard(&producer, message.clone().queue(Queue::new("broker-a", 3))).await?;
     let layouts = "SELECT DISTINCT concat_ws(' ', format, producer_group, state, quote(broker), topic, \
-        queue_id, flag, quote(properties), quote(body)) FROM rktmq_transactions WHERE flag = -7";
+        queue_id, quote(properties), quote(body)) FROM rktmq_transactions WHERE queue_id = 3";
     assert_eq!(shop.column(layouts).await.len(), 1, "a new row differs from the fixture's");
 
     let done = producer.upkeep().await?;
     assert_eq!((done.resent, done.failed, done.pruned), (1, 0, 2));
     let stored = &shop.cluster.messages(TOPIC)[1];
-    assert_eq!((stored.id(), stored.queue_id, stored.to_message()), ("OVERDUE", 3, message));
+    assert_eq!(
+        (stored.id(), stored.queue_id, stored.to_message()),
+        ("OVERDUE", 3, message.flag(-7))
+    );
 
     // The row of another namespace was left for that.
     let client = Client::builder(shop.cluster.name_server()).transport(shop.cluster.transport());

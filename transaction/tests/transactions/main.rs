@@ -1,7 +1,8 @@
-//! Transactions on the testkit. Those of the log need the feature `sqlite`.
+//! Transactions on the testkit and SQLite.
 
 mod checks;
-#[cfg(feature = "sqlite")]
 mod log;
+mod log_delivery;
 mod protocol;
+mod shop;
 mod support;

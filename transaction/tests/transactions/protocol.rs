@@ -95,6 +95,7 @@ async fn bad_messages_are_refused_before_the_wire() -> Result<()> {
         (order("x").deliver_after(Duration::from_secs(1)), "timer"),
         (order("x").deliver_at(SystemTime::now()), "timer"),
         (order("x").order_key("order-1"), "order key"),
+        (order("x").flag(7), "flag"),
         (order("x").id("order-1"), "in use"),
         (order(""), "empty"),
     ] {

@@ -53,6 +53,12 @@ pub(crate) fn bodies(cluster: &Cluster) -> Vec<String> {
     messages.iter().map(|message| String::from_utf8_lossy(&message.body).into()).collect()
 }
 
+/// Empties the topic's queues, as a broker does that loses the tail of its log.
+pub(crate) fn lose_messages(cluster: &Cluster) {
+    cluster.broker(0).delete_topic(TOPIC);
+    cluster.create_typed_topic(TOPIC, 4, "TRANSACTION");
+}
+
 pub(crate) async fn until(what: &str, holds: impl AsyncFn() -> bool) {
     let wait = async {
         while !holds().await {

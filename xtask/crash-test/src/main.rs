@@ -12,7 +12,7 @@ mod step;
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Parser, Subcommand};
 use futures_util::future::join_all;
 use xtask::{Cluster, Options, Server};
@@ -40,6 +40,9 @@ struct Args {
     /// The only database to run on [default: all]
     #[arg(long)]
     database: Option<Database>,
+    /// Only stage the races that depend on the database, which needs no RocketMQ server
+    #[arg(long)]
+    staged: bool,
     #[command(subcommand)]
     role: Option<Role>,
 }
@@ -58,6 +61,17 @@ async fn main() -> Result<()> {
         return with_dialect!(settings.database, service::run(settings));
     }
     let started = Instant::now();
+    for (database, _) in PAIRS {
+        if args.database.is_none_or(|only| only == database) {
+            let instance = Instance::start(database)?;
+            with_dialect!(database, races::stage(&instance))
+                .with_context(|| format!("in the staged races on {database:?}"))?;
+            println!("{database:?}: the staged races passed");
+        }
+    }
+    if args.staged {
+        return Ok(());
+    }
     let mut cases = Vec::new();
     for (database, server) in PAIRS {
         if args.database.is_none_or(|only| only == database) {

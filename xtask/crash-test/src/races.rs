@@ -3,15 +3,17 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use rktmq_testkit::{Cluster, Fault, RequestCode};
-use rktmq_transaction::sqlx::Pool;
+use rktmq_transaction::sqlx::Connection;
 use rktmq_transaction::{Client, CommitError, LoggedProducer, Message, TransactionLog};
 
-use crate::database::{Database, Sql, ask};
+use crate::database::{Database, Instance, Sql, ask};
 use crate::until;
 
-pub(crate) async fn stage<DB: Sql>(pool: &Pool<DB>, database: Database) -> Result<()> {
+pub(crate) async fn stage<DB: Sql>(instance: &Instance) -> Result<()> {
+    let (pool, database) = (&instance.connect::<DB>().await?, instance.database);
     let log = TransactionLog::new(pool).table("staged")?.upkeep_interval(Duration::MAX);
     try_join_all((0..8).map(|_| log.create_table())).await.context("processes start together")?;
 
@@ -26,10 +28,12 @@ pub(crate) async fn stage<DB: Sql>(pool: &Pool<DB>, database: Database) -> Resul
     // Another process has written its row, and is frozen before the commit.
     let id = producer.begin(Message::new("orders", "slow")).await?.id().clone();
     let mut frozen = pool.begin().await?;
-    let row = "INSERT INTO staged (id, format, producer_group, state, changed_ms)";
+    let row = "INSERT INTO staged (id, format, producer_group, state, changed_ms, broker, topic)";
     DB::ask(
         &mut frozen,
-        format!("{row} VALUES ('{id}', 1, '%%staged', 'committed', 9000000000000)"),
+        format!(
+            "{row} VALUES ('{id}', 1, '%%staged', 'committed', 9000000000000, 'broker-a', 'orders')"
+        ),
     )
     .await?;
     cluster.check_transactions();
@@ -55,10 +59,23 @@ pub(crate) async fn stage<DB: Sql>(pool: &Pool<DB>, database: Database) -> Resul
     };
     ensure!(is_right, "after an abort: {result:?}");
 
+    let mut ended = pool.begin().await?;
+    DB::ask(&mut ended, "ROLLBACK".into()).await?;
+    let result = producer.begin(Message::new("orders", "ended")).await?.commit(ended).await;
+    ensure!(matches!(result, Err(CommitError::EndedEarly)), "after a ROLLBACK: {result:?}");
+
+    // When the start of a savepoint is cancelled, sqlx rolls back the whole transaction.
+    if database != Database::Sqlite {
+        let mut ended = pool.begin().await?;
+        // The database may answer before the first poll has returned.
+        while Connection::begin(&mut *ended).now_or_never().is_some() {}
+        let result = producer.begin(Message::new("orders", "ended")).await?.commit(ended).await;
+        ensure!(matches!(result, Err(CommitError::EndedEarly)), "after a cancellation: {result:?}");
+    }
+
     // The largest message comes back from its row unchanged, to one of two that want it.
     let body: Vec<u8> = (0..=255).cycle().take(Message::MAX_BODY_BYTES).collect();
-    let message =
-        Message::new("orders", body).tag("支付").key("a'b").property("p", "\0🦀\\").flag(-1);
+    let message = Message::new("orders", body).tag("支付").key("a'b").property("p", "\0🦀\\");
     broker.fail_requests(RequestCode::END_TRANSACTION, [Fault::busy()]);
     producer.begin(message.clone()).await?.commit(pool.begin().await?).await?;
     let log = TransactionLog::new(pool).table("staged")?;
@@ -68,6 +85,9 @@ pub(crate) async fn stage<DB: Sql>(pool: &Pool<DB>, database: Database) -> Resul
     tokio::try_join!(producer.upkeep(), rival.upkeep())?;
     ensure!(copies() == 2, "recovery sent {} copies", copies() - 1);
     ensure!(cluster.messages("orders")[1].to_message() == message, "recovery changed the message");
-    ensure!(ask(pool, "SELECT state FROM staged").await? == ["delivered"], "pruning went wrong");
+    ask(pool, "UPDATE staged SET changed_ms = 0").await?;
+    producer.upkeep().await?;
+    let states = ask(pool, "SELECT state FROM staged").await?;
+    ensure!(states == ["delivered"], "verification and pruning left {states:?}");
     Ok(())
 }

@@ -13,7 +13,7 @@ use crate::database::{Instance, Sql, ask};
 use crate::process::{Events, Process};
 use crate::service::Plan;
 use crate::step::Step;
-use crate::{audit, races, until};
+use crate::{audit, until};
 
 /// Where brokers put the half messages that they give up on.
 const DISCARD_TOPIC: &str = "TRANS_CHECK_MAX_TIME_TOPIC";
@@ -50,7 +50,6 @@ impl fmt::Display for Case {
 pub(crate) async fn run<DB: Sql>(case: &Case, cluster: &Cluster) -> Result<()> {
     let pool = case.instance.connect::<DB>().await?;
     if !case.naive {
-        races::stage(&pool, case.instance.database).await.context("in the staged races")?;
         TransactionLog::new(&pool).create_table().await?;
     }
     ask(&pool, "CREATE TABLE orders (name VARCHAR(32) PRIMARY KEY, message_id VARCHAR(64))")
@@ -128,7 +127,7 @@ impl Run<'_> {
             }
         }
         sleep(SOME_CHECKS).await;
-        let unproved = "SELECT id FROM rktmq_transactions WHERE state = 'committed'";
+        let unproved = "SELECT id FROM rktmq_transactions WHERE state IN ('committed', 'sent')";
         until("all deliveries", async || Ok(naive || ask(pool, unproved).await?.is_empty())).await
     }
 

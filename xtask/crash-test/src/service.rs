@@ -1,6 +1,8 @@
 //! One process of the order service. It takes a command on each line of its input, and reports
 //! an event on each line of its output.
 
+use std::collections::BTreeMap;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
@@ -40,10 +42,8 @@ pub(crate) enum Plan {
     Abandon,
 }
 
-tokio::task_local! {
-    /// Set on an order's task, but not on those of checks and recovery.
-    pub(crate) static PLAN: Plan;
-}
+/// The plans of the orders that are running, by message id. Checks and recovery have none.
+pub(crate) static PLANS: Mutex<BTreeMap<String, Plan>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone)]
 enum Sender<L> {
@@ -74,6 +74,7 @@ pub(crate) async fn run<DB: Sql>(settings: Settings) -> Result<()> {
     } else {
         // Rows are pruned so soon that late checks and thawed transactions miss them.
         let log = TransactionLog::new(&pool)
+            .verify_after(Duration::from_secs(1))
             .recover_after(Duration::from_secs(3))
             .retention(Duration::from_secs(4))
             .upkeep_interval(Duration::from_millis(500));
@@ -86,10 +87,11 @@ pub(crate) async fn run<DB: Sql>(settings: Settings) -> Result<()> {
     while let Some(command) = commands.next_line().await? {
         let (step, crash) = match command.split(' ').collect::<Vec<&str>>()[..] {
             ["order", name, plan] => {
-                let order = order(sender.clone(), pool.clone(), topic.clone(), name.into());
-                tokio::spawn(PLAN.scope(parse(plan)?, async {
+                let order =
+                    order(sender.clone(), pool.clone(), topic.clone(), name.into(), parse(plan)?);
+                tokio::spawn(async {
                     order.await.unwrap_or_else(|error| println!("warning {:?}", error.to_string()));
-                }));
+                });
                 continue;
             }
             ["kill", step] => (step, Crash::Kill),
@@ -111,12 +113,13 @@ async fn order<DB: Sql>(
     pool: Pool<DB>,
     topic: String,
     name: String,
+    plan: Plan,
 ) -> Result<()> {
-    let (message, plan) = (Message::new(topic, name.clone()), PLAN.get());
+    let message = Message::new(topic, name.clone());
     let event = match sender {
         Sender::Logged(producer) => {
             let transaction = producer.begin(message).await?;
-            let sql = work(&pool, &name, transaction.id().as_str()).await?;
+            let sql = work(&pool, &name, transaction.id().as_str(), plan).await?;
             match plan {
                 Plan::Abandon => "rollback",
                 Plan::Rollback => {
@@ -134,7 +137,7 @@ async fn order<DB: Sql>(
         }
         Sender::Naive(producer) => {
             let transaction = producer.begin(message).await?;
-            let sql = work(&pool, &name, transaction.id().as_str()).await?;
+            let sql = work(&pool, &name, transaction.id().as_str(), plan).await?;
             match plan {
                 Plan::Abandon => "rollback",
                 Plan::Rollback => {
@@ -159,8 +162,10 @@ async fn work<DB: Sql>(
     pool: &Pool<DB>,
     name: &str,
     id: &str,
+    plan: Plan,
 ) -> Result<sqlx::Transaction<'static, DB>> {
     println!("transaction {name}");
+    PLANS.lock().unwrap().insert(id.into(), plan);
     reach(Step::HalfStored, id);
     sleep(Duration::from_millis(fastrand::u64(..30))).await;
     let mut sql = pool.begin().await?;

@@ -9,7 +9,7 @@ use rustix::process::{Signal, getpid, kill_process};
 use tracing::field::Field;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
-use crate::service::{PLAN, Plan};
+use crate::service::{PLANS, Plan};
 
 /// What has just happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -52,10 +52,14 @@ pub(crate) fn reach(step: Step, id: &str) {
 /// Follows the library through its interceptor and its log events.
 pub(crate) struct Hooks;
 
+fn plan(end: &TransactionEnd<'_>) -> Option<Plan> {
+    PLANS.lock().unwrap().get(end.id).copied().filter(|_| !end.from_check)
+}
+
 fn reach_commit(end: &TransactionEnd<'_>, in_order: Step, in_check: Step) {
     match end.state {
         TransactionState::Commit if end.from_check => reach(in_check, end.id),
-        TransactionState::Commit if PLAN.try_get().is_ok() => reach(in_order, end.id),
+        TransactionState::Commit if plan(end).is_some() => reach(in_order, end.id),
         _ => {}
     }
 }
@@ -63,8 +67,8 @@ fn reach_commit(end: &TransactionEnd<'_>, in_order: Step, in_check: Step) {
 impl Interceptor for Hooks {
     fn before_end(&self, end: &TransactionEnd<'_>, _: &mut String) -> Result<(), Refusal> {
         reach_commit(end, Step::SqlCommitted, Step::CheckFoundRow);
-        match PLAN.try_get() {
-            Ok(Plan::LoseCommit) => Err("the commit is lost on its way".into()),
+        match plan(end) {
+            Some(Plan::LoseCommit) => Err("the commit is lost on its way".into()),
             _ => Ok(()),
         }
     }
@@ -72,6 +76,9 @@ impl Interceptor for Hooks {
     fn after_end(&self, end: &TransactionEnd<'_>, result: Result<(), &Error>) {
         if result.is_ok() {
             reach_commit(end, Step::BrokerTold, Step::CheckAnswered);
+        }
+        if !end.from_check {
+            PLANS.lock().unwrap().remove(end.id);
         }
     }
 }

@@ -65,4 +65,5 @@ mod servers;
 mod support;
 mod topics;
 mod trace;
+mod transaction_log;
 mod transactions;

@@ -123,11 +123,18 @@ async fn a_slow_transaction_is_delivered_once(site: Site) -> Result<()> {
     let (topic, oracle) = (site.typed_topic(MessageType::Transaction).await?, Oracle::new(Commit));
     let producer = oracle.producer(&site.client().await?, &topic).build().await?;
     let slow = producer.begin(Message::new(&topic, "slow")).await?;
-    for checks in 1..=2 {
-        checking(&site, "a check", || ends(&site).len() >= checks).await?;
+    for _ in 0..2 {
+        barrier(&site, &producer, &topic).await?;
     }
-    assert!(oracle.asked().is_empty() && ends(&site).iter().all(|end| end.decision == 0));
+    let id = slow.id().to_string();
+    assert!(oracle.asked().iter().all(|half| half.id() != id));
+    let mut answers = ends(&site);
+    answers.retain(|end| end.message_id == id);
+    assert!(answers.iter().all(|end| end.decision == 0));
+    assert_eq!(answers.is_empty(), site.server == Server::Proxy);
     slow.commit().await?;
+    // No further check is needed, not even through the proxy.
+    site.read(&topic, 1).await?;
     barrier(&site, &producer, &topic).await?;
     site.read(&topic, 1).await.map(drop)
 }
@@ -138,7 +145,7 @@ async fn the_proxy_drops_the_first_end(site: Site) -> Result<()> {
     let paid = producer.begin(Message::new(&topic, "paid")).await?;
     let queue = paid.receipt().queue().clone();
     assert_eq!(paid.commit().await?, Settlement::LeftToCheck);
-    checking(&site, "a check", || ends(&site).len() > 1).await?;
+    checking(&site, "a check", || !oracle.asked().is_empty()).await?;
     assert_eq!(site.admin.offsets(&topic, &queue).await?, 0..0);
 
     oracle.0.lock().unwrap().0 = Commit;

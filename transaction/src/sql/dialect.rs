@@ -1,14 +1,14 @@
 //! All that differs between the databases.
 
-use sqlx::{AssertSqlSafe, Database, Row};
+use sqlx::{AssertSqlSafe, Database, Executor, Row};
 
-/// A database that can hold a [`TransactionLog`](crate::TransactionLog): SQLite, MySQL 8,
-/// MariaDB 10.3 or PostgreSQL, or later ones.
+/// A database that can hold this crate's tables: SQLite, MySQL, MariaDB or PostgreSQL.
 pub trait Dialect: Database + Sealed {}
 
 impl<DB: Database + Sealed> Dialect for DB {}
 
-pub(crate) use sealed::{Sealed, Value, Words};
+pub(crate) use sealed::Value;
+use sealed::{Sealed, Syntax};
 
 mod sealed {
     use sqlx::{Database, Result};
@@ -22,12 +22,15 @@ mod sealed {
     }
 
     /// A database's own SQL.
-    pub struct Words {
+    pub struct Syntax {
         /// Whether arguments are `$1`, `$2` and so on instead of `?`.
         pub numbered: bool,
         /// The database's clock, in epoch milliseconds.
         pub now: &'static str,
         pub blob: &'static str,
+        /// The beginnings of statements that change rows by primary key.
+        pub update: &'static str,
+        pub delete: &'static str,
         /// Makes `CREATE TABLE IF NOT EXISTS` safe for processes that start together.
         pub before_create: &'static str,
         pub table_options: &'static str,
@@ -35,19 +38,16 @@ mod sealed {
         pub after_read: &'static str,
         /// Keeps a fence from holding a connection while it waits for a frozen transaction.
         pub after_fence: &'static str,
-        /// For a database that goes on in autocommit after it aborts a transaction: a statement,
-        /// and whether it succeeds while the transaction is still open.
-        pub open_test: Option<(&'static str, bool)>,
+        /// A statement, and whether it succeeds if a transaction is open or if none is.
+        pub open_test: (&'static str, bool),
     }
 
     /// The calls that sqlx has no generic bounds for, short of naming them all at every use.
     pub trait Sealed: Database {
-        const WORDS: Words;
+        const SYNTAX: Syntax;
 
-        /// Runs statements without arguments.
-        fn run(db: &mut Self::Connection, sql: String) -> impl Future<Output = Result<()>> + Send;
-
-        /// Returns how many rows changed.
+        /// Returns how many rows changed. Without `values`, `sql` may hold several statements,
+        /// and is not prepared.
         fn execute(
             db: &mut Self::Connection,
             sql: String,
@@ -62,7 +62,8 @@ mod sealed {
 
         fn int(row: &Self::Row, column: &str) -> Result<Option<i64>>;
 
-        /// Reads text too, which MySQL may report as binary.
+        fn text<'a>(row: &'a Self::Row, column: &str) -> Result<&'a str>;
+
         fn bytes(row: &Self::Row, column: &str) -> Result<Vec<u8>>;
     }
 }
@@ -80,18 +81,18 @@ macro_rules! query {
 macro_rules! dialect {
     ($database:ty, $words:expr) => {
         impl Sealed for $database {
-            const WORDS: Words = $words;
-
-            async fn run(db: &mut Self::Connection, sql: String) -> sqlx::Result<()> {
-                sqlx::Executor::execute(db, sqlx::raw_sql(AssertSqlSafe(sql))).await.map(drop)
-            }
+            const SYNTAX: Syntax = $words;
 
             async fn execute(
                 db: &mut Self::Connection,
                 sql: String,
                 values: &[Value<'_>],
             ) -> sqlx::Result<u64> {
-                Ok(query!(sql, values).execute(db).await?.rows_affected())
+                let done = match values {
+                    [] => db.execute(AssertSqlSafe(sql)).await?,
+                    _ => query!(sql, values).execute(db).await?,
+                };
+                Ok(done.rows_affected())
             }
 
             async fn fetch(
@@ -99,11 +100,19 @@ macro_rules! dialect {
                 sql: String,
                 values: &[Value<'_>],
             ) -> sqlx::Result<Vec<Self::Row>> {
-                query!(sql, values).fetch_all(db).await
+                match values {
+                    [] => db.fetch_all(AssertSqlSafe(sql)).await,
+                    _ => query!(sql, values).fetch_all(db).await,
+                }
             }
 
             fn int(row: &Self::Row, column: &str) -> sqlx::Result<Option<i64>> {
                 row.try_get(column)
+            }
+
+            // Unchecked, since MySQL reports text with a binary collation as bytes.
+            fn text<'a>(row: &'a Self::Row, column: &str) -> sqlx::Result<&'a str> {
+                row.try_get_unchecked::<Option<&str>, _>(column).map(Option::unwrap_or_default)
             }
 
             fn bytes(row: &Self::Row, column: &str) -> sqlx::Result<Vec<u8>> {
@@ -114,18 +123,20 @@ macro_rules! dialect {
 }
 
 // A fence waits for the one write lock, up to the connection's busy timeout.
-#[cfg(feature = "sqlite")]
+#[cfg(feature = "sqlite-unbundled")]
 dialect!(
-    sqlx::Sqlite,
-    Words {
+    sqlx_sqlite::Sqlite,
+    Syntax {
         numbered: false,
         now: "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
         blob: "BLOB",
+        update: "UPDATE <table>",
+        delete: "DELETE FROM <table>",
         before_create: "",
         table_options: "",
         after_read: "",
         after_fence: "",
-        open_test: Some(("BEGIN", false)),
+        open_test: ("BEGIN", false),
     }
 );
 
@@ -133,15 +144,18 @@ dialect!(
 #[cfg(feature = "mysql")]
 dialect!(
     sqlx::MySql,
-    Words {
+    Syntax {
         numbered: false,
         now: "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
         blob: "LONGBLOB",
+        // On a small table the optimizer would scan, and wait for every row that is being written.
+        update: "UPDATE <table> FORCE INDEX (PRIMARY)",
+        delete: "DELETE <table> FROM <table> FORCE INDEX (PRIMARY)",
         before_create: "",
         table_options: " ENGINE = InnoDB CHARACTER SET ascii COLLATE ascii_bin",
         after_read: " FOR UPDATE NOWAIT",
         after_fence: "",
-        open_test: Some(("SAVEPOINT rktmq; RELEASE SAVEPOINT rktmq", true)),
+        open_test: ("SAVEPOINT rktmq; RELEASE SAVEPOINT rktmq", true),
     }
 );
 
@@ -149,14 +163,16 @@ dialect!(
 #[cfg(feature = "postgres")]
 dialect!(
     sqlx::Postgres,
-    Words {
+    Syntax {
         numbered: true,
         now: "(EXTRACT(EPOCH FROM statement_timestamp()) * 1000)::BIGINT",
         blob: "BYTEA",
+        update: "UPDATE <table>",
+        delete: "DELETE FROM <table>",
         before_create: "SELECT pg_advisory_xact_lock(hashtext('rktmq'));",
         table_options: "",
         after_read: "",
         after_fence: " WHERE set_config('lock_timeout', '1s', true) IS NOT NULL",
-        open_test: None,
+        open_test: ("SAVEPOINT rktmq; RELEASE SAVEPOINT rktmq", true),
     }
 );

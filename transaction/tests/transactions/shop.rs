@@ -1,0 +1,106 @@
+//! A service's SQLite database and its cluster.
+//!
+//! SQLite works on its own threads and clock, so time runs in these tests, and rows are aged by hand.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use rktmq_testkit::{Builder, Cluster, Fault, RequestCode, ResponseCode};
+use rktmq_transaction::sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
+use rktmq_transaction::sqlx::{self, Sqlite, SqlitePool};
+use rktmq_transaction::{LoggedProducer, Message, Settlement, TransactionLog};
+use tempfile::TempDir;
+
+use crate::support::*;
+
+pub(crate) struct Shop {
+    pub(crate) cluster: Cluster,
+    pub(crate) pool: SqlitePool,
+    _folder: TempDir,
+}
+
+impl Shop {
+    pub(crate) async fn new(change: impl FnOnce(Builder) -> Builder) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let options = SqliteConnectOptions::new()
+            .filename(folder.path().join("shop.db"))
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Off);
+        let pool = SqlitePool::connect_with(options).await?;
+        let shop = Self { cluster: cluster(change).await?, pool, _folder: folder };
+        shop.run("CREATE TABLE orders (id INTEGER PRIMARY KEY)").await?;
+        shop.log().create_table().await?;
+        Ok(shop)
+    }
+
+    pub(crate) fn log(&self) -> TransactionLog<Sqlite> {
+        TransactionLog::new(&self.pool).upkeep_interval(Duration::MAX)
+    }
+
+    /// One more process of the service, past its first round of upkeep.
+    pub(crate) async fn process(&self) -> Result<LoggedProducer<Sqlite>> {
+        let builder = LoggedProducer::builder(&client(&self.cluster).await?, GROUP, self.log());
+        let producer = builder.topics([TOPIC]).build().await?;
+        tokio::task::yield_now().await;
+        producer.upkeep().await?;
+        Ok(producer)
+    }
+
+    /// A SQL transaction that has added an order.
+    pub(crate) async fn work(&self) -> Result<sqlx::Transaction<'static, Sqlite>> {
+        let mut sql = self.pool.begin().await?;
+        sqlx::query("INSERT INTO orders VALUES (NULL)").execute(&mut *sql).await?;
+        Ok(sql)
+    }
+
+    /// Commits an order of which the broker does not hear.
+    pub(crate) async fn unheard(
+        &self,
+        producer: &LoggedProducer<Sqlite>,
+        message: Message,
+    ) -> Result<()> {
+        let fault = Fault::error(ResponseCode::SYSTEM_BUSY, "");
+        self.cluster.broker(0).fail_requests(RequestCode::END_TRANSACTION, [fault]);
+        let settlement = producer.begin(message).await?.commit(self.work().await?).await?;
+        assert_eq!(settlement, Settlement::LeftToCheck);
+        Ok(())
+    }
+
+    pub(crate) async fn run(&self, sql: &'static str) -> Result<()> {
+        Ok(sqlx::raw_sql(sql).execute(&self.pool).await.map(drop)?)
+    }
+
+    pub(crate) async fn age_rows(&self) -> Result<()> {
+        self.run("UPDATE rktmq_transactions SET changed_ms = 0").await
+    }
+
+    pub(crate) async fn column(&self, sql: &'static str) -> Vec<String> {
+        sqlx::query_scalar(sql).fetch_all(&self.pool).await.unwrap()
+    }
+
+    pub(crate) async fn states(&self) -> Vec<String> {
+        self.column("SELECT state FROM rktmq_transactions ORDER BY state").await
+    }
+
+    /// How many orders there are, and how many messages.
+    pub(crate) async fn counts(&self) -> (usize, usize) {
+        (self.column("SELECT '' FROM orders").await.len(), bodies(&self.cluster).len())
+    }
+
+    pub(crate) async fn sent(&self) {
+        until("the note of the commit", async || self.states().await == ["sent"]).await;
+    }
+
+    /// Lets the wait for the brokers' flush pass, and expects the one message to be found.
+    pub(crate) async fn verify(&self, producer: &LoggedProducer<Sqlite>) -> Result<()> {
+        self.sent().await;
+        self.age_rows().await?;
+        let done = producer.upkeep().await?;
+        assert_eq!((done.delivered, done.resent), (1, 0));
+        assert!(
+            self.column("SELECT id FROM rktmq_transactions WHERE body NOTNULL").await.is_empty()
+        );
+        Ok(())
+    }
+}

@@ -1,19 +1,25 @@
 //! Creating a topic that exists, and reading what other clients stored.
 
 use std::collections::BTreeMap;
+use std::fs::OpenOptions;
+use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
 use rktmq_producer::protocol::header::CreateTopic;
 use rktmq_producer::protocol::route::TopicRoute;
 use rktmq_producer::protocol::topic_config::{GetAllTopicConfigs, TopicConfig};
 use rktmq_producer::protocol::{Frame, RequestCode, SendRequest};
-use rktmq_producer::{Address, Client, ErrorKind, NewTopic, Permission, Queue};
+use rktmq_producer::{Address, Client, ErrorKind, Message, NewTopic, Permission, Queue};
 use xtask::Server;
 
 use crate::support::{PATIENCE, Site, until};
 
 conformance!(Open [v4 v5 v492] creating_a_topic_that_exists_changes_nothing, what_is_missing_is_not_empty);
-real_only!(Open [v4 v5] a_drain_and_a_second_cluster_are_left_alone, other_clients_batches_are_read);
+real_only!(Open [v4 v5]
+    a_drain_and_a_second_cluster_are_left_alone,
+    damage_in_a_commit_log_costs_only_its_records,
+    other_clients_batches_are_read,
+);
 
 async fn master(client: &Client, broker: &str) -> Result<Address> {
     Ok(client.cluster_info().await?.brokers[broker].master().unwrap().parse()?)
@@ -151,5 +157,35 @@ async fn other_clients_batches_are_read(site: Site) -> Result<()> {
     if site.server == Server::V4 {
         assert_eq!(pulled.messages[3].properties().id(), Some("batch"));
     }
+    Ok(())
+}
+
+/// A broker maps its log into memory, so it hands out whatever is written to the file.
+async fn damage_in_a_commit_log_costs_only_its_records(site: Site) -> Result<()> {
+    let cluster = xtask::Cluster::start(xtask::Options::new(site.server).brokers(1))?;
+    let client = Client::builder(cluster.name_server()).request_timeout(PATIENCE).connect().await?;
+    client.create_topic(NewTopic::new("orders").queues(1)).await?;
+    let (producer, queue) = (site.producer_on(&client).build().await?, Queue::new("broker-a", 0));
+    let mut starts: Vec<u64> = Vec::new();
+    for _ in 0..7 {
+        let receipt = producer.send(Message::new("orders", "paid")).await?;
+        starts.push(receipt.offset_id().unwrap().commit_log_offset as u64);
+    }
+    let offsets = async || Ok(client.offsets("orders", &queue).await?);
+    until("the queue", offsets, |offsets| offsets.end == 7).await?;
+
+    let path = cluster.folder().join("broker-a/store/commitlog/00000000000000000000");
+    let log = OpenOptions::new().write(true).open(path)?;
+    log.write_all_at(b"P", starts[1] + 88)?;
+    log.write_all_at(&vec![0; (starts[5] - starts[3]) as usize], starts[3])?;
+    let (mut read, mut reported, mut next) = (Vec::new(), Vec::new(), 0);
+    while next < 7 {
+        let pulled = client.pull("orders", &queue, next, 32).await?;
+        read.extend(pulled.messages.iter().map(|message| message.queue_offset));
+        reported.extend(pulled.unreadable.iter().map(|(offset, _)| *offset));
+        assert!(pulled.next_offset > next);
+        next = pulled.next_offset;
+    }
+    assert_eq!((read, reported), (vec![0, 2, 5, 6], vec![1, 3, 4]));
     Ok(())
 }

@@ -113,14 +113,15 @@ impl World {
             return Err(Refusal::new(ResponseCode::SUBSCRIPTION_NOT_LATEST, remark));
         }
         self.check_sql_allowed(&subscription)?;
-        Filter::of(&subscription).ok_or_else(|| {
-            if is_inline {
-                let remark = "parse the consumer's subscription failed";
-                return Refusal::new(ResponseCode::SUBSCRIPTION_PARSE_FAILED, remark);
+        match Filter::of(&subscription) {
+            Some(filter) => Ok(filter),
+            // Brokers do not notice that an inline filter is broken, and then apply none.
+            None if is_inline => Ok(Filter::All),
+            None => {
+                let remark = "The broker's consumer filter data is not exist!";
+                Err(Refusal::new(ResponseCode::FILTER_DATA_NOT_EXIST, remark))
             }
-            let remark = "The broker's consumer filter data is not exist!";
-            Refusal::new(ResponseCode::FILTER_DATA_NOT_EXIST, remark)
-        })
+        }
     }
 
     /// The filter that heartbeats to this server have set for the pull's group and topic.

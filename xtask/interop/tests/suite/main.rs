@@ -56,6 +56,7 @@ mod access;
 mod admin;
 mod content;
 mod delays;
+mod group_rules;
 mod groups;
 mod order;
 mod proxy;

@@ -2,6 +2,7 @@
 
 mod site;
 mod tap;
+mod wire;
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -13,6 +14,7 @@ use xtask::java::Received;
 
 pub(crate) use self::site::{Profile, Site};
 pub(crate) use self::tap::Tap;
+pub(crate) use self::wire::Wire;
 
 /// The limit for anything that should succeed. Cold JVMs on a busy machine are slow.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);

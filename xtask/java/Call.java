@@ -21,11 +21,11 @@ final class Call implements AutoCloseable {
     static final int TIMEOUT_MILLIS = 20_000;
 
     String op, nameServer, accessKey, secretKey, namespace;
-    String topic, group, tags, sql, key, id, text;
+    String topic, group, tags, sql, key, id, text, failTag;
     String[] args;
-    int atLeast, queues;
+    int atLeast, queues, failures;
     long timeoutMillis;
-    boolean batch, consumers;
+    boolean batch, consumers, ordered, circle;
     List<HashKey> hashKeys;
     List<Outgoing> messages;
 

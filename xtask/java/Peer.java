@@ -30,6 +30,8 @@ public final class Peer {
     public static void main(String[] args) throws Exception {
         // A cold TLS handshake on a busy machine takes longer than the usual 3 s.
         System.setProperty("com.rocketmq.remoting.client.connect.timeout", String.valueOf(Call.TIMEOUT_MILLIS));
+        // The proxy never tells members of a change, and tests cannot wait the usual 20 s.
+        System.setProperty("rocketmq.client.rebalance.waitInterval", "1000");
         PrintStream errors = System.err;
         System.setOut(new PrintStream(PRINTED));
         System.setErr(System.out);
@@ -70,6 +72,10 @@ public final class Peer {
             case "request" -> Sending.request(call);
             case "respond" -> Sending.respond(call);
             case "answered" -> Sending.stopResponding();
+            case "join" -> Consuming.join(call);
+            case "queues" -> Consuming.queues();
+            case "handled" -> Consuming.handled();
+            case "leave" -> Consuming.leave();
             default -> throw new IllegalArgumentException("no such call: " + call.op);
         }
     }

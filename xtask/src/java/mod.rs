@@ -1,8 +1,11 @@
 //! Apache's own Java client and `mqadmin`, as independent witnesses.
 
+mod member;
 mod program;
 mod types;
 
+use std::path::Path;
+use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -10,10 +13,12 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+pub use self::member::{Handled, Joining, Member};
 use self::program::Program;
 pub use self::types::{
     ClientInfo, Connection, ConsumerInfo, HashKey, Outgoing, Received, Sent, TraceRecord,
 };
+use crate::jvm::{Jvm, QUICK_START};
 use crate::{Certificates, Server};
 
 /// The official client of a server's own version.
@@ -125,6 +130,24 @@ impl Java {
         let mut program = self.program()?;
         program.call::<()>(&self.with_settings(call))?;
         Ok(Responder { java: self.clone(), program })
+    }
+
+    /// Starts a push consumer. It takes its share of the queues a moment later.
+    pub fn join(&self, joining: &Joining) -> Result<Member> {
+        Member::join(self, joining)
+    }
+
+    /// The command that runs a class of `xtask/java` on this name server, with `home` as the only
+    /// folder that it writes to.
+    pub fn command(&self, home: &Path, class: &str) -> Result<Command> {
+        // Without one, RocketMQ asks an outside host.
+        ensure!(!self.name_server.trim().is_empty(), "the name server address is empty");
+        let jvm = Jvm::prepare(self.server.into())?;
+        let mut command = jvm.command(home, &self.name_server, "OFF")?;
+        command.arg(format!("-javaagent:{}", jvm.jar.display()));
+        command.args(QUICK_START).args(["-Xms64m", "-Xmx1g"]);
+        command.args(self.certificates.iter().flat_map(Certificates::client_flags)).arg(class);
+        Ok(command)
     }
 
     /// Decodes the body of a trace message with Apache's `TraceDataEncoder`, which skips kinds of

@@ -12,10 +12,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Java;
-use crate::Certificates;
 use crate::cluster::Scratch;
 use crate::command::{spawn, tail};
-use crate::jvm::{Jvm, QUICK_START};
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(120);
 const ERRORS: &str = "stderr";
@@ -39,11 +37,7 @@ pub(super) struct Program {
 impl Program {
     pub(super) fn start(java: &Java) -> Result<Self> {
         let home = Scratch::new()?;
-        let jvm = Jvm::prepare(java.server.into())?;
-        let mut command = jvm.command(home.path(), &java.name_server, "OFF")?;
-        command.arg(format!("-javaagent:{}", jvm.jar.display()));
-        command.args(QUICK_START).args(["-Xms64m", "-Xmx1g"]);
-        command.args(java.certificates.iter().flat_map(Certificates::client_flags)).arg("Peer");
+        let mut command = java.command(home.path(), "Peer")?;
         let errors = File::create(home.path().join(ERRORS))?;
         let mut child = spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors))?;
         let output = BufReader::new(child.stdout.take().expect("standard output is piped"));

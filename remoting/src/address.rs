@@ -133,7 +133,7 @@ fn is_name(text: &str) -> bool {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port, ip } = self;
-        match ip.filter(|_| host.parse::<IpAddr>().is_err()) {
+        match ip.filter(|&ip| host.parse() != Ok(ip)) {
             Some(ip) => write!(f, "{host}/{}", SocketAddr::new(ip, *port)),
             None if host.contains(':') => write!(f, "[{host}]:{port}"),
             None => write!(f, "{host}:{port}"),

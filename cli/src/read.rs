@@ -122,7 +122,6 @@ impl Reader {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::Denied => return Err(error.into()),
                 Err(error) => {
-                    self.client.suspect_route(&self.topic);
                     // A broker that did not answer would cost a timeout for each of its queues.
                     if error.code().is_none() && error.kind() != ErrorKind::BrokenResponse {
                         failed.insert(&queue.broker);

@@ -102,12 +102,7 @@ impl Report {
                 self.weakly_stored += u64::from(receipt.durability() != Durability::Ok);
                 Status::Stored {
                     id: receipt.id().as_str().into(),
-                    durability: match receipt.durability() {
-                        Durability::Ok => "ok",
-                        Durability::FlushDiskTimeout => "flush_disk_timeout",
-                        Durability::FlushSlaveTimeout => "flush_slave_timeout",
-                        Durability::SlaveNotAvailable => "slave_not_available",
-                    },
+                    durability: receipt.durability().name(),
                     broker: String::from(&*receipt.queue().broker),
                     queue: receipt.queue().id,
                     offset: receipt.queue_offset(),

@@ -6,28 +6,12 @@ use std::time::Duration;
 
 use rktmq_protocol::header::GetRoute;
 use rktmq_protocol::{Encoding, IdGenerator, InvalidInput, name};
-use rktmq_remoting::{Address, Tcp, Transport};
+use rktmq_remoting::{Address, Transport};
 
+use crate::link::Link;
 use crate::name_servers::{Source, Until, parse_list};
-use crate::namespace::Namespace;
+use crate::settings::Settings;
 use crate::{Client, Credentials, Error};
-
-/// Longer than any sensible wait, and short enough to add to any instant.
-const MAX_DURATION: Duration = Duration::from_secs(86_400);
-
-pub(crate) type Rewrite = Arc<dyn Fn(&Address) -> Address + Send + Sync>;
-
-pub(crate) struct Settings {
-    pub(crate) id: String,
-    pub(crate) transport: Arc<dyn Transport>,
-    pub(crate) namespace: Namespace,
-    pub(crate) encoding: Encoding,
-    pub(crate) rewrite: Rewrite,
-    pub(crate) connect_timeout: Duration,
-    pub(crate) request_timeout: Duration,
-    pub(crate) route_interval: Duration,
-    pub(crate) heartbeat_interval: Duration,
-}
 
 /// Settings for a [`Client`], from [`Client::builder`].
 #[must_use]
@@ -39,18 +23,7 @@ pub struct ClientBuilder {
 
 impl ClientBuilder {
     pub(crate) fn new(source: Result<Source, InvalidInput>) -> Self {
-        let settings = Settings {
-            id: String::new(),
-            transport: Arc::new(Tcp),
-            namespace: Namespace::default(),
-            encoding: Encoding::Binary,
-            rewrite: Arc::new(Address::clone),
-            connect_timeout: Duration::from_secs(3),
-            request_timeout: Duration::from_secs(3),
-            route_interval: Duration::from_secs(30),
-            heartbeat_interval: Duration::from_secs(30),
-        };
-        Self { source, credentials: None, settings }.label("rktmq")
+        Self { source, credentials: None, settings: Settings::default() }.label("rktmq")
     }
 
     /// Starts from the name servers in the environment variable `NAMESRV_ADDR`.
@@ -148,7 +121,7 @@ impl ClientBuilder {
         let client = self.connect_lazy()?;
         // Any answer will do, and even the proxy answers this.
         let probe = GetRoute { topic: name::AUTO_CREATE_TOPIC.into() };
-        client.shared.ask_name_servers(&probe, Until::AnyAnswer).await?;
+        client.link().name_servers.ask(&probe, Until::AnyAnswer).await?;
         Ok(client)
     }
 
@@ -156,44 +129,9 @@ impl ClientBuilder {
     /// cluster is down. Must be called within a tokio runtime.
     pub fn connect_lazy(self) -> Result<Client, Error> {
         let Self { source, credentials, settings } = self;
-        credentials.iter().try_for_each(Credentials::check)?;
-        settings.check()?;
-        Ok(Client::start(source?, credentials, settings))
-    }
-}
-
-impl Settings {
-    fn check(&self) -> Result<(), InvalidInput> {
-        for (field, value, limit) in [
-            ("connect timeout", self.connect_timeout, MAX_DURATION),
-            ("request timeout", self.request_timeout, MAX_DURATION),
-            ("route interval", self.route_interval, MAX_DURATION),
-            ("heartbeat interval", self.heartbeat_interval, Duration::from_secs(100)),
-        ] {
-            if value.is_zero() || value > limit {
-                return Err(InvalidInput::new(
-                    field,
-                    format!("it must be above 0 and at most {limit:?}"),
-                ));
-            }
-        }
-        let Namespace { v1, v2, .. } = &self.namespace;
-        if [v1, v2]
-            .iter()
-            .any(|ns| !ns.is_empty() && (ns.contains('%') || name::check_topic(ns).is_err()))
-        {
-            return Err(InvalidInput::new(
-                "namespace",
-                "it may hold only A-Z, a-z, 0-9, |, _ and -",
-            ));
-        }
-        if !(1..=255).contains(&self.id.len()) || self.id.contains(char::is_control) {
-            return Err(InvalidInput::new(
-                "client id",
-                "it needs 1 to 255 bytes, and no control characters",
-            ));
-        }
-        Ok(())
+        credentials.iter().try_for_each(Credentials::validate)?;
+        settings.validate()?;
+        Ok(Client::new(Link::new(source?, credentials, settings)))
     }
 }
 

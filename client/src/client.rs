@@ -1,44 +1,31 @@
-//! The handle, and the one path that every request takes.
+//! The handle. Its work is done by the parts of the [`Link`].
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::ops::Range;
+use std::sync::Arc;
 
-use futures_util::future::join_all;
-use rktmq_protocol::{Frame, Payload, Request, ResponseCode};
-use rktmq_remoting::{Address, Pool};
-use tokio::sync::Notify;
-use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
+use rktmq_protocol::heartbeat::{ConsumerData, Subscription};
+use rktmq_protocol::route::ClusterInfo;
+use rktmq_protocol::{Queue, Request};
+use rktmq_remoting::Address;
 
-use crate::builder::Settings;
-use crate::inbound::{Inbound, Waiters};
-use crate::name_servers::{NameServers, Source, parse_list};
-use crate::route_cache::RouteCache;
-use crate::tables::Tables;
-use crate::{ClientBuilder, Credentials, Error, ErrorKind, lock, upkeep};
+use crate::admin::{Admin, NewTopic};
+use crate::builder::ClientBuilder;
+use crate::credentials::Credentials;
+use crate::diagnose::{Diagnosis, Finding};
+use crate::error::{Error, TopicReport};
+use crate::link::{Link, Registration, Role, RouteWatch};
+use crate::name_servers::{Source, parse_list};
+use crate::read::{Pulled, Reader};
+use crate::routes::Route;
 
-/// A cluster's name servers, routes, connections and heartbeats, shared by all its clones and
-/// by the producers built on them.
+/// A cluster's name servers, routes and heartbeats, shared by all its clones and by the producers
+/// and consumers built on them.
 ///
-/// It runs until [`close`](Self::close), or until the last clone and producer are gone.
+/// It runs until [`close`](Self::close), or until the last of those is gone.
 #[derive(Clone)]
 pub struct Client {
-    pub(crate) shared: Arc<Shared>,
-    upkeep: Arc<Mutex<Option<AbortOnDropHandle<()>>>>,
-}
-
-pub(crate) struct Shared {
-    pub(crate) settings: Settings,
-    pub(crate) pool: Pool,
-    pub(crate) name_servers: NameServers,
-    pub(crate) routes: RouteCache,
-    pub(crate) tables: Mutex<Tables>,
-    pub(crate) waiters: Waiters,
-    /// Makes the upkeep task look for work before its next tick.
-    pub(crate) wake: Notify,
-    credentials: Mutex<Option<Arc<Credentials>>>,
-    closed: AtomicBool,
+    link: Arc<Link>,
 }
 
 impl Client {
@@ -58,153 +45,208 @@ impl Client {
         ClientBuilder::new(parse_list(name_servers.as_ref()).map(Source::List))
     }
 
-    pub(crate) fn start(
-        source: Source,
-        credentials: Option<Credentials>,
-        settings: Settings,
-    ) -> Self {
-        let shared = Arc::new_cyclic(|shared| Shared {
-            pool: Pool::new(
-                settings.transport.clone(),
-                Arc::new(Inbound(shared.clone())),
-                settings.connect_timeout,
-            ),
-            settings,
-            name_servers: NameServers::new(source),
-            routes: RouteCache::default(),
-            tables: Mutex::default(),
-            waiters: Waiters::default(),
-            wake: Notify::new(),
-            credentials: Mutex::new(credentials.map(Arc::new)),
-            closed: AtomicBool::new(false),
-        });
-        let upkeep = AbortOnDropHandle::new(tokio::spawn(upkeep::run(shared.clone())));
-        Self { shared, upkeep: Arc::new(Mutex::new(Some(upkeep))) }
+    pub(crate) fn new(link: Link) -> Self {
+        Self { link: link.into() }
+    }
+
+    /// What rktmq's own crates build on.
+    #[doc(hidden)]
+    pub fn link(&self) -> &Link {
+        &self.link
     }
 
     /// The id that brokers know this client by.
     pub fn id(&self) -> &str {
-        &self.shared.settings.id
-    }
-
-    /// What [`namespace`](ClientBuilder::namespace) and
-    /// [`namespace_v2`](ClientBuilder::namespace_v2) set; empty for none.
-    pub fn namespaces(&self) -> (&str, &str) {
-        let namespace = &self.shared.settings.namespace;
-        (&namespace.v1, &namespace.v2)
+        &self.link.settings.id
     }
 
     /// Signs all later requests with these credentials, on the same connections.
     pub fn set_credentials(&self, credentials: Credentials) -> Result<(), Error> {
-        credentials.check()?;
-        *lock(&self.shared.credentials) = Some(credentials.into());
+        credentials.validate()?;
+        self.link.requester.set_credentials(credentials);
         Ok(())
     }
 
-    /// Sends any request to a broker. A response other than success is an error.
-    pub async fn call<R: Request>(
+    /// The route for sending to a topic. The client keeps it fresh from then on.
+    ///
+    /// It outlives trouble at the name servers, and keeps [absent](Route::is_absent) brokers for a
+    /// while. If the topic does not exist and brokers create topics, it is [borrowed](Route::is_borrowed).
+    pub async fn route(&self, topic: &str) -> Result<Arc<Route>, Error> {
+        self.link.watch_send_route(&self.link.namespace().topic(topic)?).get().await
+    }
+
+    /// Exactly what name servers say of a topic now.
+    pub async fn fetch_route(&self, topic: &str) -> Result<Route, Error> {
+        self.link.fetch_route(topic).await
+    }
+
+    /// Sends any request to a broker, with the client's namespace on its topics and groups.
+    /// A response other than success is an error.
+    pub async fn call<R: Request + Clone>(
         &self,
         broker: &Address,
         request: &R,
     ) -> Result<R::Response, Error> {
-        parse(broker, &self.shared.call(broker, Frame::request(request)).await?)
+        self.link.call(broker, &self.link.renamed(request)).await
     }
 
-    /// Sends a frame once, with this client's encoding, namespace and signature, and returns
-    /// the response whatever its code. A [one-way](Frame::oneway) frame gets an empty success
-    /// once it is written.
+    /// Creates a topic, and waits until name servers show it.
     ///
-    /// The frame is queued by this call, and goes out even if the future is dropped.
-    pub fn call_frame(
+    /// If the topic exists, only the settings that were given change, only on the brokers that
+    /// have it, and no queue stops being read. [`NewTopic::extend`] puts it on the others too.
+    ///
+    /// If any broker fails, so does this, with [a report](Error::report) on all of them.
+    ///
+    /// ```
+    /// use rktmq_client::{Client, NewTopic, Permission};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::start().await?;
+    /// let client = Client::connect(cluster.name_server()).await?;
+    /// client.create_topic(NewTopic::new("orders").queues(4)).await?;
+    /// client.create_topic(NewTopic::new("orders").permission(Permission::ReadOnly)).await?;
+    /// assert_eq!(client.read_queues("orders").await?.len(), 2 * 4);
+    /// # Ok(()) }
+    /// ```
+    pub async fn create_topic(&self, topic: impl Into<NewTopic>) -> Result<TopicReport, Error> {
+        Admin(&self.link).create_topic(topic).await
+    }
+
+    /// Deletes a topic and its messages from its brokers, then from every name server.
+    /// Where brokers create topics, a producer that goes on sending brings it back.
+    ///
+    /// If several clusters have a topic of this name, this deletes none of them:
+    /// use [`delete_topic_in`](Self::delete_topic_in).
+    pub async fn delete_topic(&self, topic: &str) -> Result<TopicReport, Error> {
+        Admin(&self.link).delete_topic(topic).await
+    }
+
+    /// As [`delete_topic`](Self::delete_topic), in one cluster only.
+    pub async fn delete_topic_in(&self, topic: &str, cluster: &str) -> Result<TopicReport, Error> {
+        Admin(&self.link).delete_topic_in(topic, cluster).await
+    }
+
+    /// The topics in this client's namespace, sorted. Without one, RocketMQ's own are among them.
+    pub async fn topics(&self) -> Result<Vec<String>, Error> {
+        Admin(&self.link).topics().await
+    }
+
+    /// All clusters and brokers that name servers know.
+    pub async fn cluster_info(&self) -> Result<ClusterInfo, Error> {
+        Admin(&self.link).cluster_info().await
+    }
+
+    /// The queues of a topic that may be read, as name servers list them now.
+    pub async fn read_queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
+        Reader(&self.link).read_queues(topic).await
+    }
+
+    /// The offsets that a queue holds: from its oldest message to after its newest.
+    /// A topic or a queue that does not exist is an error.
+    pub async fn offsets(&self, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
+        Reader(&self.link).offsets(topic, queue).await
+    }
+
+    /// Reads up to `max_messages` from `offset` on, without waiting for new ones. It may return
+    /// fewer, and never more than 1,024. No consumer group's offsets move.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::builder().topic("orders", 1).start().await?;
+    /// let client = rktmq_client::Client::connect(cluster.name_server()).await?;
+    /// for queue in client.read_queues("orders").await? {
+    ///     let pulled = client.pull("orders", &queue, 0, 32).await?;
+    ///     for message in &pulled.messages {
+    ///         println!("{}: {:?}", message.id(), message.body);
+    ///     }
+    ///     for (offset, error) in &pulled.unreadable {
+    ///         eprintln!("cannot read {queue}@{offset}: {error}");
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn pull(
         &self,
-        broker: &Address,
-        frame: Frame,
-        deadline: Instant,
-    ) -> impl Future<Output = Result<Frame, Error>> + Send + use<> {
-        let response = self.shared.send(broker, frame, deadline);
-        async move { response.await.map_err(Error::with_route_hint) }
+        topic: &str,
+        queue: &Queue,
+        offset: i64,
+        max_messages: u32,
+    ) -> Result<Pulled, Error> {
+        Reader(&self.link).pull(topic, queue, offset, max_messages).await
     }
 
-    /// As [`call_frame`](Self::call_frame), within the request timeout, and sent again if the
-    /// broker says GO_AWAY.
-    pub async fn exchange(&self, broker: &Address, frame: Frame) -> Result<Frame, Error> {
-        self.shared.call(broker, frame).await
+    /// Checks each name server, whether they agree, the route of `topic` and each of its brokers:
+    /// address, release, TLS and credentials. Without a topic, it checks all brokers.
+    ///
+    /// It stores no message and creates no topic, so it cannot see a full disk, or an account that
+    /// may connect but not publish. It fails only for a bad topic name or a closed client. Build
+    /// the client with [`connect_lazy`](ClientBuilder::connect_lazy), which needs no server.
+    ///
+    /// ```
+    /// use rktmq_client::{Client, FindingKind, Severity};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let cluster = rktmq_testkit::Cluster::builder().account("shop", "secret").start().await?;
+    /// let client = Client::builder(cluster.name_server()).connect_lazy()?;
+    ///
+    /// let findings = client.diagnose(Some("orders")).await?;
+    /// let fault = findings.iter().find(|finding| finding.severity == Severity::Fault);
+    /// assert_eq!(fault.map(|fault| fault.kind), Some(FindingKind::CredentialsMissing));
+    /// # Ok(()) }
+    /// ```
+    pub async fn diagnose(&self, topic: Option<&str>) -> Result<Vec<Finding>, Error> {
+        Diagnosis(&self.link).diagnose(topic).await
     }
 
-    /// Unregisters all groups and closes all connections, for every clone. Close producers
-    /// first: what they still hold would fail.
+    /// Joins a consumer group on all brokers of its topics, for a consumer of your own making.
+    /// In a clustering group, the other members then leave some queues to this one.
+    pub fn register_consumer(
+        &self,
+        mut consumer: ConsumerData,
+    ) -> Result<ConsumerRegistration, Error> {
+        consumer.group = self.link.namespace().group(&consumer.group)?;
+        let _routes = self.subscribe(&mut consumer.subscriptions)?;
+        let registration = self.link.join(Role::Consumer(consumer), drop)?;
+        Ok(ConsumerRegistration { registration, _routes, _client: self.clone() })
+    }
+
+    /// Leaves all groups and closes all connections, for every clone. Close producers and
+    /// consumers first: what they still hold would fail.
     pub async fn close(&self) {
-        let upkeep = lock(&self.upkeep).take();
-        if let Some(upkeep) = upkeep {
-            upkeep.abort();
-            let _ = upkeep.await;
+        self.link.close().await;
+    }
+
+    /// Gives the topics their wire names, and watches their routes so that their brokers are told.
+    fn subscribe(&self, subscriptions: &mut [Subscription]) -> Result<Vec<RouteWatch>, Error> {
+        let mut routes: Vec<RouteWatch> = Vec::new();
+        for subscription in subscriptions {
+            subscription.topic = self.link.namespace().topic(&subscription.topic)?;
+            routes.push(self.link.watch_route(&subscription.topic));
         }
-        let groups = lock(&self.shared.tables).clear();
-        join_all(groups.iter().map(|group| self.shared.unregister(group))).await;
-        self.shared.closed.store(true, Ordering::Relaxed);
-        self.shared.waiters.clear();
-        self.shared.pool.close().await;
+        Ok(routes)
     }
-}
-
-impl Shared {
-    /// Signs last, over what is really sent.
-    pub(crate) fn finish(&self, mut frame: Frame) -> Frame {
-        frame.encoding = self.settings.encoding;
-        self.settings.namespace.apply(&mut frame);
-        let credentials = lock(&self.credentials).clone();
-        if let Some(credentials) = credentials {
-            credentials.sign(&mut frame);
-        }
-        frame
-    }
-
-    pub(crate) fn send(
-        &self,
-        server: &Address,
-        frame: Frame,
-        deadline: Instant,
-    ) -> impl Future<Output = Result<Frame, Error>> + Send + use<> {
-        let response =
-            self.check_open().map(|()| self.pool.call(server, self.finish(frame), deadline));
-        async move { Ok(response?.await?) }
-    }
-
-    /// Sends to a broker. One that says GO_AWAY did nothing, so a new connection may try again.
-    pub(crate) async fn call(&self, broker: &Address, frame: Frame) -> Result<Frame, Error> {
-        let deadline = self.deadline();
-        let mut resends = 0..3;
-        loop {
-            let response = self.send(broker, frame.clone(), deadline).await;
-            let response = response.map_err(Error::with_route_hint)?;
-            if response.response_code() != ResponseCode::GO_AWAY || resends.next().is_none() {
-                return Ok(response);
-            }
-        }
-    }
-
-    pub(crate) fn deadline(&self) -> Instant {
-        Instant::now() + self.settings.request_timeout
-    }
-
-    pub(crate) fn check_open(&self) -> Result<(), Error> {
-        match self.closed.load(Ordering::Relaxed) {
-            true => Err(Error::new(ErrorKind::Closed, "the client is closed")),
-            false => Ok(()),
-        }
-    }
-}
-
-/// The payload of a successful response.
-pub(crate) fn parse<P: Payload>(server: &Address, response: &Frame) -> Result<P, Error> {
-    if response.response_code() != ResponseCode::SUCCESS {
-        return Err(Error::from_response(server, response));
-    }
-    response.parse().map_err(|error| Error::broken(server, error))
 }
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Client").field("id", &self.id()).finish_non_exhaustive()
+    }
+}
+
+/// A place in a consumer group, from [`Client::register_consumer`]. Dropping it leaves the group.
+#[derive(Debug)]
+pub struct ConsumerRegistration {
+    registration: Registration,
+    _routes: Vec<RouteWatch>,
+    _client: Client,
+}
+
+impl ConsumerRegistration {
+    /// Leaves the group, and waits until brokers know.
+    pub async fn unregister(self) {
+        self.registration.unregister().await;
     }
 }

@@ -3,10 +3,9 @@
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
+use rktmq_protocol::route::BrokerData;
 use rktmq_protocol::{DecodeError, Frame, InvalidInput, ResponseCode};
 use rktmq_remoting::Address;
-
-use crate::TopicReport;
 
 /// The cause of a failure, for the client and for what is built on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -42,9 +41,11 @@ pub enum ErrorKind {
     Server,
     /// An interceptor refused the message.
     Intercepted,
-    /// An earlier message with the same order key failed, so this one was held back.
+    /// An earlier message with the same order key failed, so the key is paused.
     EarlierFailed,
-    /// The client or the producer was closed.
+    /// A broadcasting consumer's offset store failed.
+    OffsetStore,
+    /// The client, the producer or the consumer was closed.
     Closed,
 }
 
@@ -84,6 +85,7 @@ const DENIALS: [&str; 7] = [
 
 impl Error {
     /// An error of this kind, about something that no server got.
+    #[doc(hidden)]
     pub fn new(kind: ErrorKind, text: impl Display) -> Self {
         let text: Arc<str> = text.to_string().into();
         Self { kind, text, code: None, maybe_sent: false, report: None, source: None }
@@ -96,6 +98,7 @@ impl Error {
     }
 
     /// The error that a server's response stands for.
+    #[doc(hidden)]
     pub fn from_response(server: &Address, response: &Frame) -> Self {
         use ResponseCode as Code;
         const ACCESS: &str = "; check the access key, the secret key and their permissions";
@@ -103,7 +106,7 @@ impl Error {
         let says = |text: &str| remark.contains(text);
         let (kind, remedy) = match code {
             Code::SYSTEM_ERROR if DENIALS.into_iter().any(says) => (ErrorKind::Denied, ACCESS),
-            Code::SYSTEM_ERROR if says("message body size exceeded") => {
+            Code::SYSTEM_ERROR if says("size exceeded") => {
                 (ErrorKind::Illegal, "; send less at once, or raise the broker's maxMessageSize")
             }
             Code::SYSTEM_ERROR if says("accurate timer message is not enabled") => {
@@ -160,6 +163,7 @@ impl Error {
     }
 
     /// The same error, after some words on what was being done.
+    #[doc(hidden)]
     pub fn context(self, context: impl Display) -> Self {
         Self { text: format!("{context}: {}", self.text).into(), ..self }
     }
@@ -168,13 +172,19 @@ impl Error {
         Self { kind, ..self }
     }
 
-    pub(crate) fn with_report(self, report: TopicReport) -> Self {
+    fn with_report(self, report: TopicReport) -> Self {
         Self { report: Some(report.into()), ..self }
     }
 
     pub(crate) fn broken(server: &Address, error: DecodeError) -> Self {
         let text = format!("cannot read the answer of {server}: {error}; is it a RocketMQ server?");
         Self { maybe_sent: true, ..Self::new(ErrorKind::BrokenResponse, text).with_source(error) }
+    }
+
+    /// The error for a failure on a data connection to a broker.
+    #[doc(hidden)]
+    pub fn from_broker(error: rktmq_remoting::Error) -> Self {
+        Self::from(error).with_route_hint()
     }
 
     /// For a broker's address: tells where it came from.
@@ -203,5 +213,30 @@ impl From<rktmq_remoting::Error> for Error {
             _ => ErrorKind::ConnectionLost,
         };
         Self { maybe_sent: error.maybe_sent(), ..Self::new(kind, &error).with_source(error) }
+    }
+}
+
+/// What each server did when a topic was created or deleted.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TopicReport {
+    /// Each broker's name or name server's address, with its result.
+    pub results: Vec<(String, Result<(), Error>)>,
+}
+
+impl TopicReport {
+    pub(crate) fn of(brokers: &[BrokerData], results: Vec<Result<(), Error>>) -> Self {
+        let names = brokers.iter().map(|broker| broker.broker_name.clone());
+        Self { results: names.zip(results).collect() }
+    }
+
+    pub(crate) fn into_result(self, action: &str, remedy: &str) -> Result<Self, Error> {
+        let failed =
+            self.results.iter().filter_map(|(name, result)| Some((name, result.clone().err()?)));
+        let (names, errors): (Vec<&str>, Vec<Error>) = failed.map(|(n, e)| (n.as_str(), e)).unzip();
+        let Some(first) = errors.into_iter().next() else { return Ok(self) };
+        let (count, total, names) = (names.len(), self.results.len(), names.join(", "));
+        let context = format!("cannot {action} on {count} of {total} servers ({names}{remedy})");
+        Err(first.context(context).with_report(self))
     }
 }

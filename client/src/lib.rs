@@ -1,5 +1,5 @@
 //! The shared Apache RocketMQ [`Client`]: name servers, routes, heartbeats, signing and topic
-//! admin. Producers are built on it, and share its connections.
+//! admin. Producers and consumers are built on it.
 //!
 //! ```
 //! use rktmq_client::{Client, NewTopic};
@@ -31,34 +31,34 @@ mod diagnose;
 #[cfg(feature = "discovery")]
 mod discovery;
 mod error;
-mod inbound;
-mod lookup;
+#[doc(hidden)]
+pub mod link;
+mod membership;
 mod name_servers;
 mod namespace;
 mod read;
-mod registration;
-mod route;
-mod route_cache;
-mod tables;
-mod upkeep;
+mod replies;
+mod requester;
+mod routes;
+mod settings;
+mod tasks;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use admin::{MessageType, NewTopic, Permission, TopicReport};
+pub use admin::{MessageType, NewTopic, Permission};
 pub use builder::ClientBuilder;
-pub use client::Client;
+pub use client::{Client, ConsumerRegistration};
 pub use credentials::Credentials;
 pub use diagnose::{Finding, FindingKind, Severity};
-pub use error::{Error, ErrorKind};
-pub use inbound::{Check, Reply, ReplyWaiter};
+pub use error::{Error, ErrorKind, TopicReport};
 pub use read::Pulled;
-pub use registration::Registration;
+pub use replies::Reply;
 pub use rktmq_protocol as protocol;
 pub use rktmq_protocol::{Encoding, Queue, StoredMessage};
 pub use rktmq_remoting::{Address, Stream, Tcp, Transport, async_trait};
 #[cfg(feature = "tls")]
-pub use rktmq_remoting::{Tls, TlsBuilder};
-pub use route::Route;
+pub use rktmq_remoting::{Tls, TlsBuilder, TlsError, TlsErrorKind, rustls};
+pub use routes::Route;
 
 /// Every table here is whole between any two statements, so a panic elsewhere spoils none.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -3,20 +3,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::AssertUnwindSafe;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::{FutureExt, join_all};
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use rktmq_protocol::header::{GetClusterInfo, GetRoute};
+use rktmq_protocol::route::{ClusterInfo, TopicRoute};
 use rktmq_protocol::{Frame, InvalidInput, Request};
 use rktmq_remoting::Address;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::client::{Shared, parse};
-use crate::{Client, Error, ErrorKind, lock};
+use crate::error::{Error, ErrorKind};
+use crate::lock;
+use crate::requester::{Requester, parse};
 
 /// How long the other servers get once one has given a good answer.
-pub(crate) const GRACE: Duration = Duration::from_millis(200);
+const GRACE: Duration = Duration::from_millis(200);
 /// How long a server that failed to answer is asked, but not waited for.
 const SUSPICION: Duration = Duration::from_secs(30);
 /// How long host names' records are used.
@@ -42,8 +45,11 @@ pub(crate) fn parse_list(list: &str) -> Result<Vec<Address>, InvalidInput> {
 
 pub(crate) struct NameServers {
     source: Source,
+    requester: Arc<Requester>,
     known: tokio::sync::Mutex<Known>,
+    /// The servers that failed to answer, and when.
     suspects: Mutex<BTreeMap<Address, Instant>>,
+    is_proxy: OnceLock<bool>,
 }
 
 #[derive(Default)]
@@ -61,12 +67,6 @@ impl Known {
     }
 }
 
-impl NameServers {
-    pub(crate) fn new(source: Source) -> Self {
-        Self { source, known: tokio::sync::Mutex::default(), suspects: Mutex::default() }
-    }
-}
-
 /// When to stop waiting for the remaining servers.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Until {
@@ -78,19 +78,57 @@ pub(crate) enum Until {
 
 pub(crate) type Answers<T> = Vec<(Address, Result<T, Error>)>;
 
-impl Client {
-    /// Sends a request to every name server, and returns what each one answered.
-    pub async fn ask_name_servers<R: Request>(
-        &self,
-        request: &R,
-    ) -> Result<Vec<(Address, Result<R::Response, Error>)>, Error> {
-        self.shared.gather(request, Until::All).await
+impl NameServers {
+    pub(crate) fn new(source: Source, requester: Arc<Requester>) -> Self {
+        let (known, suspects, is_proxy) = Default::default();
+        Self { source, requester, known, suspects, is_proxy }
     }
-}
 
-impl Shared {
+    /// A topic's route, from the server that knows most of its masters.
+    pub(crate) async fn route(&self, topic: &str) -> Result<(Address, TopicRoute), Error> {
+        let context = |error: Error| error.context(format_args!("no route for topic {topic}"));
+        let request = GetRoute { topic: topic.into() };
+        let answers = self.ask(&request, Until::Success).await.map_err(context)?;
+        let named = |(server, answer): &(Address, _)| match was_answered(answer) {
+            true => server.to_string(),
+            false => format!("{server} without an answer"),
+        };
+        let asked: Vec<String> = answers.iter().map(named).collect();
+        let masters = |route: &TopicRoute| route.brokers.iter().filter_map(|b| b.master()).count();
+        fullest(answers, masters).map_err(|error| {
+            if error.kind() != ErrorKind::TopicNotFound {
+                return context(error);
+            }
+            let text = format!(
+                "topic {topic} does not exist (asked name server {}); create it, and check the \
+                 namespace and that its brokers run",
+                asked.join(", ")
+            );
+            Error::new(ErrorKind::TopicNotFound, text)
+        })
+    }
+
+    /// All brokers, from the server that knows most.
+    pub(crate) async fn cluster_info(&self) -> Result<ClusterInfo, Error> {
+        let answers = self.ask(&GetClusterInfo {}, Until::Success).await?;
+        Ok(fullest(answers, |info| info.brokers.len())?.1)
+    }
+
+    /// The proxy gives routes as a name server does, but refuses to list the brokers.
+    pub(crate) async fn is_proxy(&self) -> Result<bool, Error> {
+        if let Some(&known) = self.is_proxy.get() {
+            return Ok(known);
+        }
+        let is_proxy = match self.cluster_info().await {
+            Ok(_) => false,
+            Err(error) if error.kind() == ErrorKind::Unsupported => true,
+            Err(error) => return Err(error),
+        };
+        Ok(*self.is_proxy.get_or_init(|| is_proxy))
+    }
+
     /// The answers in address order. Fails if no server answered at all.
-    pub(crate) async fn ask_name_servers<R: Request>(
+    pub(crate) async fn ask<R: Request>(
         &self,
         request: &R,
         until: Until,
@@ -100,25 +138,33 @@ impl Shared {
             return Ok(answers);
         }
         let causes = answers.iter().filter_map(|(_, answer)| answer.as_ref().err());
-        Err(unreachable(causes.map(Error::to_string).collect::<Vec<String>>().join("; ")))
+        let error = unreachable(causes.map(Error::to_string).collect::<Vec<String>>().join("; "));
+        Err(match answers.into_iter().find_map(|(_, answer)| answer.err()) {
+            Some(first) => error.with_source(first),
+            None => error,
+        })
     }
 
-    async fn gather<R: Request>(
+    /// As [`ask`](Self::ask), but it does not mind if no server answers.
+    pub(crate) async fn gather<R: Request>(
         &self,
         request: &R,
         until: Until,
     ) -> Result<Answers<R::Response>, Error> {
-        self.check_open()?;
-        let mut unanswered = self.current_name_servers().await?;
-        let (frame, deadline) = (Frame::request(request), self.deadline());
+        self.requester.check_open()?;
+        let mut unanswered = self.current().await?;
+        let (frame, deadline) = (Frame::request(request), self.requester.deadline());
         let ask = |server: Address| {
-            let response = self.send(&server, frame.clone(), deadline);
-            async move { (server, response.await) }
+            let frame = frame.clone();
+            async move {
+                let response = self.requester.request(&server, frame, deadline).await;
+                (server, response)
+            }
         };
         let mut asked: FuturesUnordered<_> = unanswered.iter().cloned().map(ask).collect();
         let mut answers: Answers<R::Response> = Vec::new();
         let mut grace: Option<Instant> = None;
-        let suspects = &self.name_servers.suspects;
+        let suspects = &self.suspects;
         lock(suspects).retain(|_, since| since.elapsed() < SUSPICION);
         while let Some((server, response)) = match grace {
             Some(end) => timeout_at(end, asked.next()).await.unwrap_or(None),
@@ -154,12 +200,12 @@ impl Shared {
     }
 
     /// Resolves the list again when it is stale, and closes servers that have left it.
-    pub(crate) async fn current_name_servers(&self) -> Result<BTreeSet<Address>, Error> {
-        let mut known = self.name_servers.known.lock().await;
+    pub(crate) async fn current(&self) -> Result<BTreeSet<Address>, Error> {
+        let mut known = self.known.lock().await;
         if known.resolved_at.is_some_and(|at| at.elapsed() < RESOLVE_INTERVAL) {
             return Ok(known.servers());
         }
-        let listed: Vec<Address> = match &self.name_servers.source {
+        let listed: Vec<Address> = match &self.source {
             Source::List(list) => list.clone(),
             #[cfg(feature = "discovery")]
             Source::Discovery(discovery) => self.discover(discovery, &mut known).await?,
@@ -174,7 +220,9 @@ impl Shared {
         }
         known.resolved_at = Some(Instant::now());
         let servers = known.servers();
-        before.difference(&servers).for_each(|gone| self.pool.disconnect(gone));
+        for gone in before.difference(&servers) {
+            self.requester.pool.disconnect(gone);
+        }
         Ok(servers)
     }
 
@@ -182,9 +230,10 @@ impl Shared {
         if address.ip().is_some() {
             return None;
         }
-        let lookup =
-            AssertUnwindSafe(self.settings.transport.resolve(address.host())).catch_unwind();
-        let ips = timeout(self.settings.connect_timeout, lookup).await.ok()?.ok()?.ok()?;
+        let lookup = AssertUnwindSafe(self.requester.settings.transport.resolve(address.host()))
+            .catch_unwind();
+        let ips =
+            timeout(self.requester.settings.connect_timeout, lookup).await.ok()?.ok()?.ok()?;
         (!ips.is_empty()).then(|| ips.into_iter().map(|ip| address.resolved_to(ip)).collect())
     }
 
@@ -198,7 +247,7 @@ impl Shared {
         if known.records.is_empty()
             || known.discovered_at.is_none_or(|at| at.elapsed() >= DISCOVERY_INTERVAL)
         {
-            let fetched = discovery.fetch(self.settings.request_timeout).await;
+            let fetched = discovery.fetch(self.requester.settings.request_timeout).await;
             known.discovered_at = Some(Instant::now());
             match fetched {
                 Ok(list) => return Ok(list),

@@ -1,70 +1,96 @@
-//! Namespaces. They are put on as a frame leaves and taken off as a message comes in, so no
-//! other code knows of them.
+//! Namespaces. A *wire name* is a topic or group as servers know it, with the namespace in front.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use rktmq_protocol::heartbeat::Heartbeat;
 use rktmq_protocol::name::{self, DLQ_PREFIX, REPLY_TOPIC_SUFFIX, RETRY_PREFIX};
 use rktmq_protocol::property::{INSTANCE_ID, PGROUP};
-use rktmq_protocol::{Frame, Payload, Properties, RequestCode, StoredMessage};
+use rktmq_protocol::{InvalidInput, Properties, StoredMessage};
 
 use crate::lock;
-use crate::read::READER_GROUP;
 
+/// The group that every broker has for its own tools. It is in no namespace.
+pub(crate) const READER_GROUP: &str = "TOOLS_CONSUMER";
+
+/// Turns the user's names into wire names, and back.
 #[derive(Debug, Default)]
-pub(crate) struct Namespace {
+pub struct Namespace {
     /// Goes before topics and groups; empty for none.
-    pub(crate) v1: String,
+    pub v1: String,
     /// Travels beside them; empty for none.
-    pub(crate) v2: String,
+    pub v2: String,
     /// The clusters seen in routes. A user's own topic may end as their reply topics do.
-    pub(crate) clusters: Mutex<BTreeSet<String>>,
+    clusters: Mutex<BTreeSet<String>>,
 }
 
 impl Namespace {
-    pub(crate) fn apply(&self, frame: &mut Frame) {
-        if !self.v2.is_empty() {
-            frame.fields.set("nsd", "true");
-            frame.fields.set("ns", &self.v2);
+    /// A namespace for taking `v1` off names, in code that must not keep the client alive.
+    pub fn new(v1: &str) -> Self {
+        Self { v1: v1.into(), ..Self::default() }
+    }
+
+    /// The wire name of a topic, if it is a legal one.
+    pub fn topic(&self, topic: &str) -> Result<String, InvalidInput> {
+        name::check_readable_topic(topic)?;
+        let wire = self.wrap(topic);
+        name::check_readable_topic(&wire)?;
+        Ok(wire.into_owned())
+    }
+
+    /// The wire name of a group, if it is a legal one.
+    pub fn group(&self, group: &str) -> Result<String, InvalidInput> {
+        name::check_group(group)?;
+        let wire = self.wrap(group);
+        name::check_group(&wire)?;
+        Ok(wire.into_owned())
+    }
+
+    /// The wire name of a topic or group. A wire name stays as it is.
+    pub fn wrap<'a>(&self, name: &'a str) -> Cow<'a, str> {
+        if self.v1.is_empty() || self.strip(name).is_some() || self.is_shared(name) {
+            return name.into();
         }
+        let (prefix, rest) = split_prefix(name);
+        format!("{prefix}{}%{rest}", self.v1).into()
+    }
+
+    /// A topic or group as the user knows it, if it is in this namespace.
+    pub fn strip(&self, name: &str) -> Option<String> {
+        if self.v1.is_empty() {
+            return Some(name.into());
+        }
+        let (prefix, rest) = split_prefix(name);
+        Some(format!("{prefix}{}", rest.strip_prefix(&self.v1)?.strip_prefix('%')?))
+    }
+
+    /// Takes the namespace off a message's topic and properties.
+    pub fn strip_message(&self, message: &mut StoredMessage) {
         if self.v1.is_empty() {
             return;
         }
-        let (names, properties): (&[&str], Option<&str>) = match frame.request_code() {
-            RequestCode::HEART_BEAT => return self.apply_to_heartbeat(frame),
-            RequestCode::SEND_MESSAGE_V2
-            | RequestCode::SEND_BATCH_MESSAGE
-            | RequestCode::SEND_REPLY_MESSAGE_V2 => (&["a", "b"], Some("i")),
-            RequestCode::SEND_MESSAGE | RequestCode::SEND_REPLY_MESSAGE => {
-                (&["producerGroup", "topic"], Some("properties"))
-            }
-            _ => (&["producerGroup", "consumerGroup", "topic"], None),
-        };
-        for field in names {
-            if let Some(name) = frame.fields.get(field).map(|name| self.wrap(name).into_owned()) {
-                frame.fields.set(field, &name);
-            }
+        if let Some(topic) = self.strip(&message.topic) {
+            message.topic = topic.into();
         }
-        if let Some(field) = properties {
-            let properties = Properties::new(frame.fields.get(field).unwrap_or_default());
-            let group = properties.get(PGROUP).map(|group| self.wrap(group)).unwrap_or_default();
-            let properties =
-                Properties::new(&properties.with(PGROUP, &group)).with(INSTANCE_ID, &self.v1);
-            frame.fields.set(field, &properties);
-        }
+        message.wire_properties = self.strip_properties(&message.wire_properties).into();
     }
 
-    fn apply_to_heartbeat(&self, frame: &mut Frame) {
-        let Ok(mut heartbeat) = frame.parse::<Heartbeat>() else { return };
-        let wrap = |name: &mut String| *name = self.wrap(name).into_owned();
-        heartbeat.producers.iter_mut().for_each(|producer| wrap(&mut producer.group));
-        for consumer in &mut heartbeat.consumers {
-            wrap(&mut consumer.group);
-            consumer.subscriptions.iter_mut().for_each(|wanted| wrap(&mut wanted.topic));
+    pub(crate) fn strip_properties(&self, wire: &str) -> String {
+        if self.v1.is_empty() {
+            return wire.into();
         }
-        heartbeat.write(frame);
+        let mut stripped: String = Properties::new(wire).with(INSTANCE_ID, "");
+        for name in [PGROUP, "REAL_TOPIC", "RETRY_TOPIC"] {
+            let properties = Properties::new(&stripped);
+            if let Some(bare) = properties.get(name).and_then(|name| self.strip(name)) {
+                stripped = properties.with(name, &bare);
+            }
+        }
+        stripped
+    }
+
+    pub(crate) fn note_cluster(&self, cluster: &str) {
+        lock(&self.clusters).insert(cluster.into());
     }
 
     pub(crate) fn is_system_topic(&self, topic: &str) -> bool {
@@ -73,48 +99,18 @@ impl Namespace {
             || cluster.is_some_and(|name| lock(&self.clusters).contains(name))
     }
 
-    /// A topic or group as servers know it.
-    pub(crate) fn wrap<'a>(&self, name: &'a str) -> Cow<'a, str> {
-        let is_shared =
-            self.is_system_topic(name) || name.starts_with("CID_RMQ_SYS_") || name == READER_GROUP;
-        if is_shared || self.unwrap(name).is_some() {
-            return name.into();
-        }
-        let (prefix, rest) = split_prefix(name);
-        format!("{prefix}{}%{rest}", self.v1).into()
-    }
-
-    /// A topic or group as the user knows it, if it is in this namespace.
-    pub(crate) fn unwrap(&self, name: &str) -> Option<String> {
-        if self.v1.is_empty() {
-            return Some(name.into());
-        }
-        let (prefix, rest) = split_prefix(name);
-        Some(format!("{prefix}{}", rest.strip_prefix(&self.v1)?.strip_prefix('%')?))
-    }
-
-    pub(crate) fn strip(&self, message: &mut StoredMessage) {
-        if self.v1.is_empty() {
-            return;
-        }
-        if let Some(topic) = self.unwrap(&message.topic) {
-            message.topic = topic.into();
-        }
-        let mut properties = message.wire_properties.to_string();
-        self.strip_properties(&mut properties);
-        message.wire_properties = properties.into();
-    }
-
-    pub(crate) fn strip_properties(&self, wire: &mut String) {
-        if self.v1.is_empty() {
-            return;
-        }
-        for name in [PGROUP, "REAL_TOPIC", "RETRY_TOPIC"] {
-            if let Some(bare) = Properties::new(wire).get(name).and_then(|name| self.unwrap(name)) {
-                *wire = Properties::new(wire).with(name, &bare);
+    pub(crate) fn validate(&self) -> Result<(), InvalidInput> {
+        for namespace in [&self.v1, &self.v2].into_iter().filter(|text| !text.is_empty()) {
+            if namespace.contains('%') || name::check_topic(namespace).is_err() {
+                let problem = "it may hold only A-Z, a-z, 0-9, |, _ and -";
+                return Err(InvalidInput::new("namespace", problem));
             }
         }
-        *wire = Properties::new(wire).with(INSTANCE_ID, "");
+        Ok(())
+    }
+
+    fn is_shared(&self, name: &str) -> bool {
+        self.is_system_topic(name) || name.starts_with("CID_RMQ_SYS_") || name == READER_GROUP
     }
 }
 

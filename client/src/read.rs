@@ -4,14 +4,15 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use rktmq_protocol::header::{GetMaxOffset, GetMinOffset, PullMessage, PullResponse};
-use rktmq_protocol::{Compression, Damage, DamagedRecord, DecodeError, Decompressor, Frame};
-use rktmq_protocol::{Queue, Records, ResponseCode, StoredMessage, sys_flag};
+use rktmq_protocol::{Damage, DamagedRecord, Decompressor, Frame};
+use rktmq_protocol::{Queue, Records, ResponseCode, StoredMessage};
 use rktmq_remoting::Address;
 
-use crate::{Client, Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
+use crate::link::Link;
+use crate::namespace::READER_GROUP;
+use crate::routes::Route;
 
-/// The group that every broker has for its own tools. Its offsets are never committed.
-pub(crate) const READER_GROUP: &str = "TOOLS_CONSUMER";
 /// The filter travels with the pull, so the group needs no heartbeat.
 const WITH_SUBSCRIPTION: i32 = 4;
 /// The most that one body may decompress to. A pull also ends once its bodies reach this.
@@ -21,7 +22,7 @@ const MAX_WORK_BYTES: usize = 4 * MAX_PLAIN_BYTES;
 /// A 4.9 broker allocates lists as long as a pull asks for. By default it returns 32 at most.
 const MAX_PULL_MESSAGES: u32 = 1024;
 
-/// What a [pull](Client::pull) found.
+/// What a [pull](crate::Client::pull) found.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Pulled {
@@ -36,23 +37,23 @@ pub struct Pulled {
     pub offsets: Range<i64>,
 }
 
-impl Client {
-    /// The queues of a topic that may be read, as name servers list them now.
-    pub async fn read_queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
-        let route = self.fetch_route(topic).await?;
-        route.data().read_queues().map_err(|error| Error::broken(&route.name_server, error))
+/// The work behind the client's reading methods, which are documented there.
+pub(crate) struct Reader<'a>(pub(crate) &'a Link);
+
+impl Reader<'_> {
+    pub(crate) async fn read_queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
+        self.0.fetch_route(topic).await?.read_queues()
     }
 
-    /// The offsets that a queue holds: from its oldest message to after its newest.
-    /// A topic or a queue that does not exist is an error.
-    pub async fn offsets(&self, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
+    pub(crate) async fn offsets(&self, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
         let broker = self.reader_address(topic, queue).await?;
-        let (name, queue_id) = (topic.to_owned(), queue.id);
+        let (name, queue_id) = (self.0.namespace().topic(topic)?, queue.id);
         let broker_name = Some(queue.broker.to_string());
         let min = GetMinOffset { topic: name.clone(), queue_id, broker_name: broker_name.clone() };
         let max = GetMaxOffset { topic: name, queue_id, broker_name };
-        let (min, max) = tokio::join!(self.call(&broker, &min), self.call(&broker, &max));
-        let offsets = min?.offset..max?.offset;
+        let (min, max) = tokio::join!(self.0.call(&broker, &min), self.0.call(&broker, &max));
+        let offsets =
+            min.and_then(|min| Ok(min.offset..max?.offset)).inspect_err(|_| self.suspect(topic))?;
         if offsets.end == 0 {
             self.check_queue_exists(topic, queue).await?;
         }
@@ -67,7 +68,7 @@ impl Client {
             // A queue that exists may be closed to readers, so the route decides.
             Err(_) => {}
         }
-        let route = self.fetch_route(topic).await?;
+        let route = self.0.fetch_route(topic).await?;
         let mut listed =
             route.data().queues.iter().filter(|data| data.broker_name == *queue.broker);
         if route.data().is_static()
@@ -78,26 +79,7 @@ impl Client {
         Err(Error::new(ErrorKind::Invalid, format!("topic {topic} has no queue {queue}")))
     }
 
-    /// Reads up to `max_messages` from `offset` on, without waiting for new ones. It may return
-    /// fewer, and never more than 1,024. No consumer group's offsets move.
-    ///
-    /// ```
-    /// # #[tokio::main(flavor = "current_thread")]
-    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let cluster = rktmq_testkit::Cluster::builder().topic("orders", 1).start().await?;
-    /// let client = rktmq_client::Client::connect(cluster.name_server()).await?;
-    /// for queue in client.read_queues("orders").await? {
-    ///     let pulled = client.pull("orders", &queue, 0, 32).await?;
-    ///     for message in &pulled.messages {
-    ///         println!("{}: {:?}", message.id(), message.body);
-    ///     }
-    ///     for (offset, error) in &pulled.unreadable {
-    ///         eprintln!("cannot read {queue}@{offset}: {error}");
-    ///     }
-    /// }
-    /// # Ok(()) }
-    /// ```
-    pub async fn pull(
+    pub(crate) async fn pull(
         &self,
         topic: &str,
         queue: &Queue,
@@ -108,7 +90,7 @@ impl Client {
         let broker = self.reader_address(topic, queue).await?;
         let request = PullMessage {
             consumer_group: READER_GROUP.into(),
-            topic: topic.into(),
+            topic: self.0.namespace().topic(topic)?,
             queue_id: queue.id,
             queue_offset: offset,
             max_messages: max_messages.clamp(1, MAX_PULL_MESSAGES),
@@ -118,7 +100,11 @@ impl Client {
             broker_name: Some(queue.broker.to_string()),
             ..PullMessage::default()
         };
-        let response = self.shared.call(&broker, Frame::request(&request)).await?;
+        let response = self
+            .0
+            .request(&broker, Frame::request(&request), self.0.deadline())
+            .await
+            .inspect_err(|_| self.suspect(topic))?;
         let ends = [
             Code::SUCCESS,
             Code::PULL_NOT_FOUND,
@@ -142,26 +128,28 @@ impl Client {
             decode(&request, &header, body)
         };
         for message in &mut pulled.messages {
-            self.shared.settings.namespace.strip(message);
+            self.0.namespace().strip_message(message);
         }
         Ok(pulled)
     }
 
+    /// A broker that fails may have been replaced, so the route is read again soon.
+    fn suspect(&self, topic: &str) {
+        self.0.watch_route(&self.0.namespace().wrap(topic)).suspect();
+    }
+
     /// The master, or else a slave.
     async fn reader_address(&self, topic: &str, queue: &Queue) -> Result<Address, Error> {
-        if self.cached_route(topic).is_none_or(|route| route.is_borrowed()) {
-            // Only a sender may borrow a route: here it would show a missing topic as empty.
-            self.shared.fetch_route(topic).await?;
-        }
-        let find = |route: &crate::Route| {
+        let watch = self.0.watch_route(&self.0.namespace().topic(topic)?);
+        let find = |route: &Route| {
             // A static queue may have moved. Its current broker serves all of its history.
             let logical = route.data().is_static().then(|| route.write_queues());
             let queue = logical.and_then(|queues| queues.get(queue.id as usize)).unwrap_or(queue);
-            route.addresses.get(&*queue.broker)?.values().next().cloned()
+            route.replicas(&queue.broker).next().map(|(_, address)| address.clone())
         };
-        let address = match find(&*self.route(topic).await?) {
+        let address = match find(&*watch.get().await?) {
             Some(address) => Some(address),
-            None => find(&*self.shared.look_up(topic).await?),
+            None => find(&*watch.refresh().await?),
         };
         address.ok_or_else(|| {
             let text = format!("the route of topic {topic} has no broker {:?}", queue.broker);
@@ -234,20 +222,11 @@ fn unreadable(damaged: DamagedRecord) -> Error {
     Error::new(ErrorKind::BrokenResponse, text).with_source(damaged)
 }
 
-/// Off the runtime's threads, since a small body may grow to megabytes.
-pub(crate) async fn decompress(sys_flag: i32, body: Bytes) -> Result<Bytes, DecodeError> {
-    if sys_flag & sys_flag::COMPRESSED == 0 {
-        return Ok(body);
-    }
-    let task = tokio::task::spawn_blocking(move || {
-        Compression::decompress(sys_flag, &body, MAX_PLAIN_BYTES)
-    });
-    task.await.map_err(DecodeError::new)?
-}
-
 #[cfg(test)]
 mod tests {
     use std::error::Error as _;
+
+    use rktmq_protocol::Compression;
 
     use super::*;
 

@@ -33,7 +33,7 @@ impl SendError {
         outcome: Outcome,
         attempts: u32,
         first: Prepared,
-        rest: Vec<Prepared>,
+        rest: Box<[Prepared]>,
     ) -> Self {
         let split = |prepared: Prepared| (prepared.id().clone(), prepared.into_message());
         let (ids, messages) = std::iter::once(first).chain(rest).map(split).unzip();
@@ -45,11 +45,13 @@ impl SendError {
     }
 
     /// The error for a message that was never sent, for crates that build on the producer.
+    #[doc(hidden)]
     pub fn refused(cause: Error, message: Prepared) -> Self {
-        Self::new(cause, Outcome::NotStored, 0, message, Vec::new())
+        Self::new(cause, Outcome::NotStored, 0, message, Box::default())
     }
 
     /// The same error with another outcome, for crates that build on the producer.
+    #[doc(hidden)]
     pub fn with_outcome(mut self, outcome: Outcome) -> Self {
         self.0.outcome = outcome;
         self
@@ -121,7 +123,11 @@ impl fmt::Debug for SendError {
     }
 }
 
-impl std::error::Error for SendError {}
+impl std::error::Error for SendError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.cause())
+    }
+}
 
 /// The messages that failed while a flush or a close waited for them, and earlier ones whose
 /// [`Delivery`](crate::Delivery) was dropped unread.
@@ -136,28 +142,6 @@ pub struct Undelivered {
     /// How many a broker may have.
     pub maybe_stored: usize,
     /// Why the first one failed.
+    #[source]
     pub first_cause: Error,
-}
-
-impl Undelivered {
-    pub(crate) fn add(report: &mut Option<Self>, other: Option<Self>) {
-        if let Some(Self { not_stored, maybe_stored, first_cause }) = other {
-            Self::count(report, &first_cause, Outcome::NotStored, not_stored);
-            Self::count(report, &first_cause, Outcome::MaybeStored, maybe_stored);
-        }
-    }
-
-    pub(crate) fn count(
-        report: &mut Option<Self>,
-        cause: &Error,
-        outcome: Outcome,
-        messages: usize,
-    ) {
-        let new = || Self { not_stored: 0, maybe_stored: 0, first_cause: cause.clone() };
-        let report = report.get_or_insert_with(new);
-        match outcome {
-            Outcome::NotStored => report.not_stored += messages,
-            Outcome::MaybeStored => report.maybe_stored += messages,
-        }
-    }
 }

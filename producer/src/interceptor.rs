@@ -6,7 +6,9 @@ use std::time::Duration;
 use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::{Message, MessageId};
 
-use crate::{Outcome, Receipt, TransactionEnd};
+use crate::error::Outcome;
+use crate::receipt::Receipt;
+use crate::transaction_end::TransactionEnd;
 
 /// An interceptor's reason to stop something.
 pub type Refusal = Box<dyn std::error::Error + Send + Sync>;
@@ -62,9 +64,17 @@ pub struct Sent<'a> {
 }
 
 #[derive(Default)]
-pub(crate) struct Interceptors(pub(crate) Vec<Box<dyn Interceptor>>);
+pub(crate) struct Interceptors(Vec<Box<dyn Interceptor>>);
 
 impl Interceptors {
+    pub(crate) fn push(&mut self, interceptor: impl Interceptor) {
+        self.0.push(Box::new(interceptor));
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn ask(
         &self,
         mut hook: impl FnMut(&dyn Interceptor) -> Result<(), Refusal>,
@@ -74,6 +84,7 @@ impl Interceptors {
         });
         answer.map_err(|why| {
             Error::new(ErrorKind::Intercepted, format!("an interceptor refused: {why}"))
+                .with_source(why)
         })
     }
 

@@ -32,40 +32,64 @@
 //! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
 //! | `opentelemetry` | The `TraceContext` interceptor |
 
-mod admission;
 mod builder;
 mod control;
+mod delivery;
 mod engine;
 mod error;
+mod failure;
+mod intake;
 mod interceptor;
+mod meters;
+mod pipeline;
 mod producer;
 mod receipt;
 mod record;
 mod request;
-mod spent;
-mod telemetry;
+mod settings;
+mod shared;
+mod spans;
 mod trace;
 #[cfg(feature = "opentelemetry")]
 mod trace_context;
-mod unread;
+mod transaction_end;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use builder::ProducerBuilder;
 pub use bytes::Bytes;
-pub use control::{TransactionEnd, TransactionState};
+pub use delivery::Delivery;
 pub use error::{Outcome, SendError, Undelivered};
 pub use interceptor::{Interceptor, Refusal, Sent};
 pub use producer::Producer;
-pub use receipt::{Delivery, Durability, Receipt};
-pub use request::{RequestError, reply_to};
-pub use rktmq_client::*;
+pub use receipt::{Durability, Receipt};
+pub use request::RequestError;
+#[doc(hidden)]
+pub use rktmq_client::link;
+pub use rktmq_client::{Address, Client, ClientBuilder, Credentials, Encoding, Error, ErrorKind};
+pub use rktmq_client::{
+    ConsumerRegistration, Pulled, Queue, Reply, Route, StoredMessage, protocol,
+};
+pub use rktmq_client::{
+    Finding, FindingKind, MessageType, NewTopic, Permission, Severity, TopicReport,
+};
+pub use rktmq_client::{Stream, Tcp, Transport, async_trait};
+#[cfg(feature = "tls")]
+pub use rktmq_client::{Tls, TlsBuilder, TlsError, TlsErrorKind, rustls};
 pub use rktmq_protocol::{Compression, DelayLevel, InvalidInput, Message, MessageId, OffsetId};
-pub use rktmq_protocol::{OrderKey, Properties, RecallHandle, ResponseCode, SendForm};
+pub use rktmq_protocol::{OrderKey, Properties, RecallHandle, ResponseCode, SendForm, reply_to};
 #[cfg(feature = "opentelemetry")]
 pub use trace_context::TraceContext;
+pub use transaction_end::{TransactionEnd, TransactionState};
 
 /// Longer than any sensible wait, and short enough to add to any instant.
 const MAX_WAIT: std::time::Duration = std::time::Duration::from_secs(86_400);
 
 fn epoch_ms() -> i64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as i64)
+}
+
+/// No user's code runs under these locks, and what they guard is whole between any two statements.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -4,20 +4,22 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rktmq_client::{Client, Error, Registration};
-use rktmq_protocol::{IdGenerator, InvalidInput, Message, MessageId, Queue};
-use tokio::sync::{Mutex, OnceCell, Semaphore, mpsc, oneshot};
-use tokio::task::JoinHandle;
+use bytes::Bytes;
+use rktmq_client::{Client, Error, Reply};
+use rktmq_protocol::{InvalidInput, Message, MessageId, OrderKey, Prepared, Queue};
+use rktmq_protocol::{RecallHandle, StoredMessage, reply_to};
 use tokio::time::Instant;
 
-use crate::builder::Setup;
-use crate::engine::{Command, Engine};
-use crate::receipt::read_result;
-use crate::record::{Listener, Record};
-use crate::{Delivery, MAX_WAIT, Outcome, ProducerBuilder, Receipt, SendError, Undelivered};
-
-/// How many large bodies a producer compresses at once.
-const COMPRESSORS: usize = 4;
+use crate::builder::ProducerBuilder;
+use crate::delivery::Delivery;
+use crate::error::{Outcome, SendError, Undelivered};
+use crate::pipeline::Pipeline;
+use crate::receipt::Receipt;
+use crate::record::Call;
+use crate::request::{RequestError, Requests};
+use crate::trace::Trace;
+use crate::transaction_end::TransactionEnd;
+use crate::{MAX_WAIT, control};
 
 /// Sends messages for one group. Clones share everything.
 ///
@@ -26,63 +28,123 @@ const COMPRESSORS: usize = 4;
 /// [`close`](Self::close) waits for, which lasts only as long as the runtime.
 #[derive(Clone)]
 pub struct Producer {
-    pub(crate) inner: Arc<Inner>,
+    inner: Arc<Inner>,
 }
 
-pub(crate) struct Inner {
-    pub(crate) setup: Arc<Setup>,
-    pub(crate) commands: mpsc::UnboundedSender<Command>,
-    pub(crate) ids: IdGenerator,
-    pub(crate) started: Instant,
-    pub(crate) compressors: Semaphore,
-    pub(crate) requests: Semaphore,
-    /// Set once the cluster is known to carry replies.
-    pub(crate) carries_replies: OnceCell<()>,
-    task: Mutex<Option<JoinHandle<()>>>,
+struct Inner {
+    pipeline: Pipeline,
+    requests: Requests,
+    trace: Option<Trace>,
 }
 
 impl Producer {
-    /// Starts the settings for a producer in `group`, on this client's connections and routes.
+    /// Starts the settings for a producer in `group`, on this client's routes and heartbeats.
     pub fn builder(client: &Client, group: impl Into<String>) -> ProducerBuilder {
         ProducerBuilder::new(client, group.into())
     }
 
-    pub(crate) fn start(setup: Arc<Setup>, registration: Option<Registration>) -> Self {
-        let (commands, intake) = mpsc::unbounded_channel();
-        let task = tokio::spawn(Engine::new(setup.clone(), intake).run(registration));
-        let inner = Inner {
-            commands,
-            ids: IdGenerator::new(),
-            started: Instant::now(),
-            compressors: Semaphore::new(COMPRESSORS),
-            requests: Semaphore::new(setup.options.max_requests),
-            carries_replies: OnceCell::new(),
-            task: Mutex::new(Some(task)),
-            setup,
-        };
-        Self { inner: inner.into() }
+    pub(crate) fn new(pipeline: Pipeline, trace: Option<Trace>) -> Self {
+        let requests = Requests::new(pipeline.shared.settings.max_requests);
+        Self { inner: Arc::new(Inner { pipeline, requests, trace }) }
     }
 
     /// Sends a message and waits for its result.
+    ///
+    /// ```
+    /// # use rktmq_producer::{Client, Message, Producer};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::start().await?;
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let producer = Producer::builder(&client, "order-service").build().await?;
+    /// let receipt = producer.send(Message::new("orders", "paid")).await?;
+    /// assert_eq!(cluster.messages("orders")[0].id(), receipt.id().as_str());
+    /// # Ok(()) }
+    /// ```
     pub async fn send(&self, message: Message) -> Result<Receipt, SendError> {
-        self.enqueue(message).await?.await
+        let submission = self.pipeline().prepare(message, Vec::new(), Call::Awaited)?;
+        let receipt: Option<Receipt> = self.pipeline().send(submission).await?;
+        Ok(receipt.expect("only a one-way message has no receipt"))
     }
 
-    /// Admits a message, waiting only for room, and returns its result to come. Messages with
-    /// one order key are stored in the order in which their `enqueue`s ended.
+    /// Admits a message, waiting only for room, and returns its result to come.
+    ///
+    /// Messages with one order key are stored in the order in which their `enqueue`s ended. If one
+    /// of them fails, its key is paused until you call [`resume`](Self::resume).
+    ///
+    /// ```
+    /// # use rktmq_producer::{Client, Message, Producer};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::start().await?;
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let producer = Producer::builder(&client, "order-service").build().await?;
+    /// let mut deliveries = Vec::new();
+    /// for step in ["created", "paid", "shipped"] {
+    ///     deliveries.push(producer.enqueue(Message::new("orders", step).order_key(42)).await?);
+    /// }
+    /// for delivery in deliveries {
+    ///     delivery.await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn enqueue(&self, message: Message) -> Result<Delivery, SendError> {
-        let (record, delivery) = self.prepare_delivery(message, Vec::new())?;
-        self.admit(record).await.map(|()| delivery)
+        let submission = self.pipeline().prepare(message, Vec::new(), Call::Enqueued)?;
+        self.pipeline().admit(submission).await
+    }
+
+    /// As [`enqueue`](Self::enqueue), but no attempt starts after `last_start`. For the outbox.
+    #[doc(hidden)]
+    pub async fn enqueue_before(
+        &self,
+        message: Message,
+        last_start: Instant,
+    ) -> Result<Delivery, SendError> {
+        let mut submission = self.pipeline().prepare(message, Vec::new(), Call::Enqueued)?;
+        submission.start_by = Some(last_start);
+        self.pipeline().admit(submission).await
+    }
+
+    /// Lets a paused order key take messages again.
+    ///
+    /// When an [enqueued](Self::enqueue) message fails, every later message of its key in that
+    /// topic fails with [`EarlierFailed`](crate::ErrorKind::EarlierFailed), so that the key's
+    /// stream has no gap. Stop sending the key, resume it, and send its failed messages again.
+    ///
+    /// ```
+    /// # use rktmq_producer::{Client, ErrorKind, Message, Producer, ResponseCode};
+    /// # use rktmq_testkit::{Cluster, Fault};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = Cluster::builder().brokers(1).topic("orders", 4).start().await?;
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let producer = Producer::builder(&client, "order-service").build().await?;
+    /// # cluster.broker(0).fail_sends([Fault::error(ResponseCode::MESSAGE_ILLEGAL, "refused")]);
+    /// let step = |body: &'static str| Message::new("orders", body).order_key(42);
+    /// assert!(producer.enqueue(step("paid")).await?.await.is_err());
+    /// let held_back = producer.enqueue(step("shipped")).await.unwrap_err();
+    /// assert_eq!(held_back.kind(), ErrorKind::EarlierFailed);
+    ///
+    /// producer.resume("orders", 42);
+    /// producer.send(step("paid")).await?;
+    /// producer.send(step("shipped")).await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn resume(&self, topic: &str, key: impl Into<OrderKey>) {
+        self.pipeline().shared.intake.resume(topic, &key.into());
+    }
+
+    /// [Resumes](Self::resume) every paused order key.
+    pub fn resume_all(&self) {
+        self.pipeline().shared.intake.resume_all();
     }
 
     /// Sends a message and waits only until it is written to a connection. Nothing tells whether
     /// the broker stored it. With an order key it still waits for the broker, to keep the order.
     pub async fn send_oneway(&self, message: Message) -> Result<MessageId, SendError> {
-        let (listener, written) = oneshot::channel();
-        let record = self.prepare(message, Vec::new(), Listener::Oneway(listener))?;
-        let id = record.first.id().clone();
-        self.admit(record).await?;
-        read_result(written.await, &id).map(|()| id)
+        let submission = self.pipeline().prepare(message, Vec::new(), Call::Oneway)?;
+        let id: MessageId = submission.first.id().clone();
+        self.pipeline().send(submission).await.map(|_| id)
     }
 
     /// Sends messages in one request, to be stored side by side in one queue or not at all.
@@ -93,45 +155,77 @@ impl Producer {
         &self,
         messages: impl IntoIterator<Item = Message>,
     ) -> Result<Vec<Receipt>, SendError> {
-        let mut rest: Vec<Message> = messages.into_iter().collect();
-        if rest.is_empty() {
-            let cause = InvalidInput::new("batch", "it is empty").into();
+        let mut messages = messages.into_iter();
+        let Some(first) = messages.next() else {
+            let cause: Error = InvalidInput::new("batch", "it is empty").into();
             return Err(SendError::without_message(cause, Outcome::NotStored, self.new_id()));
+        };
+        let submission = self.pipeline().prepare(first, messages.collect(), Call::Awaited)?;
+        let ids: Vec<MessageId> = submission.messages().map(|member| member.id().clone()).collect();
+        let receipt: Option<Receipt> = self.pipeline().send(submission).await?;
+        let Receipt { ack, index, .. } = receipt.expect("only a one-way message has no receipt");
+        let receipt_of = |(id, index)| Receipt { id, ack: ack.clone(), index };
+        Ok(ids.into_iter().zip(index..).map(receipt_of).collect())
+    }
+
+    /// Sends a message and waits for a consumer's reply, for `timeout` in all.
+    /// Dropping the future frees its place at once. The 5.x proxy carries no replies.
+    pub async fn request(
+        &self,
+        message: Message,
+        timeout: Duration,
+    ) -> Result<Reply, RequestError> {
+        self.inner.requests.send(self.pipeline(), message, timeout.min(MAX_WAIT)).await
+    }
+
+    /// Answers a received request with this body. Success means that the requester's client has
+    /// it. For a reply with properties, see [`reply_to`].
+    pub async fn reply(
+        &self,
+        request: &StoredMessage,
+        body: impl Into<Bytes>,
+    ) -> Result<Receipt, SendError> {
+        let body: Bytes = body.into();
+        let reply = reply_to(request, body.clone()).map_err(|cause| {
+            SendError::refused(cause.into(), Prepared::new(Message::new("", body), self.new_id()))
+        })?;
+        self.send(reply).await
+    }
+
+    /// Withdraws a timer message that is not due yet, and returns its id. Needs 5.x brokers with
+    /// `recallMessageEnable`. Success means that the broker has stored the withdrawal.
+    pub async fn recall(&self, topic: &str, handle: &RecallHandle) -> Result<MessageId, Error> {
+        let id: MessageId = control::recall(&self.pipeline().shared, topic, handle).await?;
+        if let Some(trace) = &self.inner.trace {
+            trace.recalled(topic, id.as_str());
         }
-        let (record, delivery) = self.prepare_delivery(rest.remove(0), rest)?;
-        let ids: Vec<MessageId> = record.messages().map(|message| message.id().clone()).collect();
-        self.admit(record).await?;
-        let Receipt { ack, index, .. } = delivery.await?;
-        Ok(ids
-            .into_iter()
-            .zip(index..)
-            .map(|(id, index)| Receipt { id, ack: ack.clone(), index })
-            .collect())
+        Ok(id)
+    }
+
+    /// Tells a broker what became of a half message, once: each commit delivers a copy.
+    /// A commit or rollback waits for the broker's answer. "Unknown" gets none.
+    #[doc(hidden)]
+    pub async fn end_transaction(&self, end: TransactionEnd<'_>) -> Result<(), Error> {
+        control::end_transaction(&self.pipeline().shared, end).await
     }
 
     /// Waits until every message admitted so far has its result.
     pub async fn flush(&self) -> Result<(), Undelivered> {
-        let (listener, flushed) = oneshot::channel();
-        let _ = self.inner.commands.send(Command::Flush(listener));
-        match flushed.await {
-            Ok(report) => report.map_or(Ok(()), Err),
-            // A close is under way, or over.
-            Err(_) => self.ended().await,
-        }
+        self.pipeline().flush().await
     }
 
     /// Stops intake for all clones, waits for every admitted message, and leaves the group.
-    /// Messages take at most the [`timeout`](ProducerBuilder::timeout); trace records and a broker
-    /// that does not answer the goodbye may add 3 s each. A second call succeeds.
+    ///
+    /// It waits for as long as brokers are storing the messages, and for the
+    /// [`timeout`](ProducerBuilder::timeout) if they are not. Trace records and a broker that does
+    /// not answer the goodbye may add 3 s each. A second call succeeds.
     pub async fn close(&self) -> Result<(), Undelivered> {
         self.close_within(MAX_WAIT).await
     }
 
     /// As [`close`](Self::close), but messages without a result after `limit` fail.
     pub async fn close_within(&self, limit: Duration) -> Result<(), Undelivered> {
-        self.inner.setup.room.permits.close();
-        let _ = self.inner.commands.send(Command::Close(Instant::now() + limit.min(MAX_WAIT)));
-        self.ended().await
+        self.pipeline().close_within(limit).await
     }
 
     /// The queues that a topic's messages may go to, in the order that order keys index.
@@ -142,49 +236,32 @@ impl Producer {
 
     /// A fresh id, for a message whose id must be known [before it is sent](Message::id).
     pub fn new_id(&self) -> MessageId {
-        self.inner.ids.next(crate::epoch_ms())
+        self.pipeline().new_id()
     }
 
     /// How much of [`max_bytes`](ProducerBuilder::max_bytes) is taken. A small message takes
     /// `max_bytes / max_messages`.
     pub fn buffered_bytes(&self) -> usize {
-        self.inner.setup.room.used()
+        self.pipeline().shared.intake.used()
     }
 
     /// How many [trace](ProducerBuilder::trace) records found no room or could not be sent.
     pub fn dropped_traces(&self) -> u64 {
-        self.inner.setup.trace.as_ref().map_or(0, |trace| trace.dropped())
+        self.inner.trace.as_ref().map_or(0, Trace::dropped)
     }
 
     /// The client that this producer is built on.
     pub fn client(&self) -> &Client {
-        &self.inner.setup.client
+        &self.pipeline().shared.client
     }
 
     /// The group's name.
     pub fn group(&self) -> &str {
-        &self.inner.setup.group
+        &self.pipeline().shared.group
     }
 
-    pub(crate) fn prepare_delivery(
-        &self,
-        first: Message,
-        rest: Vec<Message>,
-    ) -> Result<(Record, Delivery), SendError> {
-        let (listener, result) = oneshot::channel();
-        let record = self.prepare(first, rest, Listener::Receipt(listener))?;
-        let delivery = Delivery { id: record.first.id().clone(), result };
-        Ok((record, delivery))
-    }
-
-    /// Waits for the task to end. Only the first caller gets its report.
-    async fn ended(&self) -> Result<(), Undelivered> {
-        let mut task = self.inner.task.lock().await;
-        let Some(running) = task.as_mut() else { return Ok(()) };
-        // However it ended, it has accounted for what it held.
-        let _ = running.await;
-        *task = None;
-        self.inner.setup.unreported.lock().take().map_or(Ok(()), Err)
+    fn pipeline(&self) -> &Pipeline {
+        &self.inner.pipeline
     }
 }
 

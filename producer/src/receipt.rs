@@ -1,20 +1,15 @@
 //! What a successful send tells.
 
 use std::fmt;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
-use rktmq_client::{Address, Error, ErrorKind};
+use rktmq_client::Address;
 use rktmq_protocol::header::SendResponse;
 use rktmq_protocol::{MessageId, OffsetId, Queue, RecallHandle};
-use tokio::sync::oneshot::{self, error::RecvError};
-
-use crate::unread::Unread;
-use crate::{Outcome, SendError};
 
 /// How safely a broker has stored a message. In all cases it has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Durability {
     /// As safely as the broker is set to.
     Ok,
@@ -24,6 +19,18 @@ pub enum Durability {
     FlushSlaveTimeout,
     /// A sync master has no slave.
     SlaveNotAvailable,
+}
+
+impl Durability {
+    /// The name in snake case, such as `flush_disk_timeout`, for logs and reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::FlushDiskTimeout => "flush_disk_timeout",
+            Self::FlushSlaveTimeout => "flush_slave_timeout",
+            Self::SlaveNotAvailable => "slave_not_available",
+        }
+    }
 }
 
 /// A broker's answer, shared by all messages of the request.
@@ -60,9 +67,13 @@ impl Receipt {
     }
 
     /// Its position in that queue. For a delayed or transactional message, this is a position
-    /// in the broker's internal topic instead.
+    /// in the broker's internal topic instead. It is -1 if the broker cannot tell yet, as while a
+    /// static topic's queue is moving.
     pub fn queue_offset(&self) -> i64 {
-        self.ack.response.queue_offset.saturating_add(self.index as i64)
+        match self.ack.response.queue_offset {
+            ..0 => -1,
+            first => first.saturating_add(self.index as i64),
+        }
     }
 
     /// Its place in the broker's commit log. A reply has none.
@@ -98,39 +109,4 @@ impl fmt::Debug for Receipt {
             .field("queue_offset", &self.queue_offset())
             .finish()
     }
-}
-
-/// The result of a message that the producer has accepted. Dropping it does not stop the send;
-/// a failure is then reported by [`flush`](crate::Producer::flush) or
-/// [`close`](crate::Producer::close).
-#[derive(Debug)]
-pub struct Delivery {
-    pub(crate) id: MessageId,
-    pub(crate) result: oneshot::Receiver<Result<Receipt, Unread>>,
-}
-
-impl Delivery {
-    /// The message's id.
-    pub fn id(&self) -> &MessageId {
-        &self.id
-    }
-}
-
-impl Future for Delivery {
-    type Output = Result<Receipt, SendError>;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.result).poll(cx).map(|received| read_result(received, &self.id))
-    }
-}
-
-pub(crate) fn read_result<T>(
-    received: Result<Result<T, Unread>, RecvError>,
-    id: &MessageId,
-) -> Result<T, SendError> {
-    let lost = |_| {
-        let cause = Error::new(ErrorKind::Closed, "the producer's task ended without a result");
-        SendError::without_message(cause, Outcome::MaybeStored, id.clone())
-    };
-    received.map_err(lost)?.map_err(Unread::read)
 }

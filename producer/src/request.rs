@@ -3,18 +3,23 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use bytes::Bytes;
-use rktmq_client::{Error, ErrorKind, Reply};
+use rktmq_client::{Client, Error, ErrorKind, Reply};
 use rktmq_protocol::name::REPLY_TOPIC_SUFFIX;
-use rktmq_protocol::property::{CLUSTER, CORRELATION_ID, MSG_TYPE, REPLY_TO_CLIENT, TTL};
-use rktmq_protocol::{InvalidInput, Message, MessageId, Prepared, StoredMessage};
-use tokio::sync::SemaphorePermit;
+use rktmq_protocol::property::{CORRELATION_ID, REPLY_TO_CLIENT, TTL};
+use rktmq_protocol::{Message, MessageId};
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout_at};
 
-use crate::{MAX_WAIT, Outcome, Producer, Receipt, SendError};
+use crate::error::{Outcome, SendError};
+use crate::pipeline::Pipeline;
+use crate::record::Call;
+
+/// How long before its deadline a request's last attempt may start.
+const LAST_START: Duration = Duration::from_millis(50);
 
 /// A request without a reply.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum RequestError {
     /// No broker has the request, so no consumer will act on it.
     #[error(transparent)]
@@ -25,106 +30,79 @@ pub enum RequestError {
         /// The request's id.
         id: MessageId,
         /// Why the wait ended.
+        #[source]
         cause: Error,
     },
 }
 
-/// The reply to a received request, to be sent like any message.
-pub fn reply_to(request: &StoredMessage, body: impl Into<Bytes>) -> Result<Message, InvalidInput> {
-    let copied = |name: &str| {
-        let missing = || {
-            InvalidInput::new("request", format_args!("it has no {name}, so it expects no reply"))
-        };
-        request.properties().get(name).ok_or_else(missing)
-    };
-    let (id, client) = (copied(CORRELATION_ID)?, copied(REPLY_TO_CLIENT)?);
-    let reply = Message::new(format!("{}{REPLY_TOPIC_SUFFIX}", copied(CLUSTER)?), body)
-        .system_property(MSG_TYPE, "reply")
-        .system_property(CORRELATION_ID, id)
-        .system_property(REPLY_TO_CLIENT, client);
-    Ok(copied(TTL).into_iter().fold(reply, |reply, ttl| reply.system_property(TTL, ttl)))
+/// A producer's requests that wait for replies.
+pub(crate) struct Requests {
+    places: Semaphore,
 }
 
-impl Producer {
-    /// Sends a message and waits for a consumer's reply, for `timeout` in all.
-    /// Dropping the future frees its place at once. The 5.x proxy carries no replies.
-    pub async fn request(
+impl Requests {
+    pub(crate) fn new(max_requests: usize) -> Self {
+        Self { places: Semaphore::new(max_requests) }
+    }
+
+    pub(crate) async fn send(
         &self,
+        pipeline: &Pipeline,
         message: Message,
         timeout: Duration,
     ) -> Result<Reply, RequestError> {
-        let deadline = Instant::now() + timeout.min(MAX_WAIT);
-        let correlation_id = self.new_id();
+        let (client, deadline) = (&pipeline.shared.client, Instant::now() + timeout);
+        let (replies, correlation_id) = (client.link().replies(), pipeline.new_id());
         let message = message
             .system_property(CORRELATION_ID, correlation_id.as_str())
-            .system_property(REPLY_TO_CLIENT, self.client().id())
-            .system_property(TTL, &timeout.min(MAX_WAIT).as_millis().to_string());
-        let (mut record, delivery) = self.prepare_delivery(message, Vec::new())?;
-        let ready = async {
-            let place = self.open_reply_path(record.first.message().topic()).await?;
-            let waiter = self.client().expect_reply(correlation_id.as_str())?;
-            Ok((place, waiter))
+            .system_property(REPLY_TO_CLIENT, &replies.client_id())
+            .system_property(TTL, &timeout.as_millis().to_string());
+        let mut submission = pipeline.prepare(message, Vec::new(), Call::Awaited)?;
+        let ready =
+            timeout_at(deadline, self.open_reply_path(client, submission.message().topic()));
+        let late = |_| Error::new(ErrorKind::Timeout, "the time ran out before it could be sent");
+        let _place = match ready.await.map_err(late).flatten() {
+            Ok(place) => place,
+            Err(cause) => return Err(pipeline.refuse(submission, cause).into()),
         };
-        let late =
-            || Error::new(ErrorKind::Timeout, "the time ran out before the request could be sent");
-        let (_place, waiter) =
-            match timeout_at(deadline, ready).await.unwrap_or_else(|_| Err(late())) {
-                Ok(ready) => ready,
-                Err(cause) => return Err(self.refuse(*record, cause).into()),
-            };
-        record.timeout = record.timeout.min(deadline - Instant::now());
-        let unsent = record.first.clone();
-        timeout_at(deadline, self.admit(record))
-            .await
-            .map_err(|_| SendError::refused(late(), unsent))??;
+        // A request that is still waiting near the end fails in time to be reported as not sent.
+        submission.start_by = Some(deadline - LAST_START.min(timeout / 20));
 
-        let id = delivery.id().clone();
+        let (id, waiter) = (submission.first.id().clone(), replies.expect(correlation_id.as_str()));
         let not_sent = async {
-            match delivery.await {
+            match pipeline.send(submission).await {
                 Err(error) if error.outcome() == Outcome::NotStored => error,
                 _ => std::future::pending().await,
             }
         };
-        tokio::select! {
+        let reply = tokio::select! {
             biased;
-            error = not_sent => Err(error.into()),
-            reply = waiter.wait(deadline) => reply.map_err(|cause| RequestError::NoReply { id, cause }),
-        }
-    }
-
-    /// Answers a received request with this body. Success means that the requester's client has
-    /// it. For a reply with properties, see [`reply_to`].
-    pub async fn reply(
-        &self,
-        request: &StoredMessage,
-        body: impl Into<Bytes>,
-    ) -> Result<Receipt, SendError> {
-        let body: Bytes = body.into();
-        let reply = reply_to(request, body.clone()).map_err(|cause| {
-            SendError::refused(cause.into(), Prepared::new(Message::new("", body), self.new_id()))
-        })?;
-        self.send(reply).await
+            error = not_sent => return Err(error.into()),
+            reply = timeout_at(deadline, waiter.wait()) => reply,
+        };
+        let text = "no reply came in time; check that a consumer of the topic answers";
+        let reply = reply.unwrap_or_else(|_| Err(Error::new(ErrorKind::Timeout, text)));
+        reply.map_err(|cause| RequestError::NoReply { id, cause })
     }
 
     /// A reply may reach any broker of the cluster, so each must know this client first.
-    async fn open_reply_path(&self, topic: &str) -> Result<SemaphorePermit<'_>, Error> {
-        let client = self.client();
-        let place = self.inner.requests.acquire().await;
+    async fn open_reply_path(
+        &self,
+        client: &Client,
+        topic: &str,
+    ) -> Result<SemaphorePermit<'_>, Error> {
+        let place = self.places.acquire().await;
         let route = client.route(topic).await?;
-        // The proxy would take the request and lose the reply. It is known by what it refuses.
-        let probe = || async {
-            match client.cluster_info().await {
-                Err(error) if error.kind() == ErrorKind::Unsupported => {
-                    Err(error.context("cannot wait for a reply"))
-                }
-                _ => Ok(()),
-            }
-        };
-        self.inner.carries_replies.get_or_try_init(probe).await?;
+        // The proxy would take the request and lose the reply.
+        if client.link().is_proxy().await? {
+            let text = "the 5.x proxy carries no replies; connect to the name servers";
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
         let clusters: BTreeSet<&String> =
             route.data().brokers.iter().map(|broker| &broker.cluster).collect();
         for cluster in clusters {
-            client.introduce(&format!("{cluster}{REPLY_TOPIC_SUFFIX}")).await?;
+            let reply_route = client.route(&format!("{cluster}{REPLY_TOPIC_SUFFIX}")).await?;
+            client.link().replies().announce(reply_route.masters()).await?;
         }
         place.map_err(|error| Error::new(ErrorKind::Closed, error))
     }

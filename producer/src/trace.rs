@@ -1,4 +1,4 @@
-//! RocketMQ message trace. Each record is a message for a second, small producer on the same
+//! RocketMQ message trace. Each record is a message for a second, small pipeline on the same
 //! client, which bounds, batches and drains them like any others.
 
 use std::fmt::Display;
@@ -10,8 +10,14 @@ use rktmq_client::{Client, Error};
 use rktmq_protocol::property::TRAN_MSG;
 use rktmq_protocol::{Message, Properties, name};
 
-use crate::telemetry::Meters;
-use crate::{Durability, Interceptor, Producer, Sent, TransactionEnd, TransactionState, epoch_ms};
+use crate::epoch_ms;
+use crate::interceptor::{Interceptor, Sent};
+use crate::meters::Meters;
+use crate::pipeline::Pipeline;
+use crate::receipt::Durability;
+use crate::record::Call;
+use crate::settings::Settings;
+use crate::transaction_end::{TransactionEnd, TransactionState};
 
 const GROUP: &str = "_INNER_TRACE_PRODUCER";
 const MAX_BYTES: usize = 4 << 20;
@@ -26,7 +32,7 @@ const DELAYED: u8 = 3;
 
 #[derive(Clone)]
 pub(crate) struct Trace {
-    producer: Producer,
+    pipeline: Arc<Pipeline>,
     topic: String,
     /// The traced producer's.
     group: String,
@@ -46,20 +52,14 @@ impl Interceptor for Dropped {
 }
 
 impl Trace {
-    pub(crate) fn start(
-        client: &Client,
-        group: &str,
-        topic: String,
-        meters: &Meters,
-    ) -> Result<Self, Error> {
-        name::check_writable_topic(&topic).map_err(|error| Error::from(error).context("trace"))?;
-        let dropped = Dropped(Arc::default(), meters.clone());
-        let producer = Producer::builder(client, GROUP)
-            .max_bytes(MAX_BYTES)
-            .max_messages(MAX_RECORDS)
-            .interceptor(dropped.clone())
-            .start(None)?;
-        Ok(Self { producer, topic, group: group.into(), dropped })
+    pub(crate) fn start(client: &Client, group: &str, topic: &str) -> Result<Self, Error> {
+        name::check_writable_topic(topic).map_err(|error| Error::from(error).context("trace"))?;
+        let dropped = Dropped(Arc::default(), Meters::new(group));
+        let mut settings =
+            Settings { max_bytes: MAX_BYTES, max_messages: MAX_RECORDS, ..Settings::default() };
+        settings.interceptors.push(dropped.clone());
+        let pipeline = Pipeline::start(client.clone(), GROUP.into(), settings, async |_| {})?;
+        Ok(Self { pipeline: pipeline.into(), topic: topic.into(), group: group.into(), dropped })
     }
 
     pub(crate) fn dropped(&self) -> u64 {
@@ -67,7 +67,7 @@ impl Trace {
     }
 
     pub(crate) async fn close_within(&self, limit: Duration) {
-        let _ = self.producer.close_within(limit).await;
+        let _ = self.pipeline.close_within(limit).await;
     }
 
     pub(crate) fn recalled(&self, topic: &str, id: &str) {
@@ -81,8 +81,8 @@ impl Trace {
         let fields: Vec<String> = fields.iter().map(ToString::to_string).collect();
         let message = Message::new(&self.topic, fields.join("\u{1}") + "\u{2}").key(id);
         let message = traced.keys().fold(message, Message::key);
-        if let Ok((record, _)) = self.producer.prepare_delivery(message, Vec::new()) {
-            let _ = self.producer.try_admit(record);
+        if let Ok(submission) = self.pipeline.prepare(message, Vec::new(), Call::Enqueued) {
+            let _ = self.pipeline.admit_now(submission);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The body of a batch. [`SendRequest::new`](crate::SendRequest::new) writes one.
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 
 use crate::reader::Reader;
 use crate::{DecodeError, Message};
@@ -68,14 +68,4 @@ impl<'a> RawMember<'a> {
         }
         Ok(Self { flag, body, properties })
     }
-}
-
-pub(crate) fn append(out: &mut Vec<u8>, flag: i32, body: &[u8], properties: &str) {
-    out.put_u32((OVERHEAD + body.len() + properties.len()) as u32);
-    out.put_u64(0);
-    out.put_i32(flag);
-    out.put_u32(body.len() as u32);
-    out.extend_from_slice(body);
-    out.put_u16(properties.len() as u16);
-    out.extend_from_slice(properties.as_bytes());
 }

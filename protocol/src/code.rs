@@ -156,6 +156,8 @@ pub struct Version(pub i32);
 
 impl Version {
     const V4_0_0: Self = Self(213);
+    /// RocketMQ 4.9.0, the first that stores batches safely in every mode.
+    pub const V4_9_0: Self = Self(393);
     /// RocketMQ 4.9.8.
     pub const V4_9_8: Self = Self(409);
     /// RocketMQ 5.0.0, the first with timers.

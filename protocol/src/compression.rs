@@ -40,6 +40,11 @@ impl Compression {
         Some(packed.into())
     }
 
+    /// The body in this format even if that makes it larger, so that it can join a compressed batch.
+    pub fn wrap(self, body: &[u8]) -> Option<Bytes> {
+        self.pack(body).ok().map(Bytes::from)
+    }
+
     /// A quick guess, from a sample, at whether `body` is already compressed or encrypted.
     /// Finding that out by compressing would cost far more than sending it.
     pub fn looks_futile(body: &[u8]) -> bool {
@@ -51,7 +56,9 @@ impl Compression {
         }
         let mut counts = [0u32; 256];
         for part in body.chunks_exact(body.len() / RUNS).take(RUNS) {
-            part[..RUN_BYTES].iter().for_each(|&byte| counts[usize::from(byte)] += 1);
+            for &byte in &part[..RUN_BYTES] {
+                counts[usize::from(byte)] += 1;
+            }
         }
         // Two random bytes are equal once in 256 times; allow a third more than that.
         let equal_pairs: u32 = counts.iter().map(|count| count * count.saturating_sub(1)).sum();

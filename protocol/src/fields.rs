@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::de::{MapAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::de::{DeserializeSeed, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
 /// A frame's named values (`extFields`), in the order they were set.
 ///
@@ -20,14 +20,25 @@ pub struct Fields {
 impl Fields {
     /// The value under `name`.
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.iter().find(|field| field.0 == name).map(|field| field.1)
+        let mut start: usize = 0;
+        let mut found: Option<(usize, usize)> = None;
+        // The last value counts, as it does on servers.
+        for &(name_end, end) in &self.ends {
+            if self.text.as_bytes()[start..name_end] == *name.as_bytes() {
+                found = Some((name_end, end));
+            }
+            start = end;
+        }
+        found.map(|(start, end)| &self.text[start..end])
     }
 
     /// Replaces or adds a value; an empty one removes it.
     pub fn set(&mut self, name: &str, value: &str) {
         if self.get(name).is_some() {
             let mut others = Self::default();
-            self.iter().filter(|field| field.0 != name).for_each(|(n, v)| others.push(n, v));
+            for (other, value) in self.iter().filter(|field| field.0 != name) {
+                others.push(other, value);
+            }
             *self = others;
         }
         self.push(name, value);
@@ -46,6 +57,11 @@ impl Fields {
     /// Whether there are no fields.
     pub fn is_empty(&self) -> bool {
         self.ends.is_empty()
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.text.clear();
+        self.ends.clear();
     }
 
     pub(crate) fn reserve(&mut self, bytes: usize) {
@@ -70,7 +86,9 @@ impl Fields {
         };
         if !self.iter().enumerate().all(|field| is_last(&field)) {
             let mut kept = Self::default();
-            self.iter().enumerate().filter(is_last).for_each(|(_, (n, v))| kept.push(n, v));
+            for (_, (name, value)) in self.iter().enumerate().filter(is_last) {
+                kept.push(name, value);
+            }
             *self = kept;
         }
     }
@@ -91,43 +109,42 @@ impl fmt::Debug for Fields {
     }
 }
 
-impl Serialize for Fields {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.iter())
-    }
-}
-
-impl<'de> Deserialize<'de> for Fields {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(FieldsVisitor)
-    }
-}
-
 /// More than any request has. Without a limit, the index could outgrow the frame many times.
 pub(crate) const MAX_FIELDS: usize = 128;
 
-struct FieldsVisitor;
-
+/// A JSON string, which is borrowed unless it has escapes.
 #[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+pub(crate) struct Text<'a>(#[serde(borrow)] pub(crate) Cow<'a, str>);
 
-impl<'de> Visitor<'de> for FieldsVisitor {
-    type Value = Fields;
+/// Adds the entries of a JSON object, or none for a null.
+impl<'de> DeserializeSeed<'de> for &mut Fields {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(Entries(self))
+    }
+}
+
+struct Entries<'a>(&'a mut Fields);
+
+impl<'de> Visitor<'de> for Entries<'_> {
+    type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a map of strings")
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Fields, A::Error> {
-        let mut fields = Fields::default();
-        fields.reserve(256);
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         while let Some((name, value)) = map.next_entry::<Text, Option<Text>>()? {
-            if fields.len() == MAX_FIELDS {
+            if self.0.len() == MAX_FIELDS {
                 return Err(serde::de::Error::custom("too many fields"));
             }
-            fields.push(&name.0, value.as_ref().map_or("", |value| &value.0));
+            self.0.push(&name.0, value.as_ref().map_or("", |value| &value.0));
         }
-        fields.drop_repeats();
-        Ok(fields)
+        Ok(())
     }
 }

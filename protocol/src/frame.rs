@@ -1,18 +1,18 @@
-//! Frames, in both header encodings.
+//! A frame in memory, and how it is read in both header encodings.
 
 use std::borrow::Cow;
+use std::fmt;
 use std::str::from_utf8;
 
-use bytes::{BufMut, Bytes, BytesMut};
-use serde::{Deserialize, Serialize};
+use bytes::{Buf, Bytes, BytesMut};
+use serde::Deserialize;
+use serde::de::{IgnoredAny, MapAccess, Visitor};
 
-use crate::fields::MAX_FIELDS;
+use crate::encode::{MAX_FRAME_BYTES, ONEWAY_FLAG, RESPONSE_FLAG};
+use crate::fields::{MAX_FIELDS, Text};
 use crate::reader::Reader;
-use crate::{DecodeError, Fields, InvalidInput, Language, Payload, Request};
-use crate::{RequestCode, ResponseCode, Version};
-
-const RESPONSE: i32 = 1;
-const ONEWAY: i32 = 2;
+use crate::{BodySink, DecodeError, Encode, Fields, Head, InvalidInput, Language, Payload};
+use crate::{Request, RequestCode, ResponseCode, Version};
 
 /// How a frame's header is written. A server may answer in either, whatever it was asked in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,21 +49,13 @@ pub struct Frame {
 
 impl Frame {
     /// The largest frame that servers accept, length prefix included.
-    pub const MAX_BYTES: usize = 16 << 20;
+    pub const MAX_BYTES: usize = MAX_FRAME_BYTES;
 
     /// A request with no fields and no body.
     pub fn new(code: RequestCode) -> Self {
-        Self {
-            code: code.0,
-            language: Language::RUST,
-            version: Version::V5_3_3,
-            opaque: 0,
-            flag: 0,
-            remark: String::new(),
-            fields: Fields::default(),
-            body: Bytes::new(),
-            encoding: Encoding::default(),
-        }
+        let Head { code, language, version, flag, encoding, .. } = Head::request(code);
+        let (remark, fields, body) = (String::new(), Fields::default(), Bytes::new());
+        Self { code, language, version, opaque: 0, flag, remark, fields, body, encoding }
     }
 
     /// The frame for a typed request.
@@ -76,24 +68,25 @@ impl Frame {
     /// The response to this request, in the same encoding. Pass `&()` for an empty one.
     pub fn response(&self, code: ResponseCode, payload: &impl Payload) -> Self {
         let (opaque, encoding) = (self.opaque, self.encoding);
-        let mut frame = Self { opaque, encoding, flag: RESPONSE, ..Self::new(RequestCode(code.0)) };
+        let mut frame =
+            Self { opaque, encoding, flag: RESPONSE_FLAG, ..Self::new(RequestCode(code.0)) };
         payload.write(&mut frame);
         frame
     }
 
     /// Marks a request as wanting no response.
     pub fn oneway(self) -> Self {
-        Self { flag: self.flag | ONEWAY, ..self }
+        Self { flag: self.flag | ONEWAY_FLAG, ..self }
     }
 
     /// Whether this answers a request.
     pub fn is_response(&self) -> bool {
-        self.flag & RESPONSE != 0
+        self.flag & RESPONSE_FLAG != 0
     }
 
     /// Whether this is a request that wants no response.
     pub fn is_oneway(&self) -> bool {
-        self.flag & ONEWAY != 0
+        self.flag & ONEWAY_FLAG != 0
     }
 
     /// The code of a request.
@@ -113,31 +106,8 @@ impl Frame {
 
     /// Appends the whole frame. After an error, `out` is as it was.
     pub fn encode(&self, out: &mut BytesMut) -> Result<(), InvalidInput> {
-        self.encode_head(out)?;
-        out.extend_from_slice(&self.body);
-        Ok(())
-    }
-
-    /// Appends everything but the body, for callers that write a large one without copying it.
-    pub fn encode_head(&self, out: &mut BytesMut) -> Result<(), InvalidInput> {
-        let start = out.len();
-        out.put_u64(0);
-        let written = match self.encoding {
-            Encoding::Binary => self.write_binary(out),
-            Encoding::Json => self.write_json(out),
-        };
-        let header = out.len() - start - 8;
-        let total = 8 + header + self.body.len();
-        let problem = written.err().or_else(|| {
-            (total > Self::MAX_BYTES).then(|| format!("{total} bytes are over the 16 MiB limit"))
-        });
-        if let Some(problem) = problem {
-            out.truncate(start);
-            return Err(InvalidInput::new("frame", problem));
-        }
-        let mut prefix = &mut out[start..];
-        prefix.put_u32(total as u32 - 4);
-        prefix.put_u32((self.encoding as u32) << 24 | header as u32);
+        self.write_header(self.opaque, out)?;
+        self.write_body(out);
         Ok(())
     }
 
@@ -146,125 +116,155 @@ impl Frame {
     /// An oversize frame is refused from its first four bytes. After an error the stream has
     /// lost its place and must be closed.
     pub fn decode(input: &mut BytesMut) -> Result<Option<Self>, DecodeError> {
+        let mut frame = Self::new(RequestCode(0));
+        Ok(frame.decode_next(input)?.then_some(frame))
+    }
+
+    /// As [`decode`](Self::decode), but it overwrites this frame and tells whether it did.
+    /// A reader that keeps one frame for this purpose allocates nothing for a header.
+    pub fn decode_next(&mut self, input: &mut BytesMut) -> Result<bool, DecodeError> {
+        let Some(total) = Self::next_len(input)?.filter(|&total| total <= input.len()) else {
+            return Ok(false);
+        };
+        let mut reader = Reader::new(&input[4..total], "a frame");
+        let mark = reader.u32()?;
+        let header = reader.take(mark as usize & 0xFF_FFFF)?;
+        self.remark.clear();
+        self.fields.clear();
+        self.fields.reserve(header.len());
+        match mark >> 24 {
+            0 => self.read_json(header)?,
+            1 => self.read_binary(header)?,
+            _ => return Err(reader.error("has an unknown header encoding")),
+        }
+        // Only requests are signed, and only signed headers repeat their fields.
+        if !self.is_response() {
+            self.fields.drop_repeats();
+        }
+        let body_start = 8 + header.len();
+        input.advance(body_start);
+        // An empty body must not keep the read buffer alive.
+        self.body = match total - body_start {
+            0 => Bytes::new(),
+            length => input.split_to(length).freeze(),
+        };
+        Ok(true)
+    }
+
+    /// The whole length of the frame that `input` starts with, once its first four bytes are there.
+    pub fn next_len(input: &[u8]) -> Result<Option<usize>, DecodeError> {
         let Some(prefix) = input.first_chunk() else { return Ok(None) };
         let length = u32::from_be_bytes(*prefix) as usize;
         if !(4..=Self::MAX_BYTES - 4).contains(&length) {
-            let problem = format!("a frame of {length} bytes is outside the limits of 4 to 16 MiB");
-            return Err(DecodeError::new(problem + "; is the peer RocketMQ, and without TLS?"));
+            return Err(DecodeError::new(format_args!(
+                "a frame claims {length} bytes, where 4 bytes to 16 MiB are allowed; is the peer \
+                 RocketMQ, and without TLS?"
+            )));
         }
-        if input.len() < 4 + length {
-            return Ok(None);
-        }
-        let mut whole = input.split_to(4 + length);
-        let mut reader = Reader::new(&whole[4..], "a frame");
-        let mark = reader.u32()?;
-        let header = reader.take(mark as usize & 0xFF_FFFF)?;
-        let mut frame = match mark >> 24 {
-            0 => Self::read_json(header)?,
-            1 => Self::read_binary(header)?,
-            _ => return Err(reader.error("has an unknown header encoding")),
-        };
-        // An empty body must not keep the read buffer alive.
-        if !reader.is_empty() {
-            frame.body = whole.split_off(8 + header.len()).freeze();
-        }
-        Ok(Some(frame))
+        Ok(Some(4 + length))
     }
 
-    fn write_binary(&self, out: &mut BytesMut) -> Result<(), String> {
-        let short = |value: i64, what: &str| {
-            i16::try_from(value).map_err(|_| format!("{what} {value} does not fit a binary header"))
-        };
-        out.put_i16(short(self.code.into(), "code")?);
-        out.put_u8(self.language.0);
-        out.put_i16(short(self.version.0.into(), "version")?);
-        out.put_i32(self.opaque);
-        out.put_i32(self.flag);
-        out.put_u32(self.remark.len() as u32);
-        out.extend_from_slice(self.remark.as_bytes());
-        let start = out.len();
-        out.put_u32(0);
-        for (name, value) in self.fields.iter() {
-            out.put_i16(short(name.len() as i64, "a field name of length")?);
-            out.extend_from_slice(name.as_bytes());
-            out.put_u32(value.len() as u32);
-            out.extend_from_slice(value.as_bytes());
+    fn read_binary(&mut self, header: &[u8]) -> Result<(), DecodeError> {
+        let mut reader = Reader::new(header, "a binary header");
+        let text = |bytes| from_utf8(bytes).map_err(|_| DecodeError::new("a header is not UTF-8"));
+        self.encoding = Encoding::Binary;
+        self.code = (reader.u16()? as i16).into();
+        self.language = Language(reader.u8()?);
+        self.version = Version((reader.u16()? as i16).into());
+        self.opaque = reader.i32()?;
+        self.flag = reader.i32()?;
+        self.remark.push_str(text(reader.long_bytes()?)?);
+        let mut entries = Reader::new(reader.long_bytes()?, "a header field");
+        while !entries.is_empty() {
+            if self.fields.len() == MAX_FIELDS {
+                return Err(reader.error("has too many fields"));
+            }
+            self.fields.push(text(entries.short_bytes()?)?, text(entries.long_bytes()?)?);
         }
-        let length = (out.len() - start - 4) as u32;
-        (&mut out[start..]).put_u32(length);
         Ok(())
     }
 
-    fn read_binary(header: &[u8]) -> Result<Self, DecodeError> {
-        let mut reader = Reader::new(header, "a binary header");
-        let text = |bytes| from_utf8(bytes).map_err(|_| DecodeError::new("a header is not UTF-8"));
-        let mut frame = Self {
-            code: (reader.u16()? as i16).into(),
-            language: Language(reader.u8()?),
-            version: Version((reader.u16()? as i16).into()),
-            opaque: reader.i32()?,
-            flag: reader.i32()?,
-            remark: text(reader.long_bytes()?)?.to_owned(),
-            fields: Fields::default(),
-            body: Bytes::new(),
-            encoding: Encoding::Binary,
+    fn read_json(&mut self, header: &[u8]) -> Result<(), DecodeError> {
+        let broken = |error: &dyn fmt::Display| {
+            DecodeError::new(format_args!("a JSON header is broken: {error}"))
         };
-        let entries = reader.long_bytes()?;
-        frame.fields.reserve(entries.len());
-        let mut entries = Reader::new(entries, "a header field");
-        while !entries.is_empty() {
-            if frame.fields.len() == MAX_FIELDS {
-                return Err(reader.error("has too many fields"));
-            }
-            frame.fields.push(text(entries.short_bytes()?)?, text(entries.long_bytes()?)?);
-        }
-        frame.fields.drop_repeats();
-        Ok(frame)
-    }
-
-    fn write_json(&self, out: &mut BytesMut) -> Result<(), String> {
-        let header = JsonHeader {
-            code: self.code,
-            language: self.language.name().unwrap_or("OTHER").into(),
-            version: self.version.0,
-            opaque: self.opaque,
-            flag: self.flag,
-            remark: (!self.remark.is_empty()).then_some(self.remark.as_str().into()),
-            ext_fields: Some(Cow::Borrowed(&self.fields)),
-        };
-        serde_json::to_writer(out.writer(), &header).map_err(|error| error.to_string())
-    }
-
-    fn read_json(header: &[u8]) -> Result<Self, DecodeError> {
-        let header: JsonHeader = serde_json::from_slice(header)
-            .map_err(|error| DecodeError::new(format_args!("a JSON header is broken: {error}")))?;
-        Ok(Self {
-            code: header.code,
-            language: Language::from_name(&header.language),
-            version: Version(header.version),
-            opaque: header.opaque,
-            flag: header.flag,
-            remark: header.remark.unwrap_or_default().into_owned(),
-            fields: header.ext_fields.unwrap_or_default().into_owned(),
-            body: Bytes::new(),
-            encoding: Encoding::Json,
-        })
+        (self.encoding, self.language) = (Encoding::Json, Language::OTHER);
+        (self.version, self.opaque, self.flag) = (Version(0), 0, 0);
+        // Checking the text once is much quicker than checking each string in it.
+        let text = from_utf8(header).map_err(|error| broken(&error))?;
+        let mut json = serde_json::Deserializer::from_str(text);
+        let read = serde::Deserializer::deserialize_map(&mut json, JsonHeader(self));
+        read.and_then(|()| json.end()).map_err(|error| broken(&error))
     }
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct JsonHeader<'a> {
-    code: i32,
-    #[serde(default, borrow)]
-    language: Cow<'a, str>,
-    #[serde(default)]
-    version: i32,
-    #[serde(default)]
-    opaque: i32,
-    #[serde(default)]
-    flag: i32,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    remark: Option<Cow<'a, str>>,
-    ext_fields: Option<Cow<'a, Fields>>,
+impl Encode for Frame {
+    fn head(&self) -> Head<'_> {
+        let Self { code, language, version, flag, encoding, .. } = *self;
+        Head { code, language, version, flag, remark: &self.remark, encoding }
+    }
+
+    fn visit_fields(&self, visit: &mut impl FnMut(&str, &str)) {
+        for (name, value) in self.fields.iter() {
+            visit(name, value);
+        }
+    }
+
+    fn body_len(&self) -> usize {
+        self.body.len()
+    }
+
+    fn write_body(&self, out: &mut impl BodySink) {
+        out.put_shared(&self.body);
+    }
+}
+
+/// Reads a JSON header into a frame's own buffers.
+struct JsonHeader<'a>(&'a mut Frame);
+
+#[derive(Deserialize)]
+#[serde(field_identifier, rename_all = "camelCase")]
+enum JsonKey {
+    Code,
+    Language,
+    Version,
+    Opaque,
+    Flag,
+    Remark,
+    ExtFields,
+    #[serde(other)]
+    Other,
+}
+
+impl<'de> Visitor<'de> for JsonHeader<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a frame's header")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        let (frame, mut code) = (self.0, None);
+        while let Some(key) = map.next_key()? {
+            match key {
+                JsonKey::Code => code = Some(map.next_value()?),
+                JsonKey::Language => frame.language = Language::from_name(&text(&mut map)?),
+                JsonKey::Version => frame.version = Version(map.next_value()?),
+                JsonKey::Opaque => frame.opaque = map.next_value()?,
+                JsonKey::Flag => frame.flag = map.next_value()?,
+                JsonKey::Remark => frame.remark.push_str(&text(&mut map)?),
+                JsonKey::ExtFields => map.next_value_seed(&mut frame.fields)?,
+                JsonKey::Other => {
+                    map.next_value::<IgnoredAny>()?;
+                }
+            }
+        }
+        frame.code = code.ok_or_else(|| serde::de::Error::missing_field("code"))?;
+        Ok(())
+    }
+}
+
+/// The next value, which is a string or null.
+fn text<'de, A: MapAccess<'de>>(map: &mut A) -> Result<Cow<'de, str>, A::Error> {
+    Ok(map.next_value::<Option<Text<'de>>>()?.map(|text| text.0).unwrap_or_default())
 }

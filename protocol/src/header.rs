@@ -3,9 +3,9 @@
 //! Sends are [`SendRequest`](crate::SendRequest); heartbeats are in [`heartbeat`](crate::heartbeat).
 //! The 5.x proxy needs `broker_name` on every request that it forwards.
 
-use crate::StoredMessage;
-use crate::payload::headers;
+use crate::payload::{Field, headers};
 use crate::route::{ClusterInfo, TopicList, TopicRoute};
+use crate::{DecodeError, Frame, StoredMessage};
 
 headers! {
     /// A broker's answer to a send. Codes 10, 11 and 12 carry it too.
@@ -269,5 +269,17 @@ headers! {
     RecallResponse {
         /// The id of the recalled message.
         message_id: String = "msgId",
+    }
+}
+
+impl SendResponse {
+    /// Reads only where the message was stored, which saves copying the other fields.
+    pub fn read_position(frame: &Frame) -> Result<Self, DecodeError> {
+        Ok(Self {
+            offset_ids: Field::take("msgId", &frame.fields)?,
+            queue_id: Field::take("queueId", &frame.fields)?,
+            queue_offset: Field::take("queueOffset", &frame.fields)?,
+            ..Self::default()
+        })
     }
 }

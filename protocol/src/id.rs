@@ -30,6 +30,13 @@ impl MessageId {
         }
     }
 
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        match &self.0 {
+            Text::Generated(hex) => hex,
+            Text::Given(text) => text.as_bytes(),
+        }
+    }
+
     /// The text, unless a generator made it.
     pub(crate) fn given(&self) -> Option<&str> {
         match &self.0 {

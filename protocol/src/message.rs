@@ -35,6 +35,7 @@ pub struct Message {
     order_key: Option<OrderKey>,
     queue: Option<Box<Queue>>,
     has_id: bool,
+    has_keys: bool,
     /// A broker acts on one of the properties.
     interpreted: bool,
     mistake: Option<Box<InvalidInput>>,
@@ -72,6 +73,8 @@ impl Message {
                 format_args!("{} has a space, where brokers split keys", quoted(key)),
             );
         } else if self.accepts("key", key) {
+            // Brokers take keys of nothing but white space for none.
+            self.has_keys |= !key.chars().all(|c| c.is_whitespace() || c.is_control());
             match self.find(KEYS).map(|keys| format!("{keys} {key}")) {
                 Some(keys) => self.put("key", KEYS, &keys),
                 None => self.put("key", KEYS, key),
@@ -98,6 +101,7 @@ impl Message {
 
     /// Sets a property that a broker acts on, reserved or not. For building features such as
     /// transactions; the message then travels alone.
+    #[doc(hidden)]
     pub fn system_property(mut self, name: &str, value: &str) -> Self {
         if name == UNIQ_KEY {
             return self.id(value);
@@ -201,6 +205,11 @@ impl Message {
         self.has_id.then(|| self.properties().id()).flatten()
     }
 
+    /// Whether it has a [key](Self::key), which a compaction topic demands.
+    pub fn has_keys(&self) -> bool {
+        self.has_keys
+    }
+
     /// Whether there is a delay level or a timer.
     pub fn is_delayed(&self) -> bool {
         DELAYS.iter().any(|name| self.system(name).is_some())
@@ -225,7 +234,17 @@ impl Message {
                 format_args!("{size} bytes are over the 4 MiB limit"),
             )),
             _ => self.mistake.as_deref().cloned().map_or(Ok(()), Err),
+        }?;
+        // The order key is stored as a property.
+        let key = self.order_key.as_ref().map_or(0, |key| key.as_str().len());
+        if self.text.len() - self.topic_end + key > Self::MAX_PROPERTY_BYTES {
+            return Err(InvalidInput::new("order key", "with it, the properties are over 31 KiB"));
         }
+        Ok(())
+    }
+
+    pub(crate) fn has_id(&self) -> bool {
+        self.has_id
     }
 
     pub(crate) fn is_interpreted(&self) -> bool {
@@ -242,7 +261,9 @@ impl Message {
             self.refuse("timer", "it is too far in the future");
             return self;
         }
-        DELAYS.iter().for_each(|other| self.put("delay", other, ""));
+        for other in DELAYS {
+            self.put("delay", other, "");
+        }
         self.system_property(name, &value.to_string())
     }
 

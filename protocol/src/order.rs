@@ -38,6 +38,12 @@ impl From<&str> for OrderKey {
     }
 }
 
+impl From<&OrderKey> for OrderKey {
+    fn from(key: &OrderKey) -> Self {
+        key.clone()
+    }
+}
+
 impl From<&String> for OrderKey {
     fn from(text: &String) -> Self {
         text.as_str().into()

@@ -2,8 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::property::{self, SHARDING_KEY, UNIQ_KEY};
-use crate::{Compression, InvalidInput, Message, MessageId, OrderKey, batch, id, name};
+use crate::{Compression, InvalidInput, Message, MessageId, batch, id, name};
 
 /// A message with what stays fixed across attempts to send it: its id and its compressed body.
 #[derive(Clone, Debug)]
@@ -11,25 +10,18 @@ pub struct Prepared {
     message: Message,
     id: MessageId,
     compressed: Option<Box<(Compression, Bytes)>>,
-    fifo: bool,
 }
 
 impl Prepared {
     /// Fixes the id: the message's own if it has one, otherwise `fresh_id`.
     pub fn new(message: Message, fresh_id: MessageId) -> Self {
         let id = message.chosen_id().map_or(fresh_id, MessageId::from);
-        Self { message, id, compressed: None, fifo: false }
+        Self { message, id, compressed: None }
     }
 
     /// Sends `body`, which [`Compression::compress`] made from the message's, in its place.
     pub fn set_compressed(&mut self, format: Compression, body: Bytes) {
         self.compressed = Some(Box::new((format, body)));
-    }
-
-    /// Whether to send the order key as `__SHARDINGKEY`. The 5.x proxy demands that on a FIFO
-    /// topic, and refuses it on a normal one.
-    pub fn set_fifo(&mut self, fifo: bool) {
-        self.fifo = fifo;
     }
 
     /// The message as it was given.
@@ -47,19 +39,14 @@ impl Prepared {
         &self.id
     }
 
-    /// The format of the body on the wire.
-    pub fn compression(&self) -> Option<Compression> {
-        self.compressed.as_ref().map(|compressed| compressed.0)
+    /// What [`set_compressed`](Self::set_compressed) set.
+    pub fn compressed(&self) -> Option<(Compression, &Bytes)> {
+        self.compressed.as_deref().map(|(format, body)| (*format, body))
     }
 
-    /// The body on the wire.
-    pub fn wire_body(&self) -> &Bytes {
-        self.compressed.as_ref().map_or(self.message.body(), |compressed| &compressed.1)
-    }
-
-    /// The most bytes that the message adds to a batch.
-    pub fn wire_size(&self) -> usize {
-        batch::OVERHEAD + self.wire_body().len() + self.property_bytes()
+    /// The most bytes that the message adds to a batch, with its body not compressed.
+    pub fn size(&self) -> usize {
+        batch::OVERHEAD + self.message.body().len() + self.property_bytes()
     }
 
     /// Why a broker would treat this message differently in a batch, if it would.
@@ -76,9 +63,34 @@ impl Prepared {
     }
 
     /// Checks everything but the topic.
-    pub(crate) fn validate_content(&self) -> Result<(), InvalidInput> {
+    pub fn validate_content(&self) -> Result<(), InvalidInput> {
         self.message.validate_content()?;
         self.id.given().map_or(Ok(()), id::check)
+    }
+
+    /// Checks that these messages are valid and can travel in one request.
+    pub fn validate_together<'a>(
+        messages: impl IntoIterator<Item = &'a Self>,
+    ) -> Result<(), InvalidInput> {
+        let refuse = |problem: &str| Err(InvalidInput::new("batch", problem));
+        let mut messages = messages.into_iter();
+        let Some(first) = messages.next() else { return refuse("it is empty") };
+        name::check_writable_topic(first.message.topic())?;
+        first.validate_content()?;
+        let mut size: usize = first.size();
+        for other in messages {
+            size += other.size();
+            if other.message.topic() != first.message.topic() {
+                return refuse("its messages have different topics");
+            }
+            other.validate_content()?;
+            if let Some(obstacle) = first.batch_obstacle().or(other.batch_obstacle()) {
+                return refuse(obstacle);
+            } else if size > batch::MAX_BYTES {
+                return refuse("it is over the 4 MiB limit");
+            }
+        }
+        Ok(())
     }
 
     fn property_bytes(&self) -> usize {
@@ -86,17 +98,5 @@ impl Prepared {
         let id = self.id.given().map_or(0, str::len);
         // Room for a generated id, the two names and their separators.
         self.message.properties().as_str().len() + key + id + 64
-    }
-
-    pub(crate) fn sharding_key(&self) -> Option<&str> {
-        self.message.ordered_by().filter(|_| self.fifo).map(OrderKey::as_str)
-    }
-
-    pub(crate) fn write_properties(&self, out: &mut String) {
-        out.push_str(self.message.properties().as_str());
-        if self.message.chosen_id().is_none() {
-            property::append(out, UNIQ_KEY, self.id.as_str());
-        }
-        property::append(out, SHARDING_KEY, self.sharding_key().unwrap_or_default());
     }
 }

@@ -27,6 +27,8 @@ pub const PGROUP: &str = "PGROUP";
 pub const TRANSACTION_CHECK_TIMES: &str = "TRANSACTION_CHECK_TIMES";
 /// The order key, which FIFO topics need.
 pub const SHARDING_KEY: &str = "__SHARDINGKEY";
+/// The order key, on any other topic. The proxy would refuse [`SHARDING_KEY`] there.
+pub const ORDER_KEY: &str = "RKTMQ_ORDER_KEY";
 /// The cluster that stored the message.
 pub const CLUSTER: &str = "CLUSTER";
 /// The namespace.
@@ -60,7 +62,7 @@ pub fn is_reserved(name: &str) -> bool {
     let listed = matches!(
         name,
         TAGS | KEYS | UNIQ_KEY | DELAY | TRAN_MSG | PGROUP | TRANSACTION_CHECK_TIMES | SHARDING_KEY
-            | CLUSTER | INSTANCE_ID | CORRELATION_ID | REPLY_TO_CLIENT | TTL | MSG_TYPE
+            | ORDER_KEY | CLUSTER | INSTANCE_ID | CORRELATION_ID | REPLY_TO_CLIENT | TTL | MSG_TYPE
             | "WAIT" | "REAL_TOPIC" | "REAL_QID" | "RETRY_TOPIC" | "MIN_OFFSET" | "MAX_OFFSET"
             | "BUYER_ID" | "ORIGIN_MESSAGE_ID" | "ORIGIN_GROUP" | "TRANSFER_FLAG"
             | "CORRECTION_FLAG" | "MQ2_FLAG" | "RECONSUME_TIME" | "MAX_RECONSUME_TIMES"
@@ -132,11 +134,18 @@ impl<'a> Properties<'a> {
         self.get(UNIQ_KEY)
     }
 
+    /// The order key that was stored with the message.
+    pub fn order_key(self) -> Option<&'a str> {
+        self.get(ORDER_KEY).or_else(|| self.get(SHARDING_KEY))
+    }
+
     /// The wire form with `name` set to `value`, or without it if `value` is empty.
     /// Neither is checked for separators.
     pub fn with(self, name: &str, value: &str) -> String {
         let mut wire = String::with_capacity(self.0.len() + name.len() + value.len() + 3);
-        self.iter().filter(|entry| entry.0 != name).for_each(|(n, v)| append(&mut wire, n, v));
+        for (other, value) in self.iter().filter(|entry| entry.0 != name) {
+            append(&mut wire, other, value);
+        }
         append(&mut wire, name, value);
         wire
     }

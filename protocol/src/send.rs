@@ -6,16 +6,14 @@ use bytes::Bytes;
 
 use crate::header::SendResponse;
 use crate::payload::Field;
-use crate::property::{self, MSG_TYPE, SHARDING_KEY, TRAN_MSG};
-use crate::{Compression, DecodeError, Frame, InvalidInput, Payload, Prepared, Queue};
-use crate::{Request, RequestCode, batch, name, sys_flag};
+use crate::{DecodeError, Frame, Payload, Request, RequestCode};
 
 /// Which names a send's fields have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum SendForm {
     /// Long names: `SEND_MESSAGE`.
     V1,
-    /// One-letter names: `SEND_MESSAGE_V2` and `SEND_BATCH_MESSAGE`.
+    /// One-letter names: `SEND_MESSAGE_V2`.
     #[default]
     V2,
 }
@@ -37,7 +35,7 @@ pub struct SendRequest<'a> {
     pub default_queues: u32,
     /// The queue; a negative id leaves the choice to the broker.
     pub queue_id: i32,
-    /// The [`sys_flag`] bits.
+    /// The [`sys_flag`](crate::sys_flag) bits.
     pub sys_flag: i32,
     /// When the request was made, in epoch milliseconds.
     pub born_timestamp: i64,
@@ -51,7 +49,7 @@ pub struct SendRequest<'a> {
     pub unit_mode: bool,
     /// After how many failures a message on a retry topic is a dead letter.
     pub max_reconsume_times: Option<i32>,
-    /// Whether the body is a [`batch`].
+    /// Whether the body is a [`batch`](crate::batch).
     pub batch: bool,
     /// The broker's name, which the proxy routes by.
     pub broker_name: Option<Cow<'a, str>>,
@@ -59,111 +57,23 @@ pub struct SendRequest<'a> {
     pub body: Bytes,
 }
 
-impl<'a> SendRequest<'a> {
+impl SendRequest<'_> {
     /// How many queues to ask for on each broker that creates the topic at its first message.
     pub const AUTO_CREATE_QUEUES: u32 = 4;
-
-    /// The request for one message, or for several as a batch. Refuses whatever a broker would
-    /// refuse, misread or be harmed by.
-    pub fn new(
-        group: &'a str,
-        queue: &'a Queue,
-        now_ms: i64,
-        messages: impl IntoIterator<Item = &'a Prepared, IntoIter: Clone>,
-    ) -> Result<Self, InvalidInput> {
-        name::check_group(group)?;
-        let messages = messages.into_iter();
-        let (first, size) = check(messages.clone())?;
-        let message = first.message();
-        let is_half = message.system(TRAN_MSG).is_some_and(|value| value == "true");
-        let mut request = Self {
-            reply: message.system(MSG_TYPE) == Some("reply"),
-            producer_group: group.into(),
-            topic: message.topic().into(),
-            default_topic: name::AUTO_CREATE_TOPIC.into(),
-            default_queues: Self::AUTO_CREATE_QUEUES,
-            queue_id: i32::try_from(queue.id).map_err(|error| InvalidInput::new("queue", error))?,
-            sys_flag: first.compression().map_or(0, Compression::sys_flag)
-                | if is_half { sys_flag::PREPARED } else { 0 },
-            born_timestamp: now_ms,
-            batch: size > first.wire_size(),
-            broker_name: Some((*queue.broker).into()),
-            ..Self::default()
-        };
-        let mut properties = String::with_capacity(128);
-        if request.batch {
-            let mut body = Vec::with_capacity(size);
-            for member in messages {
-                member.write_properties(&mut properties);
-                batch::append(
-                    &mut body,
-                    member.message().user_flag(),
-                    member.wire_body(),
-                    &properties,
-                );
-                properties.clear();
-            }
-            // The proxy sees only the envelope. An id, tag or key here would replace each member's.
-            property::append(
-                &mut properties,
-                SHARDING_KEY,
-                first.sharding_key().unwrap_or_default(),
-            );
-            request.body = body.into();
-        } else {
-            first.write_properties(&mut properties);
-            request.flag = message.user_flag();
-            request.body = first.wire_body().clone();
-        }
-        request.properties = Some(properties.into());
-        Ok(request)
-    }
-
-    /// Checks that these messages are valid and can travel in one request.
-    pub fn check(messages: impl IntoIterator<Item = &'a Prepared>) -> Result<(), InvalidInput> {
-        check(messages.into_iter()).map(drop)
-    }
-}
-
-/// Returns the first message, and the most bytes that all take.
-fn check<'a>(
-    mut messages: impl Iterator<Item = &'a Prepared>,
-) -> Result<(&'a Prepared, usize), InvalidInput> {
-    let refuse = |problem: &str| Err(InvalidInput::new("batch", problem));
-    let Some(first) = messages.next() else { return refuse("it is empty") };
-    name::check_writable_topic(first.message().topic())?;
-    first.validate_content()?;
-    let (mut size, first_obstacle) = (first.wire_size(), first.batch_obstacle());
-    for other in messages {
-        size += other.wire_size();
-        if other.message().topic() != first.message().topic() {
-            return refuse("its messages have different topics");
-        }
-        other.validate_content()?;
-        if let Some(obstacle) = first_obstacle.or(other.batch_obstacle()) {
-            return refuse(obstacle);
-        } else if other.compression() != first.compression() {
-            return refuse("it mixes compressed and plain bodies");
-        } else if other.sharding_key() != first.sharding_key() {
-            return refuse("on a FIFO topic its messages need the same order key");
-        } else if size > batch::MAX_BYTES {
-            return refuse("it is over the 4 MiB limit");
-        }
-    }
-    Ok((first, size))
 }
 
 macro_rules! send_fields {
     ($($field:ident = $short:literal $long:literal,)*) => {
+        impl SendRequest<'_> {
+            pub(crate) fn visit_fields(&self, visit: &mut impl FnMut(&str, &str)) {
+                let short = self.form == SendForm::V2;
+                $(self.$field.visit(if short { $short } else { $long }, visit);)*
+            }
+        }
+
         impl Payload for SendRequest<'_> {
             fn write(&self, frame: &mut Frame) {
-                let short = self.form == SendForm::V2;
-                frame.fields.reserve(192 + self.properties.as_ref().map_or(0, |text| text.len()));
-                $(self.$field.put(if short { $short } else { $long }, &mut frame.fields);)*
-                if short && self.batch {
-                    // Where proxies before 5.3.3 look on a batch.
-                    self.broker_name.put("bname", &mut frame.fields);
-                }
+                self.visit_fields(&mut |name, value| frame.fields.push(name, value));
                 frame.body = self.body.clone();
             }
 
@@ -203,12 +113,18 @@ impl Request for SendRequest<'_> {
     type Response = SendResponse;
 
     fn code(&self) -> RequestCode {
+        // A batch has a code of its own too, but brokers before 5.1 check no permission on it.
+        // The field `batch` is what they go by.
         match (self.form, self.reply) {
             (SendForm::V1, false) => RequestCode::SEND_MESSAGE,
             (SendForm::V1, true) => RequestCode::SEND_REPLY_MESSAGE,
-            (SendForm::V2, false) if self.batch => RequestCode::SEND_BATCH_MESSAGE,
             (SendForm::V2, false) => RequestCode::SEND_MESSAGE_V2,
             (SendForm::V2, true) => RequestCode::SEND_REPLY_MESSAGE_V2,
         }
+    }
+
+    fn rename(&mut self, rename: &dyn Fn(&mut String)) {
+        rename(self.producer_group.to_mut());
+        rename(self.topic.to_mut());
     }
 }

@@ -1,340 +1,343 @@
-//! The task behind one connection. It owns the stream, the pending table and one timer.
-//!
-//! A call is *waiting* until it is copied to the write buffer, and *pending* from then on.
-//! That line is what lets an error say for certain that a request was not sent.
+//! A connection that its owner polls. It has no task and no channel.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::future::poll_fn;
-use std::io;
-use std::pin::{Pin, pin};
-use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, ready};
+use std::collections::VecDeque;
+use std::panic::AssertUnwindSafe;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
+use std::{fmt, io};
 
-use bytes::{Buf, Bytes, BytesMut};
-use rktmq_protocol::{Frame, RequestCode, ResponseCode, Version};
-use tokio::io::AsyncWrite;
-use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, Sleep, sleep_until, timeout};
-use tokio_util::codec::Decoder;
-use tokio_util::io::{poll_read_buf, poll_write_buf};
+use futures_util::future::{BoxFuture, FutureExt};
+use rktmq_protocol::{Encode, Frame, RequestCode, ResponseCode};
+use tokio::time::{Instant, Sleep, sleep, timeout};
 
-use crate::{Address, Codec, Error, ErrorKind, Handler, Stream, Transport};
+use crate::socket::{IDLE, Socket};
+use crate::wake::WakeFlag;
+use crate::{Address, Encoded, Error, ErrorKind, Stream, Timeout, Transport};
 
-/// Servers close a connection after 120 s without traffic.
-const IDLE: Duration = Duration::from_secs(110);
-/// When a request times out after this much silence, the connection may be half-open.
-const STALLED: Duration = Duration::from_secs(2);
-/// For greetings and responses, which have no caller to set one.
-const OWN_TIMEOUT: Duration = Duration::from_secs(10);
-/// Small frames are gathered up to this size for one write.
-const WRITE_BYTES: usize = 64 << 10;
-/// A body of this size is written from where it is, without a copy.
-const LARGE_BODY: usize = 16 << 10;
-const READ_BYTES: usize = 32 << 10;
-/// Reading must leave some of the task's budget to the timer and to writing.
+/// A server that never stops talking must not keep the timer from running.
 const READS_PER_TURN: usize = 32;
 
-type Reply = oneshot::Sender<Result<Frame, Error>>;
-
-pub(crate) struct Call {
-    pub(crate) frame: Frame,
-    pub(crate) deadline: Instant,
-    pub(crate) reply: Option<Reply>,
+/// What has happened on a [`Connection`]. Each request ends in exactly one event with its token.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event<'a, T> {
+    /// A dial has succeeded, or the write buffer has room again.
+    Ready,
+    /// A dial has failed. The next call of [`Connection::ready`] dials again, so wait first.
+    ConnectFailed(Error),
+    /// A request has its response, whatever the code. The frame is reused: take what you need.
+    Response(T, &'a mut Frame),
+    /// A one-way request has been written.
+    Written(T),
+    /// A request has timed out, or its stream has ended.
+    Failed(T, Error),
+    /// The server has sent a request of its own; see [`Connection::respond`].
+    Request(&'a mut Frame),
+    /// A stream has ended. The server has forgotten whatever was registered on it.
+    Closed,
 }
 
-impl Call {
-    pub(crate) fn fail(self, error: Error) {
-        answer(self.reply, Err(error));
-    }
-}
-
-struct Pending {
-    deadline: Instant,
-    reply: Option<Reply>,
-    is_heartbeat: bool,
-}
-
-fn answer(reply: Option<Reply>, result: Result<Frame, Error>) {
-    if let Some(reply) = reply {
-        let _ = reply.send(result);
-    }
-}
-
-pub(crate) struct Connection {
+/// Requests to one server, multiplexed on one stream. `T` is the owner's token for a request.
+///
+/// It dials when it is first needed. A stream that falls silent, is unused or is told to go away
+/// takes no more requests: it waits for its last responses while a new one takes over.
+///
+/// Nothing is written or read unless [`poll_event`](Self::poll_event) is called, so call it until
+/// it is pending after every [`ready`](Self::ready) and [`send`](Self::send).
+pub struct Connection<T> {
     address: Address,
-    handler: Arc<dyn Handler>,
-    registered: Arc<OnceLock<Version>>,
-    intake: mpsc::UnboundedReceiver<Call>,
-    /// No more calls will come; the task ends with the last that it has.
-    draining: bool,
-    waiting: VecDeque<Call>,
-    pending: BTreeMap<i32, Pending>,
-    last_opaque: i32,
-    /// One round of writing: `output`, then `large_body`, then a flush.
-    output: BytesMut,
-    large_body: Bytes,
-    writing: bool,
-    /// What to tell the one-way calls of this round when it ends.
-    oneways: Vec<Frame>,
-    input: BytesMut,
+    transport: Arc<dyn Transport>,
+    connect_timeout: Duration,
+    dial: Option<BoxFuture<'static, io::Result<Box<dyn Stream>>>>,
+    /// Only the last one may take requests. The others are draining.
+    sockets: Vec<Socket<T>>,
+    /// The owner was told to wait for room in the write buffer.
+    wants_room: bool,
+    events: VecDeque<Event<'static, T>>,
+    frame: Frame,
     /// Never later than the earliest deadline.
     timer: Pin<Box<Sleep>>,
-    last_write: Instant,
-    /// The first write since the last read.
-    silent_since: Option<Instant>,
+    reads: usize,
+    woken: WakeFlag,
 }
 
-impl Connection {
-    pub(crate) fn new(
-        address: Address,
-        handler: Arc<dyn Handler>,
-        intake: mpsc::UnboundedReceiver<Call>,
-        registered: Arc<OnceLock<Version>>,
-    ) -> Self {
-        let now = Instant::now();
+/// An [`Event`] that is yet to borrow the frame.
+enum Next<T> {
+    Response(T),
+    Request,
+    Other(Event<'static, T>),
+}
+
+impl<T> Connection<T> {
+    /// A connection that has not dialled yet. Must be called within a tokio runtime.
+    pub fn new(transport: Arc<dyn Transport>, address: Address, connect_timeout: Duration) -> Self {
         Self {
             address,
-            handler,
-            registered,
-            intake,
-            draining: false,
-            waiting: VecDeque::new(),
-            pending: BTreeMap::new(),
-            last_opaque: 0,
-            output: BytesMut::new(),
-            large_body: Bytes::new(),
-            writing: false,
-            oneways: Vec::new(),
-            input: BytesMut::new(),
-            timer: Box::pin(sleep_until(now + IDLE)),
-            last_write: now,
-            silent_since: None,
+            transport,
+            connect_timeout,
+            dial: None,
+            sockets: Vec::new(),
+            wants_room: false,
+            events: VecDeque::new(),
+            frame: Frame::new(RequestCode(0)),
+            timer: Box::pin(sleep(IDLE)),
+            reads: 0,
+            woken: WakeFlag::new(),
         }
     }
 
-    pub(crate) async fn run(mut self, transport: &dyn Transport, connect_timeout: Duration) {
-        let error = match self.dial(transport, connect_timeout).await {
-            Err(error) => Error::unsent(ErrorKind::Connect, &self.address, error),
-            Ok(mut stream) => {
-                let first_code = self.waiting.front().map(|call| call.frame.code);
-                let greeting = self.handler.greeting(&self.address);
-                if let Some(greeting) = greeting.filter(|frame| Some(frame.code) != first_code) {
-                    self.queue_own(greeting);
-                }
-                let ended = poll_fn(|cx| self.poll_open(&mut stream, cx)).await;
-                let cause = ended.err().unwrap_or_else(|| io::Error::other("unused"));
-                Error::unsent(ErrorKind::Closed, &self.address, cause)
+    /// The server.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Whether there is a stream that takes requests, now or when its buffer has room.
+    pub fn is_connected(&self) -> bool {
+        self.sockets.last().is_some_and(|socket| !socket.draining)
+    }
+
+    /// Whether there is no stream, no dial and nothing left to report.
+    pub fn is_closed(&self) -> bool {
+        self.sockets.is_empty() && self.dial.is_none() && self.events.is_empty()
+    }
+
+    /// Whether a request may be [sent](Self::send) now. If not, this dials if need be, and
+    /// [`Event::Ready`] or [`Event::ConnectFailed`] follows; or [`Event::Closed`].
+    pub fn ready(&mut self) -> bool {
+        match self.sockets.last() {
+            Some(socket) if !socket.draining => {
+                self.wants_room |= !socket.has_room();
+                socket.has_room()
             }
-        };
-        tracing::debug!(%error, "a connection ended");
-        self.retire(&error);
-        if self.registered.get().is_some() {
-            self.handler.ended(&self.address);
-        }
-        // A sender may be between its check that the channel is open and its push.
-        while let Some(call) = self.intake.recv().await {
-            call.fail(error.clone());
-        }
-        for pending in self.pending.into_values() {
-            answer(pending.reply, Err(error.after_writing()));
+            _ => {
+                if self.dial.is_none() {
+                    self.start_dial();
+                }
+                false
+            }
         }
     }
 
-    async fn dial(
+    /// Encodes a request into the write buffer, after [`ready`](Self::ready) has said yes.
+    /// From here on the server [may have got it](Error::maybe_sent), unless this fails.
+    pub fn send(
         &mut self,
-        transport: &dyn Transport,
-        limit: Duration,
-    ) -> io::Result<Box<dyn Stream>> {
-        let address = self.address.clone();
-        let mut dial = pin!(timeout(limit, transport.connect(&address)));
-        let dialled = poll_fn(|cx| {
-            self.poll_intake(cx);
-            self.poll_timer(cx, ErrorKind::Connect);
-            dial.as_mut().poll(cx)
-        });
-        dialled.await.map_err(|_| io::Error::other(format!("no connection within {limit:?}")))?
+        token: T,
+        timeout: impl Into<Timeout>,
+        frame: &impl Encode,
+    ) -> Result<(), (T, Error)> {
+        match self.start_send(timeout, frame) {
+            Ok(encoded) => {
+                encoded.finish(token);
+                Ok(())
+            }
+            Err(error) => Err((token, error)),
+        }
+    }
+
+    /// As [`send`](Self::send), for a frame that borrows from its token: the frame is encoded
+    /// first, and the token follows.
+    pub fn start_send(
+        &mut self,
+        timeout: impl Into<Timeout>,
+        frame: &impl Encode,
+    ) -> Result<Encoded<'_, T>, Error> {
+        let unsent = |kind, cause| Error::unsent(kind, &self.address, cause);
+        let Some(socket) = self.sockets.last_mut().filter(|socket| !socket.draining) else {
+            return Err(unsent(ErrorKind::Closed, io::ErrorKind::NotConnected.into()));
+        };
+        let (timeout, now) = (timeout.into(), Instant::now());
+        let earliest = match timeout {
+            Timeout::At(deadline) => deadline,
+            Timeout::AfterUpload { patience, .. } => now + patience,
+        };
+        if earliest < self.timer.deadline() {
+            self.timer.as_mut().reset(earliest);
+        }
+        self.woken.set();
+        let sent = socket.send(frame, timeout, now);
+        sent.map_err(|error| unsent(ErrorKind::Invalid, io::Error::other(error)))
+    }
+
+    /// Answers a server's request. Servers match responses by opaque alone, so any stream will do.
+    pub fn respond(&mut self, response: &Frame) {
+        let Some(socket) = self.sockets.last_mut() else { return };
+        if let Err(error) = socket.respond(response) {
+            tracing::warn!(address = %self.address, %error, "cannot answer a server's request");
+        }
+        self.woken.set();
+    }
+
+    /// Since when the server has owed a response and said nothing. While a large request is on
+    /// its way, this lies in the future.
+    pub fn silent_since(&self) -> Option<Instant> {
+        let socket = self.sockets.last()?;
+        Some(socket.pending.first_arrival()?.max(socket.read_at))
+    }
+
+    /// Closes the stream once its requests have ended. A later request dials a new one.
+    pub fn drain(&mut self) {
+        self.dial = None;
+        for socket in &mut self.sockets {
+            socket.draining = true;
+        }
+        self.woken.set();
+    }
+
+    /// Closes every stream now, and returns the tokens of the requests that have not ended.
+    pub fn abandon(&mut self) -> Vec<T> {
+        self.dial = None;
+        let mut tokens: Vec<T> = Vec::new();
+        for event in self.events.drain(..) {
+            if let Event::Failed(token, _) = event {
+                tokens.push(token);
+            }
+        }
+        tokens.extend(self.sockets.drain(..).flat_map(|socket| socket.pending.into_tokens()));
+        tokens
+    }
+
+    /// Dials, writes, reads and times requests out, until there is something to report.
+    pub fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Event<'_, T>> {
+        // An owner of many connections polls them all, so an idle one must cost next to nothing.
+        let Some(waker) = self.woken.take(cx.waker()) else { return Poll::Pending };
+        let polled = self.poll_next(&mut Context::from_waker(&waker));
+        self.woken.put_back(waker, polled.is_ready());
+        polled.map(|next| match next {
+            Next::Response(token) => Event::Response(token, &mut self.frame),
+            Next::Request => Event::Request(&mut self.frame),
+            Next::Other(event) => event,
+        })
+    }
+
+    fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Next<T>> {
+        loop {
+            if let Some(event) = self.events.pop_front() {
+                return Poll::Ready(Next::Other(event));
+            }
+            self.poll_dial(cx);
+            let mut index: usize = 0;
+            while index < self.sockets.len() && self.events.is_empty() {
+                match self.poll_socket(index, cx) {
+                    Poll::Ready(Ok(next)) => return Poll::Ready(next),
+                    Poll::Ready(Err(cause)) => self.close_socket(index, cause, cx),
+                    Poll::Pending => index += 1,
+                }
+            }
+            // The timer comes last, so that a response that has arrived is never called late.
+            if self.events.is_empty() && !self.poll_timer(cx) {
+                if std::mem::take(&mut self.reads) == READS_PER_TURN {
+                    cx.waker().wake_by_ref();
+                }
+                return Poll::Pending;
+            }
+        }
     }
 
     /// Reads and writes independently, so that a full socket never stops responses.
-    fn poll_open(
-        &mut self,
-        stream: &mut Box<dyn Stream>,
-        cx: &mut Context<'_>,
-    ) -> Poll<io::Result<()>> {
-        self.poll_intake(cx);
-        let _ = self.poll_read(stream, cx)?;
-        self.poll_timer(cx, ErrorKind::Timeout);
-        let _ = self.poll_write(stream, cx)?;
-        if self.draining && self.waiting.is_empty() && self.pending.is_empty() {
-            let _ = Pin::new(stream).poll_shutdown(cx);
-            return Poll::Ready(Ok(()));
-        }
-        Poll::Pending
-    }
-
-    fn poll_intake(&mut self, cx: &mut Context<'_>) {
-        while !self.draining {
-            // `try_recv` spends none of the task's budget, so a burst becomes one write.
-            let next = self.intake.try_recv().map(|call| Poll::Ready(Some(call)));
-            match next.unwrap_or_else(|_| self.intake.poll_recv(cx)) {
-                Poll::Ready(Some(call)) => {
-                    self.wake_by(call.deadline);
-                    self.waiting.push_back(call);
+    fn poll_socket(&mut self, index: usize, cx: &mut Context<'_>) -> Poll<io::Result<Next<T>>> {
+        let socket = &mut self.sockets[index];
+        loop {
+            while socket.next_frame(&mut self.frame)? {
+                if !self.frame.is_response() {
+                    return Poll::Ready(Ok(Next::Request));
                 }
-                Poll::Ready(None) => self.draining = true,
-                Poll::Pending => return,
-            }
-        }
-    }
-
-    fn poll_read(
-        &mut self,
-        stream: &mut Box<dyn Stream>,
-        cx: &mut Context<'_>,
-    ) -> Poll<io::Result<()>> {
-        for _ in 0..READS_PER_TURN {
-            if self.input.capacity() - self.input.len() < READ_BYTES / 8 {
-                self.input.reserve(READ_BYTES);
-            }
-            if ready!(poll_read_buf(Pin::new(&mut *stream), cx, &mut self.input))? == 0 {
-                return Poll::Ready(Err(io::Error::other("the server closed it")));
-            }
-            self.silent_since = None;
-            while let Some(frame) = Codec.decode(&mut self.input)? {
-                if frame.is_response() {
-                    self.on_response(frame);
-                } else if let Some(response) = self.handler.request(&self.address, frame) {
-                    self.queue_own(response);
+                socket.draining |= self.frame.response_code() == ResponseCode::GO_AWAY;
+                if let Some(token) = socket.pending.answer(self.frame.opaque, socket.read_at) {
+                    return Poll::Ready(Ok(Next::Response(token)));
                 }
             }
+            // A failed write waits until what the server said before it closed has been read.
+            let written = socket.poll_write(cx);
+            if let Some(token) = socket.next_written() {
+                return Poll::Ready(Ok(Next::Other(Event::Written(token))));
+            }
+            if socket.draining && socket.pending.is_empty() {
+                return Poll::Ready(Err(io::Error::other("it is no longer in use")));
+            }
+            if self.wants_room && !socket.draining && socket.has_room() {
+                self.wants_room = false;
+                return Poll::Ready(Ok(Next::Other(Event::Ready)));
+            }
+            if self.reads == READS_PER_TURN || socket.poll_read(cx)?.is_pending() {
+                let _ = written?;
+                return Poll::Pending;
+            }
+            self.reads += 1;
         }
-        cx.waker().wake_by_ref();
-        Poll::Pending
     }
 
-    fn on_response(&mut self, response: Frame) {
-        if response.response_code() == ResponseCode::GO_AWAY {
-            self.retire(&self.error(ErrorKind::Closed, "the server is shutting down"));
+    fn close_socket(&mut self, index: usize, cause: io::Error, cx: &mut Context<'_>) {
+        let error = Error::unsent(ErrorKind::Closed, &self.address, cause).after_writing();
+        tracing::debug!(%error, "a connection ended");
+        for token in self.sockets.remove(index).close(cx) {
+            self.events.push_back(Event::Failed(token, error.clone()));
         }
-        let Some(pending) = self.pending.remove(&response.opaque) else { return };
-        if pending.is_heartbeat && response.response_code() == ResponseCode::SUCCESS {
-            let _ = self.registered.set(response.version);
-        }
-        answer(pending.reply, Ok(response));
+        self.events.push_back(Event::Closed);
     }
 
-    fn poll_write(
-        &mut self,
-        stream: &mut Box<dyn Stream>,
-        cx: &mut Context<'_>,
-    ) -> Poll<io::Result<()>> {
-        while self.writing || self.start_round() {
-            let mut unwritten = (&mut self.output).chain(&mut self.large_body);
-            while unwritten.has_remaining() {
-                if ready!(poll_write_buf(Pin::new(&mut *stream), cx, &mut unwritten))? == 0 {
-                    return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+    fn start_dial(&mut self) {
+        let (transport, address) = (self.transport.clone(), self.address.clone());
+        let limit = self.connect_timeout;
+        self.dial = Some(Box::pin(async move {
+            // The transport may be the user's, and its panic must not end the owner's task.
+            let dial = AssertUnwindSafe(async { transport.connect(&address).await });
+            match timeout(limit, dial.catch_unwind()).await {
+                Ok(Ok(dialled)) => dialled,
+                Ok(Err(_panic)) => Err(io::Error::other("the transport panicked")),
+                Err(_) => {
+                    let text = format!("no connection within {limit:?}");
+                    Err(io::Error::new(io::ErrorKind::TimedOut, text))
                 }
             }
-            self.large_body = Bytes::new();
-            ready!(Pin::new(&mut *stream).poll_flush(cx))?;
-            self.writing = false;
-            for written in self.oneways.drain(..) {
-                let reply = self.pending.remove(&written.opaque).and_then(|pending| pending.reply);
-                answer(reply, Ok(written));
+        }));
+        self.woken.set();
+    }
+
+    fn poll_dial(&mut self, cx: &mut Context<'_>) {
+        let Some(Poll::Ready(dialled)) = self.dial.as_mut().map(|dial| dial.poll_unpin(cx)) else {
+            return;
+        };
+        self.dial = None;
+        self.events.push_back(match dialled {
+            Ok(stream) => {
+                self.sockets.push(Socket::new(stream, Instant::now()));
+                Event::Ready
+            }
+            Err(cause) => {
+                Event::ConnectFailed(Error::unsent(ErrorKind::Connect, &self.address, cause))
+            }
+        });
+    }
+
+    /// Tells whether the timer has fired.
+    fn poll_timer(&mut self, cx: &mut Context<'_>) -> bool {
+        if self.sockets.is_empty() || self.timer.as_mut().poll(cx).is_pending() {
+            return false;
+        }
+        let now = Instant::now();
+        let mut next: Instant = now + IDLE;
+        for socket in &mut self.sockets {
+            let (late, again_at) = socket.expire(now);
+            next = next.min(again_at);
+            for token in late {
+                let error = Error::timed_out(ErrorKind::Timeout, &self.address).after_writing();
+                self.events.push_back(Event::Failed(token, error));
+            }
+            // Whoever waits for room in a stream that has stalled must dial a new one.
+            if socket.draining && std::mem::take(&mut self.wants_room) {
+                self.events.push_back(Event::Ready);
             }
         }
-        Poll::Pending
+        self.timer.as_mut().reset(next);
+        true
     }
+}
 
-    /// Moves waiting calls to the write buffer, and tells whether there were any.
-    fn start_round(&mut self) -> bool {
-        while self.output.len() < WRITE_BYTES && self.large_body.is_empty() {
-            let Some(mut call) = self.waiting.pop_front() else { break };
-            let frame = &mut call.frame;
-            if !frame.is_response() {
-                self.last_opaque = self.last_opaque.wrapping_add(1);
-                frame.opaque = self.last_opaque;
-            }
-            if let Err(error) = frame.encode_head(&mut self.output) {
-                call.fail(self.error(ErrorKind::Invalid, error));
-                continue;
-            }
-            match frame.body.len() {
-                ..LARGE_BODY => self.output.extend_from_slice(&frame.body),
-                _ => self.large_body = frame.body.clone(),
-            }
-            if frame.is_oneway() {
-                self.oneways.push(frame.response(ResponseCode::SUCCESS, &()));
-            }
-            if !frame.is_response() {
-                let is_heartbeat = frame.request_code() == RequestCode::HEART_BEAT;
-                let pending = Pending { deadline: call.deadline, reply: call.reply, is_heartbeat };
-                self.pending.insert(frame.opaque, pending);
-            }
-        }
-        self.writing = !self.output.is_empty();
-        if self.writing {
-            self.last_write = Instant::now();
-            self.silent_since.get_or_insert(self.last_write);
-        }
-        self.writing
-    }
-
-    /// `kind` is what a waiting call that runs out of time is told.
-    fn poll_timer(&mut self, cx: &mut Context<'_>, kind: ErrorKind) {
-        while self.timer.as_mut().poll(cx).is_ready() {
-            let now = Instant::now();
-            let late = self.error(kind, "the time ran out");
-            let mut any_late = false;
-            for call in std::mem::take(&mut self.waiting) {
-                if call.deadline > now {
-                    self.waiting.push_back(call);
-                } else {
-                    any_late = true;
-                    call.fail(late.clone());
-                }
-            }
-            for (_, pending) in self.pending.extract_if(.., |_, pending| pending.deadline <= now) {
-                any_late = true;
-                answer(pending.reply, Err(late.after_writing()));
-            }
-            if any_late && self.silent_since.is_some_and(|since| now >= since + STALLED) {
-                self.retire(&self.error(ErrorKind::Closed, "it stalled"));
-            }
-            let idle_at = self.last_write + IDLE;
-            if idle_at <= now {
-                self.intake.close();
-                self.poll_intake(cx);
-            }
-            let deadlines = self.waiting.iter().map(|call| call.deadline);
-            let deadlines = deadlines.chain(self.pending.values().map(|pending| pending.deadline));
-            let latest = if idle_at > now { idle_at } else { now + IDLE };
-            self.timer.as_mut().reset(deadlines.fold(latest, Instant::min));
-        }
-    }
-
-    /// Sends later calls to a new connection. Pending ones may still be answered here.
-    fn retire(&mut self, error: &Error) {
-        self.intake.close();
-        self.draining = true;
-        let queued = std::iter::from_fn(|| self.intake.try_recv().ok());
-        self.waiting.drain(..).chain(queued).for_each(|call| call.fail(error.clone()));
-    }
-
-    fn queue_own(&mut self, frame: Frame) {
-        let deadline = Instant::now() + OWN_TIMEOUT;
-        self.wake_by(deadline);
-        self.waiting.push_front(Call { frame, deadline, reply: None });
-    }
-
-    fn wake_by(&mut self, deadline: Instant) {
-        if deadline < self.timer.deadline() {
-            self.timer.as_mut().reset(deadline);
-        }
-    }
-
-    fn error(&self, kind: ErrorKind, reason: impl ToString) -> Error {
-        Error::unsent(kind, &self.address, io::Error::other(reason.to_string()))
+impl<T> fmt::Debug for Connection<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection").field("address", &self.address).finish_non_exhaustive()
     }
 }

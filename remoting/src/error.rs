@@ -33,6 +33,10 @@ impl Error {
         Self { kind, address: address.clone(), cause: cause.into(), maybe_sent: false }
     }
 
+    pub(crate) fn timed_out(kind: ErrorKind, address: &Address) -> Self {
+        Self::unsent(kind, address, io::Error::new(io::ErrorKind::TimedOut, "the time ran out"))
+    }
+
     pub(crate) fn after_writing(&self) -> Self {
         Self { maybe_sent: true, ..self.clone() }
     }

@@ -1,5 +1,8 @@
 //! Multiplexed connections to Apache RocketMQ servers, over any [`Transport`]. Knows no topics.
 //!
+//! A [`Pool`] serves requests from any task. A task that makes very many owns a [`Connection`]
+//! and polls it, which saves the trip to another task and back.
+//!
 //! ```
 //! use std::sync::Arc;
 //! use std::time::Duration;
@@ -32,17 +35,23 @@ mod address;
 mod codec;
 mod connection;
 mod error;
+mod output;
+mod pending;
 mod pool;
+mod socket;
 #[cfg(feature = "tls")]
 mod tls;
 mod tls_error;
 mod transport;
+mod wake;
 
 pub use address::Address;
 pub use async_trait::async_trait;
 pub use codec::Codec;
+pub use connection::{Connection, Event};
 pub use error::{Error, ErrorKind};
-pub use pool::{Handler, Pool};
+pub use pending::{Encoded, Timeout};
+pub use pool::{Handler, Pool, ServerRequest};
 pub use rktmq_protocol as protocol;
 #[cfg(feature = "tls")]
 pub use tls::{Tls, TlsBuilder};

@@ -4,9 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rktmq_producer::link::{GroupEvent, Namespace, Role};
 use rktmq_producer::{Client, Error, ErrorKind, InvalidInput, Producer, ProducerBuilder};
 
 use crate::TransactionProducer;
+use crate::check::Check;
 use crate::checks::{Checker, Checks, Limits};
 use crate::end::DecisionSender;
 
@@ -82,12 +84,21 @@ impl<C> TransactionProducerBuilder<C> {
 
     pub(crate) async fn start(self, checker: Checker) -> Result<TransactionProducer, Error> {
         let Self { client, group, topics, producer, limits, .. } = self;
-        let sender = Arc::new(DecisionSender::new(producer.build_unregistered().await?));
+        let sender = Arc::new(DecisionSender { producer: producer.build_unregistered().await? });
         let checks = Checks::start(checker, sender.clone(), limits);
-        let registration = client.register_transaction_producer(&group, checks.intake())?;
+        let (link, on_check) = (client.link(), checks.intake());
+        let namespace = Namespace::new(&link.namespace().v1);
+        let role = Role::TransactionProducer(link.namespace().group(&group)?);
+        let registration = link.join(role, move |event| {
+            let GroupEvent::Request(request) = event else { return };
+            match Check::read(request, &namespace) {
+                Ok(check) => on_check(check),
+                Err(error) => tracing::warn!(%error, "cannot read a transaction check"),
+            }
+        })?;
         let producer = TransactionProducer::start(sender, checks, registration);
         for topic in &topics {
-            match producer.announce(topic).await {
+            match producer.announce(topic, true).await {
                 Ok(()) => {}
                 // The client keeps trying.
                 Err(error) if is_outage(&error) => {

@@ -14,14 +14,15 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use rktmq_producer::protocol::header::CheckTransaction;
-use rktmq_producer::protocol::{Frame, sys_flag};
-use rktmq_producer::{Address, Bytes, Check, Error, StoredMessage};
+use rktmq_producer::protocol::sys_flag;
+use rktmq_producer::{Address, Bytes, Error, StoredMessage, link};
 use rktmq_producer::{TransactionEnd, TransactionState};
 use tokio::sync::mpsc;
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::check::Check;
 use crate::end::DecisionSender;
 use crate::{Settlement, lock};
 
@@ -56,13 +57,11 @@ impl fmt::Debug for Checker {
     }
 }
 
-/// Off the runtime's threads, since a small body may grow to megabytes.
 async fn decompressed(message: &StoredMessage) -> Result<StoredMessage, CheckerError> {
-    let mut message = message.clone();
-    if message.sys_flag & sys_flag::COMPRESSED == 0 {
-        return Ok(message);
-    }
-    Ok(spawn_blocking(move || message.decompress(Frame::MAX_BYTES).map(|()| message)).await??)
+    let mut plain: StoredMessage = message.clone();
+    plain.body = link::decompress(message.sys_flag, plain.body).await?;
+    plain.sys_flag &= !(sys_flag::COMPRESSED | sys_flag::CODEC_MASK);
+    Ok(plain)
 }
 
 #[derive(Clone, Copy)]
@@ -240,20 +239,12 @@ impl PendingCheck {
         let newest = |table: &Arc<Mutex<Table>>| lock(table).asked.get(&key(&self.check)).cloned();
         let newest = self.table.as_ref().and_then(newest);
         let header = newest.as_ref().unwrap_or(header);
-        let end = TransactionEnd {
-            broker,
-            broker_name: header.broker_name.as_deref(),
-            topic: &message.topic,
-            id: message.id(),
-            properties: message.properties(),
-            transaction_id: header.transaction_id.as_deref(),
-            queue_offset: header.queue_offset,
-            commit_log_offset: header.commit_log_offset,
-            state,
-            from_check: true,
-            remark,
-        };
-        self.sender.end(end, Some(message.store_host)).await.inspect_err(|error| {
+        let mut end = TransactionEnd::new(broker, &message.topic, message.id(), state);
+        (end.broker_name, end.properties) = (header.broker_name.as_deref(), message.properties());
+        (end.queue_offset, end.commit_log_offset) = (header.queue_offset, header.commit_log_offset);
+        (end.transaction_id, end.from_check) = (header.transaction_id.as_deref(), true);
+        end.remark = remark;
+        self.sender.end(end).await.inspect_err(|error| {
             tracing::warn!(id = message.id(), %error, "cannot answer a check");
         })
     }

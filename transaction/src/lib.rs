@@ -33,14 +33,15 @@
 //! `discovery`, `lz4`, `zstd`, `metrics` and `opentelemetry`.
 
 mod builder;
+mod check;
 mod checks;
 mod end;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
 mod log;
 mod producer;
-mod proxy;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
 mod sql;
+mod topics;
 mod transaction;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -52,16 +53,16 @@ pub use producer::{Completion, TransactionProducer};
 #[cfg(feature = "opentelemetry")]
 pub use rktmq_producer::TraceContext;
 pub use rktmq_producer::{
-    Address, Bytes, Client, ClientBuilder, Compression, Credentials, DelayLevel, Delivery,
-    Durability, Encoding, Error, ErrorKind, Finding, FindingKind, Interceptor, InvalidInput,
-    Message, MessageId, MessageType, NewTopic, OffsetId, OrderKey, Outcome, Permission, Producer,
-    ProducerBuilder, Properties, Pulled, Queue, RecallHandle, Receipt, Refusal, Registration,
-    Reply, RequestError, ResponseCode, Route, SendError, SendForm, Sent, Severity, StoredMessage,
-    Stream, Tcp, TopicReport, TransactionEnd, TransactionState, Transport, Undelivered,
-    async_trait, protocol, reply_to,
+    Address, Bytes, Client, ClientBuilder, Compression, ConsumerRegistration, Credentials,
+    DelayLevel, Delivery, Durability, Encoding, Error, ErrorKind, Finding, FindingKind,
+    Interceptor, InvalidInput, Message, MessageId, MessageType, NewTopic, OffsetId, OrderKey,
+    Outcome, Permission, Producer, ProducerBuilder, Properties, Pulled, Queue, RecallHandle,
+    Receipt, Refusal, Reply, RequestError, ResponseCode, Route, SendError, SendForm, Sent,
+    Severity, StoredMessage, Stream, Tcp, TopicReport, TransactionEnd, TransactionState, Transport,
+    Undelivered, async_trait, protocol, reply_to,
 };
 #[cfg(feature = "tls")]
-pub use rktmq_producer::{Tls, TlsBuilder};
+pub use rktmq_producer::{Tls, TlsBuilder, TlsError, TlsErrorKind, rustls};
 pub use transaction::Transaction;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
 pub use {

@@ -1,19 +1,20 @@
 //! The handle, and the start of a transaction.
 
-use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
+use rktmq_producer::link::Registration;
 use rktmq_producer::protocol::Prepared;
 use rktmq_producer::protocol::property::{PGROUP, TRAN_MSG};
 use rktmq_producer::{Client, Durability, Error, ErrorKind, InvalidInput, Message, MessageId};
-use rktmq_producer::{Outcome, Queue, Receipt, Registration, SendError};
+use rktmq_producer::{Outcome, Queue, Receipt, SendError};
 use rktmq_producer::{StoredMessage, TransactionState};
-use tokio::sync::{RwLock, watch};
+use tokio::sync::RwLock;
 
 use crate::checks::Checks;
 use crate::end::DecisionSender;
-use crate::{Checker, CheckerError, Settlement, Transaction, TransactionProducerBuilder, proxy};
+use crate::topics::Topics;
+use crate::{Checker, CheckerError, Settlement, Transaction, TransactionProducerBuilder};
 
 /// Sends half messages for one group, and answers the brokers' checks. Clones share everything.
 ///
@@ -28,7 +29,7 @@ pub(crate) struct Inner {
     pub(crate) checks: Checks,
     /// `None` once closed.
     registration: RwLock<Option<Registration>>,
-    announced: watch::Sender<BTreeSet<String>>,
+    topics: Topics,
 }
 
 /// All that came of [`TransactionProducer::run`].
@@ -47,7 +48,7 @@ pub struct Completion<T, E> {
 }
 
 impl TransactionProducer {
-    /// Starts the settings for a producer in `group`, on this client's connections and routes.
+    /// Starts the settings for a producer in `group`, on this client's routes and heartbeats.
     ///
     /// `checker` gets each half message that a broker asks about, decompressed. Any process in
     /// the group may be asked, also while the transaction still runs in another, so it may answer
@@ -73,9 +74,8 @@ impl TransactionProducer {
         registration: Registration,
     ) -> Self {
         let registration = RwLock::new(Some(registration));
-        let (announced, topics) = watch::channel(BTreeSet::new());
-        tokio::spawn(proxy::keep_subscribed(sender.clone(), topics));
-        Self { inner: Arc::new(Inner { sender, checks, registration, announced }) }
+        let topics = Topics::new(sender.producer.client(), sender.producer.group());
+        Self { inner: Arc::new(Inner { sender, checks, registration, topics }) }
     }
 
     /// Stores a half message, which consumers cannot see yet.
@@ -107,10 +107,11 @@ impl TransactionProducer {
         let open = checks.open(id.as_str());
         let open = open.ok_or_else(|| refused(InvalidInput::new("id", "it is in use")))?;
         // If this fails, the send does too or gets by, and the client keeps trying.
-        let _ = self.announce(message.topic()).await;
+        let _ = self.announce(message.topic(), false).await;
 
         let half = message.clone().id(&id).system_property(TRAN_MSG, "true");
-        let sent = sender.producer.send(half.system_property(PGROUP, self.group())).await;
+        let group = self.client().link().namespace().wrap(self.group());
+        let sent = sender.producer.send(half.system_property(PGROUP, &group)).await;
         let receipt = sent.map_err(|error| failed(error.cause().clone(), error.outcome()))?;
         let cause = match receipt.durability() {
             _ if *receipt.id() != id => {
@@ -173,8 +174,8 @@ impl TransactionProducer {
     /// Finishes the checks that are running, stops intake for all clones, and leaves the group.
     /// Open transactions can still be ended, as long as the client is open.
     pub async fn close(&self) {
-        let Inner { sender, checks, registration, announced } = &*self.inner;
-        announced.send_replace(BTreeSet::new());
+        let Inner { sender, checks, registration, topics } = &*self.inner;
+        topics.clear();
         checks.stop().await;
         // Each `begin` reports its own failure.
         let _ = sender.producer.close().await;
@@ -200,11 +201,10 @@ impl TransactionProducer {
     }
 
     /// Keeps the topic's brokers told of the group from now on, however long it sends nothing.
-    pub(crate) async fn announce(&self, topic: &str) -> Result<(), Error> {
-        let is_new = || self.inner.announced.send_if_modified(|topics| topics.insert(topic.into()));
+    pub(crate) async fn announce(&self, topic: &str, is_named: bool) -> Result<(), Error> {
         match &*self.inner.registration.read().await {
-            Some(registration) if is_new() => registration.announce(topic).await,
-            _ => Ok(()),
+            Some(registration) => self.inner.topics.add(topic, is_named, registration).await,
+            None => Ok(()),
         }
     }
 }

@@ -51,25 +51,16 @@ impl Transaction {
     ) -> Result<Settlement, Error> {
         let Self { producer, message, receipt, open } = &self;
         let (broker, place) = (receipt.broker_address(), receipt.offset_id());
-        let sent = (place.as_ref().map_or(-1, |id| id.commit_log_offset), receipt.queue_offset());
+        let sent = (place.map_or(-1, |id| id.commit_log_offset), receipt.queue_offset());
         // A check from before this half was stored is about an earlier attempt's.
         let (commit_log_offset, queue_offset) = open
             .newest_check(broker)
             .map_or(sent, |check| sent.max((check.commit_log_offset, check.queue_offset)));
-        let end = TransactionEnd {
-            broker,
-            broker_name: Some(&receipt.queue().broker),
-            topic: message.topic(),
-            id: receipt.id().as_str(),
-            properties: message.properties(),
-            transaction_id: receipt.transaction_id(),
-            queue_offset,
-            commit_log_offset,
-            state,
-            from_check: false,
-            remark: remark.into(),
-        };
-        producer.inner.sender.end(end, place.map(|id| id.host)).await
+        let mut end = TransactionEnd::new(broker, message.topic(), receipt.id().as_str(), state);
+        (end.broker_name, end.properties) = (Some(&*receipt.queue().broker), message.properties());
+        (end.queue_offset, end.commit_log_offset) = (queue_offset, commit_log_offset);
+        (end.transaction_id, end.remark) = (receipt.transaction_id(), remark.into());
+        producer.inner.sender.end(end).await
     }
 }
 

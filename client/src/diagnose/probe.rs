@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use rktmq_protocol::{Frame, Request, RequestCode, Version};
+use rktmq_protocol::{Frame, Request, Version};
 use rktmq_remoting::{Address, Pool};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Finding, FindingKind as Kind};
-use crate::client::{Shared, parse};
+use crate::link::Link;
+use crate::requester::parse;
 use crate::{Error, ErrorKind};
 
 /// A TLS record with a ClientHello that is too short, which a TLS server answers with an alert.
@@ -31,15 +32,15 @@ const SIGNS: [(&str, Kind); 7] = [
 /// The client's settings on connections of its own, so that every dial is tried afresh and no
 /// broker changes its view of the client's groups.
 pub(super) struct Probe<'a> {
-    pub(super) shared: &'a Shared,
+    pub(super) link: &'a Link,
     pool: Pool,
 }
 
 impl<'a> Probe<'a> {
-    pub(super) fn new(shared: &'a Shared) -> Self {
-        let settings = &shared.settings;
+    pub(super) fn new(link: &'a Link) -> Self {
+        let settings = &link.settings;
         let pool = Pool::new(settings.transport.clone(), Arc::new(()), settings.connect_timeout);
-        Self { shared, pool }
+        Self { link, pool }
     }
 
     /// The server's release and its answer. The outer error is for no answer at all.
@@ -48,13 +49,13 @@ impl<'a> Probe<'a> {
         server: &Address,
         request: &R,
     ) -> Result<(Version, Result<R::Response, Error>), Error> {
-        let frame = self.shared.finish(Frame::request(request));
+        let frame = self.link.requester.sign(Frame::request(request));
         let response = self.pool.call(server, frame, self.deadline()).await?;
         Ok((response.version, parse(server, &response)))
     }
 
     pub(super) fn has_credentials(&self) -> bool {
-        self.shared.finish(Frame::new(RequestCode::HEART_BEAT)).fields.get("AccessKey").is_some()
+        self.link.requester.credentials().is_some()
     }
 
     pub(super) async fn explain(&self, subject: &str, server: &Address, error: &Error) -> Finding {
@@ -84,7 +85,7 @@ impl<'a> Probe<'a> {
 
     async fn speaks_tls(&self, server: &Address) -> bool {
         let first_byte = async {
-            let mut stream = self.shared.settings.transport.connect(server).await?;
+            let mut stream = self.link.settings.transport.connect(server).await?;
             stream.write_all(&SHORT_HELLO).await?;
             stream.flush().await?;
             stream.read_u8().await
@@ -93,6 +94,6 @@ impl<'a> Probe<'a> {
     }
 
     fn deadline(&self) -> Instant {
-        self.shared.deadline().max(Instant::now() + self.shared.settings.connect_timeout)
+        self.link.deadline().max(Instant::now() + self.link.settings.connect_timeout)
     }
 }

@@ -113,7 +113,7 @@ async fn creating_again_changes_only_what_was_set_and_hides_no_queue() {
     assert_eq!(sent(), None);
     client.create_topic(NewTopic::new(TOPIC).queues(1)).await.unwrap();
     assert_eq!(sent(), Some((2, 1, 4)));
-    assert_eq!(queues(&client.cached_route(TOPIC).unwrap()), "b/0");
+    assert_eq!(queues(&client.route(TOPIC).await.unwrap()), "b/0");
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,5 +1,6 @@
 //! What heartbeats say, who gets them and when.
 
+use rktmq_client::link::GroupEvent;
 use rktmq_client::protocol::heartbeat::*;
 use rktmq_testkit::Version;
 
@@ -31,26 +32,32 @@ async fn nobody_gets_one_for_empty_tables_masters_for_producers_and_all_for_cons
     };
     client.offsets(TOPIC, &Queue::new("broker-a", 0)).await.unwrap();
     assert_eq!((in_65_s().await, heartbeats(&master)), ([0, 0], vec![]));
-    let producer = client.register_producer("p").unwrap();
+    let producer = join_producer(&client, "p").unwrap();
     assert_eq!(in_65_s().await, [3, 0]);
     let consumer = client.register_consumer(consumer("c")).unwrap();
-    assert_eq!(in_65_s().await, [3, 3]);
+    // The consumer has heartbeats of its own: one at once, and then one beside each of the producer's.
+    assert_eq!(in_65_s().await, [5, 3]);
     consumer.unregister().await;
-    assert_eq!(in_65_s().await, [3, 0]);
+    assert_eq!(in_65_s().await, [2, 0]);
     producer.unregister().await;
     assert_eq!(in_65_s().await, [0, 0]);
     assert_eq!(heartbeats(&cluster.name_servers()[0]), []);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_heartbeat_carries_both_tables_under_the_names_that_brokers_read() {
+async fn heartbeats_carry_each_kind_of_group_under_the_names_that_brokers_read() {
     let cluster = kit().start().await.unwrap();
     let client = builder(&cluster).client_id("me").connect().await.unwrap();
-    let _producer = client.register_producer("p").unwrap();
-    let registration = client.register_consumer(consumer("c")).unwrap();
-    settle().await;
     let last = || heartbeats(&cluster.broker(1)).pop().unwrap();
-    let expected = r#"{"clientID":"me","producerDataSet":[{"groupName":"p"}],"consumerDataSet":[
+    let (_route, _producer) = (client.link().watch_route(TOPIC), join_producer(&client, "p"));
+    settle().await;
+    let expected =
+        r#"{"clientID":"me","producerDataSet":[{"groupName":"p"}],"consumerDataSet":[]}"#;
+    assert_eq!(last().body, expected);
+
+    let registration = client.link().join(Role::Consumer(consumer("c")), drop).unwrap();
+    settle().await;
+    let expected = r#"{"clientID":"me","producerDataSet":[],"consumerDataSet":[
         {"groupName":"c","consumeType":"CONSUME_PASSIVELY","messageModel":"BROADCASTING",
         "consumeFromWhere":"CONSUME_FROM_FIRST_OFFSET","subscriptionDataSet":[{"topic":"orders",
         "subString":"TagA","expressionType":"TAG","tagsSet":["TagA"],"codeSet":[2598919],
@@ -64,26 +71,28 @@ async fn a_heartbeat_carries_both_tables_under_the_names_that_brokers_read() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_heartbeat_is_the_first_request_on_each_new_connection() {
+async fn a_group_joins_again_on_each_new_connection_and_hears_of_it() {
     let (cluster, client) = start(kit().brokers(1).version(Version::V4_9_8)).await;
-    let (broker, producer) = (cluster.broker(0), new_producer(&client, "g").await);
+    let (events, mut joined) = tokio::sync::mpsc::unbounded_channel();
+    let _group =
+        client.link().join(Role::Producer("g".into()), move |event| drop(events.send(event)));
+    let (broker, _route) = (cluster.broker(0), client.link().watch_route(TOPIC));
     for _ in 0..3 {
-        let before = broker.requests().len();
-        producer.send(message()).await.unwrap();
-        assert_eq!(broker.requests()[before].request_code(), RequestCode::HEART_BEAT);
-        assert_eq!(client.broker_version(&broker.address()), Some(Version::V4_9_8));
+        sleep(secs(100)).await;
+        assert!(matches!(joined.try_recv(), Ok(GroupEvent::Joined(at)) if at == broker.address()));
+        assert!(joined.is_empty() && broker.producer_groups() == ["g"]);
         broker.disconnect();
-        settle().await;
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_idle_group_is_back_within_seconds_of_a_restart_beside_a_hung_broker() {
     let (cluster, client) = start(kit()).await;
-    let registration = client.register_transaction_producer("tx", drop).unwrap();
+    let registration = join_transactional(&client, "tx").unwrap();
     cluster.broker(0).freeze();
     let (broker, start) = (cluster.broker(1), Instant::now());
-    registration.announce(TOPIC).await.unwrap();
+    let route = client.link().watch_send_route(TOPIC);
+    registration.announce(route.get().await.unwrap().masters()).await.unwrap();
     assert!(start.elapsed() < secs(1) && broker.producer_groups() == ["tx"]);
     // Longer than an unused route is kept.
     sleep(secs(2000)).await;
@@ -95,11 +104,12 @@ async fn an_idle_group_is_back_within_seconds_of_a_restart_beside_a_hung_broker(
 #[tokio::test(start_paused = true)]
 async fn a_refused_heartbeat_is_repeated_without_a_storm() {
     let (cluster, client) = start(kit().brokers(1)).await;
-    let (broker, _group) = (cluster.broker(0), client.register_producer("g"));
+    let (broker, _group) = (cluster.broker(0), join_producer(&client, "g"));
     client.route(TOPIC).await.unwrap();
     for (fault, most) in [(Fault::busy(), 13), (Fault::disconnect(), 61), (Fault::go_away(), 250)] {
         let before = heartbeats(&broker).len();
         broker.script(move |_| Some(fault.clone()));
+        broker.disconnect();
         sleep(secs(60)).await;
         let count = heartbeats(&broker).len() - before;
         assert!((10..=most).contains(&count), "{count}");
@@ -112,13 +122,18 @@ async fn a_refused_heartbeat_is_repeated_without_a_storm() {
 #[tokio::test(start_paused = true)]
 async fn every_broker_that_heard_of_a_group_is_told_when_its_last_member_leaves() {
     let (cluster, client) = start(kit().slaves()).await;
-    let [first, second] = ["p"; 2].map(|group| client.register_producer(group).unwrap());
+    let [first, second] = ["p"; 2].map(|group| join_producer(&client, group).unwrap());
     let consumers = ["c", "stays"].map(|group| client.register_consumer(consumer(group)).unwrap());
     let [leaves, _stays] = consumers;
     let all_know = async |groups: &[&str]| {
         settle().await;
-        for broker in [cluster.brokers(), cluster.slaves()].concat() {
+        for broker in cluster.brokers() {
             assert_eq!([broker.producer_groups(), broker.consumer_groups()].concat(), groups);
+        }
+        for slave in cluster.slaves() {
+            assert!(
+                slave.consumer_groups().iter().eq(groups.iter().filter(|group| **group != "p"))
+            );
         }
     };
     all_know(&["p", "c", "stays"]).await;
@@ -133,19 +148,19 @@ async fn every_broker_that_heard_of_a_group_is_told_when_its_last_member_leaves(
 #[tokio::test(start_paused = true)]
 async fn a_group_has_one_role_and_a_legal_name() {
     let (_cluster, client) = start(kit()).await;
-    let plain = client.register_producer("plain").unwrap();
-    let _tx = client.register_transaction_producer("tx", drop).unwrap();
+    let plain = join_producer(&client, "plain").unwrap();
+    let _tx = join_transactional(&client, "tx").unwrap();
     let _consumer = client.register_consumer(consumer("plain")).unwrap();
     for (refused, cause) in [
-        (client.register_producer("tx"), "its own group"),
-        (client.register_transaction_producer("plain", drop), "its own group"),
-        (client.register_transaction_producer("tx", drop), "clone that one"),
-        (client.register_consumer(consumer("plain")), "already has a consumer"),
-        (client.register_consumer(consumer("a b")), "may hold only"),
-        (client.register_producer("DEFAULT_PRODUCER"), "reserved"),
+        (join_producer(&client, "tx").map(drop), "its own group"),
+        (join_transactional(&client, "plain").map(drop), "its own group"),
+        (join_transactional(&client, "tx").map(drop), "clone that one"),
+        (client.register_consumer(consumer("plain")).map(drop), "already has a consumer"),
+        (client.register_consumer(consumer("a b")).map(drop), "may hold only"),
+        (join_producer(&client, "DEFAULT_PRODUCER").map(drop), "reserved"),
     ] {
         assert_error(&refused.unwrap_err(), ErrorKind::Invalid, &["invalid group", cause]);
     }
     drop(plain);
-    client.register_transaction_producer("plain", drop).unwrap();
+    join_transactional(&client, "plain").unwrap();
 }

@@ -13,9 +13,9 @@ async fn tasks() -> usize {
 async fn close_unregisters_and_ends_every_task_for_every_clone() {
     let cluster = kit().start().await.unwrap();
     let (before, client) = (tasks().await, builder(&cluster).connect().await.unwrap());
-    let (clone, registration) = (client.clone(), client.register_producer("g").unwrap());
-    registration.announce(TOPIC).await.unwrap();
-    let waiter = client.expect_reply("id").unwrap();
+    let (clone, registration) = (client.clone(), join_producer(&client, "g").unwrap());
+    registration.announce(client.route(TOPIC).await.unwrap().masters()).await.unwrap();
+    let waiter = client.link().replies().expect("id");
     client.close().await;
     assert_eq!(tasks().await, before);
     for broker in cluster.brokers() {
@@ -25,9 +25,9 @@ async fn close_unregisters_and_ends_every_task_for_every_clone() {
     }
     for error in [
         clone.fetch_route(TOPIC).await.unwrap_err(),
-        clone.heartbeat(&cluster.broker(0).address()).await.unwrap_err(),
-        clone.register_producer("h").unwrap_err(),
-        waiter.wait(Instant::now() + secs(9)).await.unwrap_err(),
+        registration.confirm(&cluster.broker(0).address()).await.unwrap_err(),
+        join_producer(&clone, "h").unwrap_err(),
+        waiter.wait().await.unwrap_err(),
     ] {
         assert_error(&error, ErrorKind::Closed, &["closed"]);
     }
@@ -39,8 +39,9 @@ async fn close_unregisters_and_ends_every_task_for_every_clone() {
 #[tokio::test(start_paused = true)]
 async fn close_waits_for_hung_brokers_once() {
     let (cluster, client) = start(kit()).await;
-    let _groups = ["g", "h"].map(|group| client.register_producer(group));
-    client.introduce(TOPIC).await.unwrap();
+    let _groups = ["g", "h"].map(|group| join_producer(&client, group));
+    client.route(TOPIC).await.unwrap();
+    settle().await;
     cluster.brokers().iter().for_each(|broker| broker.freeze());
     let start = Instant::now();
     client.close().await;
@@ -87,7 +88,7 @@ async fn a_producer_still_gets_replies_after_another_on_its_client_has_closed() 
     request_and_reply(&cluster, &stays, &leaves).await;
     leaves.close().await.unwrap();
     request_and_reply(&cluster, &stays, &stays).await;
-    assert_eq!(cluster.broker(0).producer_groups(), ["h"]);
+    assert_eq!(cluster.broker(0).producer_groups(), ["h", "rktmq-replies-1"]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -14,6 +14,7 @@ mod routes;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use rktmq_client::link::{Registration, Role};
 use rktmq_client::{Address, Client, ClientBuilder, Error, ErrorKind, Queue, Route};
 use rktmq_producer::{Message, Producer};
 use rktmq_testkit::{Builder, Cluster, Fault, Frame, RequestCode, ResponseCode, Server};
@@ -39,6 +40,14 @@ async fn start(kit: Builder) -> (Cluster, Client) {
 
 async fn new_producer(client: &Client, group: &str) -> Producer {
     Producer::builder(client, group).build().await.unwrap()
+}
+
+fn join_producer(client: &Client, group: &str) -> Result<Registration, Error> {
+    client.link().join(Role::Producer(client.link().namespace().group(group)?), drop)
+}
+
+fn join_transactional(client: &Client, group: &str) -> Result<Registration, Error> {
+    client.link().join(Role::TransactionProducer(group.into()), drop)
 }
 
 fn message() -> Message {

@@ -14,9 +14,11 @@ async fn lists_are_read_as_people_write_them() {
     let connect = |list: &str| Client::builder(list).transport(cluster.transport()).connect();
     let (a, b) = cluster.name_server().split_once(';').unwrap();
     for list in [format!("{a};{b};"), format!(" {a}, {b}\r\n"), format!("{a} http://{b} {a}")] {
-        let request = rktmq_client::protocol::header::GetClusterInfo {};
-        let answers = connect(&list).await.unwrap().ask_name_servers(&request).await.unwrap();
-        assert!(answers.len() == 2 && answers.iter().all(|answer| answer.1.is_ok()), "{list}");
+        let asked =
+            || cluster.name_servers().iter().map(|ns| lookups(ns, TOPIC)).collect::<Vec<_>>();
+        let before = asked();
+        connect(&list).await.unwrap().fetch_route(TOPIC).await.unwrap();
+        assert_eq!(asked(), [before[0] + 1, before[1] + 1], "{list}");
     }
     assert_error(&connect(" ;").await.unwrap_err(), ErrorKind::Invalid, &["name servers"]);
     assert_error(&connect(&format!("{a};mq")).await.unwrap_err(), ErrorKind::Invalid, &["\"mq\""]);
@@ -94,13 +96,13 @@ async fn a_denial_is_not_put_in_the_mouth_of_a_silent_server() {
 #[tokio::test(start_paused = true)]
 async fn a_route_stays_whole_while_a_name_server_is_down_and_learns_its_brokers_again() {
     let (cluster, client) = start(kit()).await;
-    let (name_server, _group) = (&cluster.name_servers()[0], client.register_producer("g"));
+    let (name_server, _group) = (&cluster.name_servers()[0], join_producer(&client, "g"));
     let first = client.route(TOPIC).await.unwrap();
     let stays_for = async |seconds: u64| {
         for _ in 0..seconds {
-            client.suspect_route(TOPIC);
+            client.link().watch_route(TOPIC).suspect();
             sleep(secs(1)).await;
-            assert!(Arc::ptr_eq(&client.route(TOPIC).await.unwrap(), &first));
+            assert_eq!(client.route(TOPIC).await.unwrap().write_queues(), first.write_queues());
         }
     };
     name_server.stop();
@@ -112,15 +114,18 @@ async fn a_route_stays_whole_while_a_name_server_is_down_and_learns_its_brokers_
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_broker_that_really_left_is_dropped_although_it_is_connected() {
+async fn a_broker_is_dropped_soon_if_it_lost_the_topic_and_late_if_it_left() {
     let (cluster, client) = start(kit().brokers(3)).await;
-    let _group = client.register_producer("g");
-    client.introduce(TOPIC).await.unwrap();
+    let _group = join_producer(&client, "g");
+    client.route(TOPIC).await.unwrap();
+    settle().await;
     cluster.broker(0).delete_topic(TOPIC);
-    sleep(secs(32)).await;
+    sleep(secs(37)).await;
     assert_eq!(queues(&client.route(TOPIC).await.unwrap()), "b/0 b/1 c/0 c/1");
-    cluster.broker(1).unregister();
-    sleep(secs(80)).await;
+    cluster.broker(1).stop();
+    sleep(secs(590)).await;
+    assert!(client.route(TOPIC).await.unwrap().is_absent("broker-b"));
+    sleep(secs(20)).await;
     assert_eq!(queues(&client.route(TOPIC).await.unwrap()), "c/0 c/1");
 }
 
@@ -185,24 +190,27 @@ async fn a_host_name_is_resolved_again_and_all_its_records_are_used() {
 #[tokio::test(start_paused = true)]
 async fn a_slave_that_registers_before_its_master_moves_no_key() {
     let (cluster, client) = start(kit().slaves()).await;
-    let _group = client.register_producer("g");
-    client.introduce(TOPIC).await.unwrap();
+    let _group = join_producer(&client, "g");
+    client.route(TOPIC).await.unwrap();
+    settle().await;
     let before = queues(&client.route(TOPIC).await.unwrap());
     cluster.name_servers()[0].restart().unwrap();
     cluster.broker(0).register();
     cluster.slaves().iter().for_each(|slave| slave.register());
-    client.suspect_route(TOPIC);
+    client.link().watch_route(TOPIC).suspect();
     sleep(secs(3)).await;
     assert_eq!(queues(&client.route(TOPIC).await.unwrap()), before);
 }
 
 #[tokio::test(start_paused = true)]
-async fn behind_the_proxy_a_broker_that_left_is_dropped_at_once() {
+async fn behind_the_proxy_a_broker_that_left_is_absent_to_senders_and_gone_to_readers() {
     let (cluster, client) = start(kit().proxy()).await;
-    let _group = client.register_producer("g");
-    client.introduce(TOPIC).await.unwrap();
+    let _group = join_producer(&client, "g");
+    client.route(TOPIC).await.unwrap();
+    settle().await;
     cluster.broker(0).unregister();
-    client.suspect_route(TOPIC);
+    client.link().watch_route(TOPIC).suspect();
     sleep(secs(3)).await;
-    assert_eq!(queues(&client.route(TOPIC).await.unwrap()), "b/0 b/1");
+    assert!(client.route(TOPIC).await.unwrap().is_absent("broker-a"));
+    assert_eq!(queues(&client.link().watch_route(TOPIC).get().await.unwrap()), "b/0 b/1");
 }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use rktmq_client::protocol::header::EndTransaction;
+use rktmq_client::link::GroupEvent;
+use rktmq_client::protocol::header::{CheckTransaction, EndTransaction};
 use rktmq_client::protocol::heartbeat::Heartbeat;
 use rktmq_client::protocol::property::{INSTANCE_ID, PGROUP, TRAN_MSG};
-use rktmq_client::protocol::{SendForm, sys_flag};
+use rktmq_client::protocol::{SendForm, StoredMessage, sys_flag};
 
 use crate::heartbeats::consumer;
 use crate::*;
@@ -16,8 +17,14 @@ pub(crate) async fn every_operation(cluster: &Cluster, client: &Client) -> Vec<F
     assert!(client.topics().await.unwrap().contains(&TOPIC.into()));
     let _consumer = client.register_consumer(consumer("g")).unwrap();
     let (checks, mut checked) = tokio::sync::mpsc::unbounded_channel();
-    let on_check = move |check| checks.send(check).unwrap();
-    let _group = client.register_transaction_producer("g", on_check).unwrap();
+    let on_check = move |event| {
+        if let GroupEvent::Request(check) = event {
+            checks.send(check).unwrap()
+        }
+    };
+    let (namespace, group) = (client.link().namespace(), client.link().namespace().wrap("g"));
+    let _group =
+        client.link().join(Role::TransactionProducer(group.to_string()), on_check).unwrap();
     let queue = Queue::new("broker-a", 0);
     let own = || message().property("城市", "🚀").queue(queue.clone());
     for form in [SendForm::V1, SendForm::V2] {
@@ -26,23 +33,26 @@ pub(crate) async fn every_operation(cluster: &Cluster, client: &Client) -> Vec<F
         producer.send_oneway(own()).await.unwrap();
         producer.send_batch([own(), own()]).await.unwrap();
         producer
-            .send(own().system_property(TRAN_MSG, "true").system_property(PGROUP, "g"))
+            .send(own().system_property(TRAN_MSG, "true").system_property(PGROUP, &group))
             .await
             .unwrap();
         assert_eq!(cluster.check_transactions(), 1);
         let check = checked.recv().await.unwrap();
-        let properties = check.message.properties();
-        assert_eq!((&*check.message.topic, properties.get(PGROUP)), (TOPIC, Some("g")));
+        let header: CheckTransaction = check.frame.parse().unwrap();
+        let mut half = StoredMessage::decode_all(&check.frame.body).unwrap().remove(0);
+        namespace.strip_message(&mut half);
+        let properties = half.properties();
+        assert_eq!((&*half.topic, properties.get(PGROUP)), (TOPIC, Some("g")));
         let end = EndTransaction {
             producer_group: "g".into(),
-            topic: check.header.topic,
-            queue_offset: check.header.queue_offset,
-            commit_log_offset: check.header.commit_log_offset,
+            topic: Some(TOPIC.into()),
+            queue_offset: header.queue_offset,
+            commit_log_offset: header.commit_log_offset,
             decision: sys_flag::COMMIT,
-            message_id: check.message.id().into(),
+            message_id: half.id().into(),
             ..EndTransaction::default()
         };
-        client.call(&check.broker, &end).await.unwrap();
+        client.call(&check.from, &end).await.unwrap();
     }
     assert_eq!(client.offsets(TOPIC, &queue).await.unwrap(), 0..8);
     let pulled = client.pull(TOPIC, &queue, 0, 32).await.unwrap().messages;
@@ -59,7 +69,7 @@ pub(crate) async fn every_operation(cluster: &Cluster, client: &Client) -> Vec<F
     let brokers = cluster.brokers().into_iter().flat_map(|broker| broker.requests());
     let requests: Vec<Frame> = brokers.chain(cluster.name_servers()[0].requests()).collect();
     let codes: BTreeSet<i32> = requests.iter().map(|request| request.code).collect();
-    let all = [10, 11, 17, 30, 31, 34, 35, 37, 105, 106, 206, 215, 216, 310, 320, 325];
+    let all = [10, 11, 17, 30, 31, 34, 35, 37, 105, 106, 206, 215, 216, 310, 325];
     // A topic's settings are read with code 21 on 4.x, and with 351 on 5.x.
     assert_eq!(&codes - &[21, 351].into(), all.into());
     requests
@@ -84,7 +94,8 @@ async fn v1_wraps_every_name_but_the_systems_and_v2_adds_fields() {
         let cluster = kit().start().await.unwrap();
         let client = builder(&cluster).namespace(v1).namespace_v2(v2).connect().await.unwrap();
         let requests = every_operation(&cluster, &client).await;
-        let seen: BTreeSet<String> = requests.iter().flat_map(names).collect();
+        let mut seen: BTreeSet<String> = requests.iter().flat_map(names).collect();
+        assert!(seen.remove("rktmq-replies-1"));
         assert!(seen.iter().eq(system.iter().chain(&own)), "{seen:?}");
         for request in &requests {
             let fields = ["nsd", "ns"].map(|field| request.fields.get(field).unwrap_or(""));
@@ -116,6 +127,6 @@ async fn names_are_wrapped_as_java_wraps_them() {
     assert_eq!(client.topics().await.unwrap(), ["a"]);
     let too_long = client.route(&"t".repeat(123)).await.unwrap_err();
     assert_error(&too_long, ErrorKind::Invalid, &["shop%", "127"]);
-    let too_long = client.register_producer(&"g".repeat(251)).unwrap_err();
+    let too_long = join_producer(&client, &"g".repeat(251)).unwrap_err();
     assert_error(&too_long, ErrorKind::Invalid, &["shop%", "255"]);
 }

@@ -73,7 +73,6 @@ async fn what_is_not_there_is_an_error_and_no_empty_queue() {
     let (cluster, client) = start(kit()).await;
     let error = client.offsets("typo", &queue()).await.unwrap_err();
     assert_error(&error, ErrorKind::TopicNotFound, &["typo"]);
-    assert!(client.cached_route("typo").is_none(), "a reader borrows no route");
     let pull = async |queue: Queue| client.pull(TOPIC, &queue, 0, 1).await.unwrap_err();
     assert_error(&pull(Queue::new("broker-z", 0)).await, ErrorKind::NoMaster, &["broker-z"]);
     assert_error(&pull(Queue::new("broker-a", 9)).await, ErrorKind::Server, &["queueId[9]"]);

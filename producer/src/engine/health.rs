@@ -1,117 +1,98 @@
-//! How far each broker is trusted, from its failures, its latency and its silence.
+//! How far a broker is trusted, from its failures and its latency, and when to probe it.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use rktmq_client::Address;
 use tokio::time::Instant;
 
-/// Far below the 10,000 requests that a broker queues for all its clients.
-const MAX_IN_FLIGHT: usize = 1024;
-/// An answer that takes longer is slow, and a broker that gives none for longer is overdue.
+/// An answer that takes longer is slow. A broker that gives none for longer counts as down.
 pub(super) const SLOW: Duration = Duration::from_millis(500);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// A broker that passes probes and fails sends is tried less often: down to every 4 s.
-const MAX_STRIKES: u32 = 2;
-/// How long "it is a 4.x broker" is believed without asking the connection again.
-const VERSION_MEMORY: Duration = Duration::from_secs(1);
+/// A broker that passes probes and fails sends is probed less often: down to every 4 s.
+const MAX_DOUBLINGS: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Standing {
+pub(super) enum Health {
     Good,
-    /// Slow or busy: used when no good broker can take the request now.
-    Strained,
-    /// Failing or silent: used only when all are.
+    /// Slow or busy. It is used when no good broker can take the request now.
+    Degraded,
+    /// Failing or silent. It is used only when all brokers are.
     Down,
 }
 
-pub(super) struct Broker {
-    pub(super) name: Arc<str>,
-    pub(super) address: Address,
-    pub(super) in_flight: usize,
-    /// The last answer, or the first request after a pause.
-    heard_at: Instant,
-    /// The last request that it handled without a fault of its own.
-    pub(super) worked_at: Instant,
-    pub(super) marked: Standing,
+pub(super) struct HealthRecord {
+    pub(super) health: Health,
+    /// When the health was last found to be bad.
     marked_at: Instant,
-    strikes: u32,
-    /// `None` while a probe is under way.
-    probe_at: Option<Instant>,
-    lacks_timers_until: Instant,
+    /// When it last handled a request without a fault of its own.
+    pub(super) worked_at: Instant,
+    failures: u32,
+    probe_at: Instant,
 }
 
-impl Broker {
-    pub(super) fn new(name: Arc<str>, address: Address, now: Instant) -> Self {
-        Self {
-            name,
-            address,
-            in_flight: 0,
-            heard_at: now,
-            worked_at: now,
-            marked: Standing::Good,
-            marked_at: now,
-            strikes: 0,
-            probe_at: Some(now),
-            lacks_timers_until: now,
-        }
+impl HealthRecord {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { health: Health::Good, marked_at: now, worked_at: now, failures: 0, probe_at: now }
     }
 
-    pub(super) fn standing(&self, now: Instant) -> Standing {
-        let is_overdue = self.in_flight > 0 && now > self.heard_at + SLOW;
-        if is_overdue { Standing::Down } else { self.marked }
-    }
-
-    pub(super) fn has_slot(&self) -> bool {
-        self.in_flight < MAX_IN_FLIGHT
-    }
-
-    pub(super) fn lacks_timers(&self, now: Instant) -> bool {
-        now < self.lacks_timers_until
-    }
-
-    pub(super) fn note_no_timers(&mut self, now: Instant) {
-        self.lacks_timers_until = now + VERSION_MEMORY;
-    }
-
-    pub(super) fn start(&mut self, now: Instant) {
-        if self.in_flight == 0 {
-            self.heard_at = now;
-        }
-        self.in_flight += 1;
-    }
-
-    /// `evidence` is what the request's end says of the broker; a one-way request says nothing.
-    pub(super) fn finish(&mut self, started: Instant, now: Instant, evidence: Option<Standing>) {
-        self.in_flight -= 1;
-        let Some(evidence) = evidence else { return };
-        self.heard_at = now;
-        if evidence == Standing::Good {
+    /// Notes what the end of a request or a dial says of the broker.
+    pub(super) fn observe(&mut self, started: Instant, now: Instant, found: Health) {
+        if found == Health::Good {
             self.worked_at = now;
         }
-        let by_latency = if now > started + SLOW { Standing::Strained } else { Standing::Good };
-        let evidence = evidence.max(by_latency);
+        let found = found.max(if now > started + SLOW { Health::Degraded } else { Health::Good });
         if started < self.marked_at {
-            // One fault ends many requests; it counts once.
-            self.marked = self.marked.max(evidence);
-        } else if evidence == Standing::Good {
-            (self.marked, self.strikes) = (Standing::Good, 0);
+            // One fault ends many requests, and counts once.
+            self.health = self.health.max(found);
+        } else if found == Health::Good {
+            (self.health, self.failures) = (Health::Good, 0);
         } else {
-            (self.marked, self.marked_at) = (evidence, now);
-            self.probe_at = self.probe_at.map(|_| now + PROBE_INTERVAL * (1 << self.strikes));
-            self.strikes = MAX_STRIKES.min(self.strikes + 1);
+            (self.health, self.marked_at) = (found, now);
+            self.probe_at = now + PROBE_INTERVAL * (1 << self.failures);
+            self.failures = MAX_DOUBLINGS.min(self.failures + 1);
         }
     }
 
-    /// Whether to probe it now; if so, [`probed`](Self::probed) must follow.
-    pub(super) fn begin_probe(&mut self, now: Instant) -> bool {
-        self.marked != Standing::Good && self.probe_at.take_if(|at| *at <= now).is_some()
+    /// Notes that no connection can be made. That costs no message, so the next probe comes soon.
+    pub(super) fn unreachable(&mut self, now: Instant) {
+        (self.health, self.marked_at, self.probe_at) = (Health::Down, now, now + PROBE_INTERVAL);
     }
 
-    pub(super) fn probed(&mut self, started: Instant, now: Instant, answered: bool) {
-        self.probe_at = Some(now + PROBE_INTERVAL);
-        if answered && now <= started + SLOW && started >= self.marked_at {
-            self.marked = Standing::Good;
+    pub(super) fn wants_probe(&self, now: Instant) -> bool {
+        self.health != Health::Good && self.is_probe_due(now)
+    }
+
+    pub(super) fn is_probe_due(&self, now: Instant) -> bool {
+        self.probe_at <= now
+    }
+
+    /// A probe that is answered quickly takes the broker back.
+    pub(super) fn probe_answered(&mut self, started: Instant, now: Instant) {
+        self.probe_at = now + PROBE_INTERVAL;
+        if now <= started + SLOW && started >= self.marked_at {
+            self.health = Health::Good;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_to_an_older_request_does_not_undo_a_failure_but_a_probe_does() {
+        let start = Instant::now();
+        let at = |millis: u64| start + Duration::from_millis(millis);
+        let mut record = HealthRecord::new(start);
+        record.observe(at(10), at(20), Health::Down);
+        record.observe(at(15), at(30), Health::Good);
+        assert_eq!(record.health, Health::Down);
+        assert!(!record.wants_probe(at(1000)) && record.wants_probe(at(1020)));
+        record.probe_answered(at(1020), at(1600));
+        assert_eq!(record.health, Health::Down);
+        record.probe_answered(at(2600), at(2610));
+        assert_eq!(record.health, Health::Good);
+        record.observe(at(3000), at(3600), Health::Good);
+        assert_eq!(record.health, Health::Degraded);
+        assert!(!record.wants_probe(at(5500)) && record.wants_probe(at(5600)));
     }
 }

@@ -1,180 +1,139 @@
-//! Where every record ends: its one result, its permits, and the flushes that wait for it.
+//! Where every record ends: its one result, its room in the budget, and the flushes that wait for it.
 
-use std::mem::replace;
 use std::sync::Arc;
+use std::task::Waker;
 
 use rktmq_client::Error;
-use tokio::sync::oneshot;
+use rktmq_protocol::Prepared;
 use tokio::time::Instant;
-use tracing::Span;
 
-use crate::builder::Setup;
-use crate::receipt::Ack;
-use crate::record::{Contents, Listener, Record};
-use crate::spent::Spent;
-use crate::unread::Unread;
-use crate::{Outcome, Receipt, SendError, Sent, Undelivered, telemetry};
+use crate::delivery::Slot;
+use crate::error::{Outcome, SendError};
+use crate::failure::Failure;
+use crate::intake::FlushSender;
+use crate::interceptor::Sent;
+use crate::receipt::{Ack, Receipt};
+use crate::record::{AccountId, Record};
+use crate::shared::Shared;
 
 struct Flush {
-    /// It waits for the records admitted before this one.
-    sequence: u64,
-    remaining: usize,
-    /// Failures that nobody else is sure to hear of. They outlive a flush that is cancelled.
-    unheard: Option<Undelivered>,
-    /// Its other failures.
-    report: Option<Undelivered>,
-    listener: oneshot::Sender<Option<Undelivered>>,
+    /// It waits for the records with a lower sequence number than this.
+    end: u64,
+    remaining: u64,
+    failures: Vec<Arc<Failure>>,
+    sender: FlushSender,
 }
 
 pub(super) struct Ledger {
-    setup: Arc<Setup>,
-    /// The time of the engine's current step.
-    pub(super) now: Instant,
-    /// Records without a result.
-    pub(super) live: usize,
-    next_sequence: u64,
-    /// Permits taken and freed in this step.
-    taken: usize,
-    freed: usize,
-    spent: Vec<Record>,
+    shared: Arc<Shared>,
+    /// How many records have had their results.
+    pub(super) settled: u64,
     flushes: Vec<Flush>,
-    /// All failures count for the close from now on.
-    pub(super) closing: bool,
+    /// The room and the callers of the results since the last [`publish`](Self::publish).
+    freed: Vec<(AccountId, usize)>,
+    callers: Vec<Waker>,
 }
 
 impl Ledger {
-    pub(super) fn new(setup: Arc<Setup>) -> Self {
-        Self {
-            setup,
-            now: Instant::now(),
-            live: 0,
-            next_sequence: 0,
-            taken: 0,
-            freed: 0,
-            spent: Vec::new(),
-            flushes: Vec::new(),
-            closing: false,
-        }
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, settled: 0, flushes: Vec::new(), freed: Vec::new(), callers: Vec::new() }
     }
 
-    pub(super) fn admit(&mut self, record: &mut Contents) {
-        (record.admitted, record.sequence) = (self.now, self.next_sequence);
-        self.next_sequence += 1;
-        self.live += 1;
-        self.taken += record.cost as usize;
+    /// Starts a flush of all records so far. `admitted` is their number.
+    pub(super) fn flush(&mut self, sender: FlushSender, admitted: u64) {
+        self.flushes.retain(|flush| !flush.sender.is_closed());
+        let remaining = admitted - self.settled;
+        self.flushes.push(Flush { end: admitted, remaining, failures: Vec::new(), sender });
     }
 
-    pub(super) fn flush(&mut self, listener: oneshot::Sender<Option<Undelivered>>) {
-        for cancelled in self.flushes.extract_if(.., |flush| flush.listener.is_closed()) {
-            Undelivered::add(&mut self.setup.unreported.lock(), cancelled.unheard);
-        }
-        let (unheard, report) = match self.closing {
-            true => (None, self.setup.unreported.lock().clone()),
-            false => (self.setup.unreported.lock().take(), None),
-        };
-        self.flushes.push(Flush {
-            sequence: self.next_sequence,
-            remaining: self.live,
-            unheard,
-            report,
-            listener,
-        });
-    }
-
-    /// `ack` is the broker's answer and the record's place in the request; a one-way send has none.
-    pub(super) fn succeed(&mut self, mut record: Record, ack: Option<(&Arc<Ack>, usize)>) {
-        let receipt = |id: &crate::MessageId, offset: usize| {
-            ack.map(|(ack, index)| Receipt {
-                id: id.clone(),
-                ack: ack.clone(),
-                index: index + offset,
-            })
-        };
-        if telemetry::is_watched(&self.setup, &record.span) {
-            for (offset, prepared) in record.messages().enumerate() {
-                self.report(&record, prepared, Ok(receipt(prepared.id(), offset).as_ref()));
+    /// `ack` is the broker's answer and the record's place in the request. A one-way send has none.
+    pub(super) fn succeed(
+        &mut self,
+        record: &mut Record,
+        ack: Option<(&Arc<Ack>, usize)>,
+        now: Instant,
+    ) {
+        if self.shared.is_observed(record.submission.span.as_deref()) {
+            for (offset, member) in record.submission.messages().enumerate() {
+                let receipt = ack.map(|(ack, index)| Receipt {
+                    id: member.id().clone(),
+                    ack: ack.clone(),
+                    index: index + offset,
+                });
+                self.report(record, member, Ok(receipt.as_ref()), now);
             }
+            record.submission.span = None;
         }
-        self.close_account(&record);
-        record.span = Span::none();
-        match (replace(&mut record.listener, Listener::Told), receipt(record.first.id(), 0)) {
-            (Listener::Receipt(listener), Some(receipt)) => drop(listener.send(Ok(receipt))),
-            (Listener::Oneway(listener), _) => drop(listener.send(Ok(()))),
-            // Only a record with a one-way listener is sent one-way.
-            _ => {}
-        }
-        if Spent::is_worth_keeping(&record) {
-            self.spent.push(record);
-        }
+        self.close_account(record, None);
+        let result = ack.map_or(Slot::Written, |(ack, index)| Slot::Stored(ack.clone(), index));
+        self.callers.extend(record.completer.complete(result));
     }
 
-    pub(super) fn fail(&mut self, mut record: Record, cause: Error) {
+    pub(super) fn fail(&mut self, mut record: Record, cause: Error, now: Instant) {
         let history = record.history.take().unwrap_or_default();
         if let Some((ack, index)) = &history.weak {
-            return self.succeed(record, Some((ack, *index)));
+            return self.succeed(&mut record, Some((ack, *index)), now);
         }
         let outcome =
             if history.possible_copies > 0 { Outcome::MaybeStored } else { Outcome::NotStored };
-        for prepared in record.messages() {
-            self.report(&record, prepared, Err((&cause, outcome)));
+        for member in record.submission.messages() {
+            self.report(&record, member, Err((&cause, outcome)), now);
         }
-        let (sequence, count) = (record.sequence, record.len());
-        self.close_account(&record);
+        let failure =
+            Failure::new(cause.clone(), outcome, record.submission.len(), &self.shared.unreported);
+        self.close_account(&record, Some(&failure));
+        let Record { submission, mut completer, .. } = record;
+        drop(submission.span);
         let error =
-            SendError::new(cause.clone(), outcome, history.attempts, record.first, record.rest);
-        let is_awaited = |flush: &Flush| sequence < flush.sequence && !flush.listener.is_closed();
-        let is_counted = self.closing || self.flushes.iter().any(is_awaited);
-        let error = Unread::new(error, (!is_counted).then(|| self.setup.unreported.clone()));
-        let heard = match record.listener {
-            Listener::Receipt(listener) => listener.send(Err(error)).is_ok(),
-            Listener::Oneway(listener) => listener.send(Err(error)).is_ok(),
-            Listener::Told => false,
-        };
-        let mut needs_keeper = is_counted && !heard && !self.closing;
-        for flush in self.flushes.iter_mut().filter(|flush| sequence < flush.sequence) {
-            let keeps = !flush.listener.is_closed() && std::mem::take(&mut needs_keeper);
-            let report = if keeps { &mut flush.unheard } else { &mut flush.report };
-            Undelivered::count(report, &cause, outcome, count);
-        }
-        if self.closing || needs_keeper {
-            Undelivered::count(&mut self.setup.unreported.lock(), &cause, outcome, count);
-        }
+            SendError::new(cause, outcome, history.attempts, submission.first, submission.rest);
+        self.callers.extend(completer.complete(Slot::Failed(error, failure)));
     }
 
-    /// Gives permits back, once for all of a step's results, and answers flushes.
-    pub(super) fn end_step(&mut self) {
-        let (taken, freed) = (std::mem::take(&mut self.taken), std::mem::take(&mut self.freed));
-        self.setup.meters.buffered(taken as isize - freed as isize);
-        self.setup.room.permits.add_permits(freed);
-        self.setup.spent.keep(&mut self.spent);
-        if self.live == 0 {
-            self.setup.spent.clear();
+    /// Whether there is anything to [publish](Self::publish).
+    pub(super) fn has_news(&self) -> bool {
+        !self.freed.is_empty() || self.flushes.first().is_some_and(|flush| flush.remaining == 0)
+    }
+
+    /// Gives room back and wakes callers, once for many results. Returns how many it woke.
+    pub(super) fn publish(&mut self) -> usize {
+        if !self.freed.is_empty() {
+            self.shared.intake.release(self.freed.drain(..));
         }
         for flush in self.flushes.extract_if(.., |flush| flush.remaining == 0) {
-            let mut report = flush.unheard.clone();
-            Undelivered::add(&mut report, flush.report);
-            if flush.listener.send(report).is_err() {
-                Undelivered::add(&mut self.setup.unreported.lock(), flush.unheard);
-            }
+            // If the flush was cancelled, this drops its failures, and they report themselves.
+            let _ = flush.sender.send(flush.failures);
         }
+        let woken: usize = self.callers.len();
+        for caller in self.callers.drain(..) {
+            caller.wake();
+        }
+        woken
     }
 
-    fn close_account(&mut self, record: &Contents) {
-        self.live -= 1;
-        self.freed += record.cost as usize;
-        for flush in self.flushes.iter_mut().filter(|flush| record.sequence < flush.sequence) {
+    fn close_account(&mut self, record: &Record, failure: Option<&Arc<Failure>>) {
+        self.settled += 1;
+        let cost = record.submission.cost as usize;
+        match self.freed.last_mut() {
+            Some((account, sum)) if *account == record.account => *sum += cost,
+            _ => self.freed.push((record.account, cost)),
+        }
+        for flush in self.flushes.iter_mut().filter(|flush| record.sequence < flush.end) {
             flush.remaining -= 1;
+            if !flush.sender.is_closed() {
+                flush.failures.extend(failure.cloned());
+            }
         }
     }
 
     fn report(
         &self,
-        record: &Contents,
-        prepared: &rktmq_protocol::Prepared,
+        record: &Record,
+        member: &Prepared,
         result: Result<Option<&Receipt>, (&Error, Outcome)>,
+        now: Instant,
     ) {
-        let elapsed = self.now - record.admitted;
-        let sent = Sent { message: prepared.message(), id: prepared.id(), result, elapsed };
-        telemetry::report(&self.setup, &record.span, &sent);
+        let elapsed = now - record.admitted;
+        let sent = Sent { message: member.message(), id: member.id(), result, elapsed };
+        self.shared.report(record.submission.span.as_deref(), &sent);
     }
 }

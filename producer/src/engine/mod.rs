@@ -1,385 +1,316 @@
-//! The producer's one task. It waits for commands, answers and one timer, and hands them to
-//! the other modules here, which do no I/O and are told the time.
+//! The producer's one task. It owns the connections to brokers, so a request goes from a lane
+//! into a connection's buffer, and its answer back to the ledger, without leaving the task.
+//!
+//! Each step reads answers, publishes results, takes new records and lets each topic that is due
+//! send. The other modules here are told the time, and only [`broker`] does I/O.
 
+mod broker;
+mod context;
 mod flight;
 mod health;
 mod lane;
+mod lanes;
 mod ledger;
-mod pinned;
-mod settle;
+mod retry;
+mod routing;
+mod target;
 mod targets;
 mod topic;
 mod verdict;
+mod window;
 
-use std::collections::HashMap;
-use std::future::poll_fn;
+use std::collections::BTreeSet;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{self, Poll, Waker};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use rktmq_client::{Error, ErrorKind, Registration};
+use rktmq_client::{Error, ErrorKind};
 use slab::Slab;
-use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, Sleep, sleep, timeout_at};
+use tokio::time::{Instant, Sleep, sleep};
 
-use self::flight::Flight;
-use self::health::{Broker, Standing};
+use self::broker::BrokerEvent;
+use self::context::Context;
 use self::ledger::Ledger;
-use self::topic::{Topic, World};
-use self::verdict::Verdict;
-use crate::builder::Setup;
-use crate::record::Record;
-use crate::{MAX_WAIT, Undelivered};
+use self::topic::Topic;
+use crate::intake::Handover;
+use crate::shared::Shared;
 
-/// The pause after a lookup that gave no usable route.
-const LOOKUP_PAUSE: Duration = Duration::from_millis(250);
 /// A topic is forgotten after between one and two of these without a message.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(900);
-/// The most that trace records add to a close.
-const TRACE_DRAIN: Duration = Duration::from_secs(3);
+/// After a burst, the list that records arrive in keeps room for this many.
+const KEPT_CAPACITY: usize = 2048;
 
-pub(crate) enum Command {
-    Send(Record),
-    Flush(oneshot::Sender<Option<Undelivered>>),
-    /// With the time at which to fail what is left.
-    Close(Instant),
-}
-
+/// What the engine waits for besides its connections.
 enum Event {
-    Landed { flight: usize, verdict: Verdict },
-    LookedUp { topic: usize, result: Result<(), Error> },
-    Probed { broker: usize, started: Instant, answered: bool },
+    LookedUp(usize, Result<(), Error>),
+    ClientClosed,
 }
 
 /// A topic, and when it needs attention.
 struct Entry {
     topic: Topic,
     /// `Some` exactly while the topic is in [`Engine::active`].
-    look_at: Option<Instant>,
-    /// `None` while a lookup is under way.
-    lookup_at: Option<Instant>,
-    used: bool,
+    due: Option<Instant>,
+    /// It has had a message since the last sweep.
+    is_used: bool,
 }
 
 pub(crate) struct Engine {
-    setup: Arc<Setup>,
-    intake: mpsc::UnboundedReceiver<Command>,
-    intake_ended: bool,
-    close_at: Option<Instant>,
-    ledger: Ledger,
-    topics: Slab<Entry>,
-    index_of: HashMap<Arc<str>, usize>,
-    /// Most messages go where the last one went.
-    last_index: usize,
+    context: Context,
+    handover: Handover,
+    /// Each is at the place that the memory budget gave it.
+    topics: Vec<Option<Entry>>,
     /// The topics that have waiting records.
     active: Vec<usize>,
-    brokers: Vec<Broker>,
-    /// A broker that had no free request slot has one again, which any topic may be waiting for.
-    slot_freed: bool,
-    /// Each with its topic.
-    flights: Slab<(usize, Flight)>,
-    io: FuturesUnordered<BoxFuture<'static, Event>>,
+    /// A broker has changed in a way that any topic may be waiting for.
+    all_are_due: bool,
+    events: FuturesUnordered<BoxFuture<'static, Event>>,
     timer: Pin<Box<Sleep>>,
     sweep_at: Instant,
 }
 
 impl Engine {
-    pub(crate) fn new(setup: Arc<Setup>, intake: mpsc::UnboundedReceiver<Command>) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+        let (now, ledger, closed) =
+            (Instant::now(), Ledger::new(shared.clone()), shared.client.link().closed());
+        let events: FuturesUnordered<BoxFuture<'static, Event>> = FuturesUnordered::new();
+        events.push(Box::pin(async {
+            closed.await;
+            Event::ClientClosed
+        }));
         Self {
-            ledger: Ledger::new(setup.clone()),
-            setup,
-            intake,
-            intake_ended: false,
-            close_at: None,
-            topics: Slab::new(),
-            index_of: HashMap::new(),
-            last_index: 0,
+            context: Context { shared, brokers: Slab::new(), ledger, now },
+            handover: Handover::default(),
+            topics: Vec::new(),
             active: Vec::new(),
-            brokers: Vec::new(),
-            slot_freed: false,
-            flights: Slab::new(),
-            io: FuturesUnordered::new(),
+            all_are_due: false,
+            events,
             timer: Box::pin(sleep(SWEEP_INTERVAL)),
-            sweep_at: Instant::now() + SWEEP_INTERVAL,
+            sweep_at: now + SWEEP_INTERVAL,
         }
     }
 
-    pub(crate) async fn run(mut self, registration: Option<Registration>) {
-        let (mut commands, mut events, mut departures) = (Vec::new(), Vec::new(), Vec::new());
-        while !(self.intake_ended && self.ledger.live == 0) {
-            poll_fn(|cx| self.poll_work(cx, &mut commands, &mut events)).await;
-            if !commands.is_empty() && self.ledger.live > 0 {
-                // One answer wakes many callers, and the first of them wakes this task. Letting
-                // the others run first makes one batch of their messages.
-                let_others_run().await;
-                poll_fn(|cx| {
-                    Poll::Ready(self.poll_work(cx, &mut commands, &mut events).is_ready())
-                })
-                .await;
+    /// Is ready, with the time limit of the close, when the producer is closed and every record
+    /// has its result.
+    pub(crate) fn poll(&mut self, cx: &mut task::Context<'_>) -> Poll<Instant> {
+        loop {
+            self.context.now = Instant::now();
+            self.poll_brokers(cx);
+            self.poll_events(cx);
+            if self.context.ledger.publish() > 1 {
+                // Many callers are about to send their next messages. Letting them all run first
+                // makes one batch of those. Tokio's `yield_now` would also poll the sockets.
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
             }
-            self.ledger.now = Instant::now();
-            // Commands first: a failure must find every message that was admitted behind it.
-            commands.drain(..).for_each(|command| self.on_command(command));
-            events.drain(..).for_each(|event| self.on_event(event));
-            if self.close_at.is_some_and(|at| at <= self.ledger.now) {
+            self.take_records(cx.waker());
+            let close_at: Option<Instant> = self.handover.close_at;
+            if close_at.is_some_and(|limit| limit <= self.context.now) {
                 self.abandon();
             }
-            self.advance(&mut departures);
-            self.ledger.end_step();
-            // Until now the intake could bring a shorter close, or a caller that had its permits.
-            if self.ledger.closing && self.ledger.live == 0 {
-                self.intake.close();
+            if let Some(limit) = close_at
+                && self.context.ledger.settled == self.handover.admitted
+            {
+                return Poll::Ready(limit);
             }
-        }
-        self.io.clear();
-        let close_at = self.close_at.unwrap_or(Instant::now() + MAX_WAIT);
-        if let Some(trace) = &self.setup.trace {
-            Box::pin(trace.close_within(TRACE_DRAIN.min(close_at - Instant::now()))).await;
-        }
-        if let Some(registration) = registration {
-            let _ = timeout_at(close_at, registration.unregister()).await;
-        }
-    }
-
-    /// Takes everything that is ready, so that one step serves many messages.
-    fn poll_work(
-        &mut self,
-        cx: &mut Context<'_>,
-        commands: &mut Vec<Command>,
-        events: &mut Vec<Event>,
-    ) -> Poll<()> {
-        let mut ready = false;
-        if !self.intake_ended
-            && let Poll::Ready(count) = self.intake.poll_recv_many(cx, commands, usize::MAX)
-        {
-            (ready, self.intake_ended) = (true, count == 0);
-        }
-        while let Poll::Ready(Some(event)) = self.io.poll_next_unpin(cx) {
-            events.push(event);
-        }
-        if ready || !events.is_empty() { Poll::Ready(()) } else { self.timer.as_mut().poll(cx) }
-    }
-
-    fn on_command(&mut self, command: Command) {
-        match command {
-            Command::Send(mut record) => {
-                self.ledger.admit(&mut record);
-                let index = self.index_for(record.first.message().topic());
-                self.topics[index].topic.accept(record);
-                self.touch(index);
-            }
-            Command::Flush(listener) => self.ledger.flush(listener),
-            Command::Close(at) => {
-                self.ledger.closing = true;
-                self.close_at = Some(self.close_at.map_or(at, |earlier| earlier.min(at)));
+            // What a topic has sent or dialled is only acted on when the brokers are polled again.
+            let has_advanced = self.advance();
+            if !has_advanced
+                && !self.context.ledger.has_news()
+                && self.timer.as_mut().poll(cx).is_pending()
+            {
+                return Poll::Pending;
             }
         }
     }
 
-    fn on_event(&mut self, event: Event) {
-        let now = self.ledger.now;
-        match event {
-            Event::Landed { flight, verdict } => {
-                let (index, flight) = self.flights.remove(flight);
-                let topic = &mut self.topics[index].topic;
-                let broker = topic.targets.all[flight.target].broker;
-                let before = self.brokers[broker].marked;
-                self.slot_freed |= !self.brokers[broker].has_slot();
-                let mut world = World {
-                    setup: &self.setup,
-                    brokers: &mut self.brokers,
-                    ledger: &mut self.ledger,
-                    now,
-                };
-                topic.settle(flight, verdict, &mut world);
-                self.report_standing(broker, before);
-                self.touch(index);
-            }
-            Event::LookedUp { topic: index, result } => {
-                let entry = &mut self.topics[index];
-                entry.lookup_at = Some(now + LOOKUP_PAUSE);
-                match result {
-                    Err(error) if may_pass(&error) => entry.topic.problem = Some((now, error)),
-                    Err(error) => entry.topic.fail_waiting(false, &error, &mut self.ledger),
-                    Ok(()) => {}
+    fn poll_brokers(&mut self, cx: &mut task::Context<'_>) {
+        for index in 0..self.context.brokers.capacity() {
+            while let Some(broker) = self.context.brokers.get_mut(index) {
+                let (shared, now) = (&self.context.shared, self.context.now);
+                let (health, had_room) = (broker.record.health, broker.has_room(now));
+                let Poll::Ready(event) = broker.poll(cx, shared, now) else { break };
+                if broker.record.health != health {
+                    let (name, health) = (&*broker.name, broker.record.health);
+                    tracing::info!(broker = name, ?health, "a broker's health changed");
+                    shared.meters.broker(name, health as u8);
                 }
-                self.touch(index);
-            }
-            Event::Probed { broker, started, answered } => {
-                let before = self.brokers[broker].marked;
-                self.brokers[broker].probed(started, now, answered);
-                self.report_standing(broker, before);
+                self.all_are_due |= !had_room;
+                self.on_broker_event(index, event);
             }
         }
     }
 
-    /// Lets each topic that is due expire, look up and send, then sets the timer.
-    fn advance(&mut self, departures: &mut Vec<Flight>) {
-        let now = self.ledger.now;
-        let mut active = std::mem::take(&mut self.active);
-        // When brokers run out of slots, topics take turns at being first.
-        if active.len() > 1 {
-            active.rotate_left(1);
-        }
-        let slot_freed = std::mem::take(&mut self.slot_freed);
-        let mut wake_at = self.sweep_at.min(self.close_at.unwrap_or(self.sweep_at));
-        active.retain(|&index| {
-            if slot_freed || self.topics[index].look_at.is_some_and(|at| at <= now) {
-                self.advance_topic(index, departures);
+    fn on_broker_event(&mut self, broker: usize, event: BrokerEvent) {
+        match event {
+            BrokerEvent::Ended(flight, verdict) => {
+                let id: usize = flight.topic;
+                let Some(entry) = &mut self.topics[id] else { return };
+                entry.topic.settle(flight, verdict, broker, &mut self.context);
+                if !entry.topic.lanes.occupied.is_empty() {
+                    schedule(entry, id, &mut self.active, self.context.now);
+                }
             }
-            self.topics[index].look_at.inspect(|&at| wake_at = wake_at.min(at)).is_some()
+            BrokerEvent::Unreachable(error) => {
+                for &id in &self.active {
+                    let Some(entry) = &mut self.topics[id] else { continue };
+                    entry.topic.unreachable(broker, &error, self.context.now);
+                }
+                self.all_are_due = true;
+            }
+            BrokerEvent::Changed => self.all_are_due = true,
+        }
+    }
+
+    fn poll_events(&mut self, cx: &mut task::Context<'_>) {
+        while let Poll::Ready(Some(event)) = self.events.poll_next_unpin(cx) {
+            match event {
+                Event::ClientClosed => self.context.shared.intake.end(),
+                Event::LookedUp(id, result) => {
+                    let Some(entry) = &mut self.topics[id] else { continue };
+                    if let Some(error) = entry.topic.routing.looked_up(result, self.context.now) {
+                        entry.topic.fail_waiting(false, &error, &mut self.context);
+                    }
+                    schedule(entry, id, &mut self.active, self.context.now);
+                }
+            }
+        }
+    }
+
+    fn take_records(&mut self, task: &Waker) {
+        let (context, used_before) = (&mut self.context, self.handover.used);
+        context.shared.intake.take(&mut self.handover, task);
+        context.shared.meters.buffered(self.handover.used as isize - used_before as isize);
+        for sender in self.handover.flushes.drain(..) {
+            context.ledger.flush(sender, self.handover.admitted);
+        }
+        let mut last_id: Option<usize> = None;
+        for record in self.handover.records.drain(..) {
+            let id = record.account.topic as usize;
+            if id >= self.topics.len() {
+                self.topics.resize_with(id + 1, || None);
+            }
+            let entry = self.topics[id].get_or_insert_with(|| {
+                let topic = Topic::new(id, record.submission.message().topic(), context);
+                Entry { topic, due: None, is_used: true }
+            });
+            if last_id.replace(id) != Some(id) {
+                entry.is_used = true;
+                // A closed producer may be losing its runtime, without which no broker can be added.
+                if self.handover.close_at.is_none() {
+                    entry.topic.follow_route(context);
+                }
+                schedule(entry, id, &mut self.active, context.now);
+            }
+            entry.topic.accept(record, context);
+        }
+        self.handover.records.shrink_to(KEPT_CAPACITY);
+    }
+
+    /// Advances each topic that is due, sets the timer, and tells whether any was due.
+    fn advance(&mut self) -> bool {
+        let (context, all_are_due) = (&mut self.context, std::mem::take(&mut self.all_are_due));
+        let now: Instant = context.now;
+        // When brokers have no room for all of them, topics take turns at being first.
+        if all_are_due && self.active.len() > 1 {
+            self.active.rotate_left(1);
+        }
+        let mut wake_at: Instant =
+            self.sweep_at.min(self.handover.close_at.unwrap_or(self.sweep_at));
+        let mut has_advanced = false;
+        self.active.retain(|&id| {
+            let Some(Entry { topic, due, .. }) = &mut self.topics[id] else { return false };
+            if all_are_due || due.is_some_and(|due| due <= now) {
+                (*due, has_advanced) = (topic.advance(context), true);
+                if due.is_some()
+                    && let Some(lookup) = topic.routing.look_up(&context.shared, now)
+                {
+                    self.events.push(Box::pin(async move { Event::LookedUp(id, lookup.await) }));
+                }
+            }
+            wake_at = wake_at.min(due.unwrap_or(wake_at));
+            due.is_some()
         });
-        self.active = active;
         if self.sweep_at <= now {
             self.sweep();
         }
         if wake_at < self.timer.deadline() || self.timer.deadline() <= now {
             self.timer.as_mut().reset(wake_at);
         }
+        has_advanced
     }
 
-    fn advance_topic(&mut self, index: usize, departures: &mut Vec<Flight>) {
-        let (now, client) = (self.ledger.now, &self.setup.client);
-        let entry = &mut self.topics[index];
-        let topic = &mut entry.topic;
-        topic.expire(now, &mut self.ledger);
-        if !topic.has_waiting() {
-            entry.look_at = None;
-            return;
-        }
-        let mut world =
-            World { setup: &self.setup, brokers: &mut self.brokers, ledger: &mut self.ledger, now };
-        topic.follow(client.cached_route(&topic.name), &mut world);
-        topic.dispatch(&mut world, departures);
-        entry.look_at = topic.has_waiting().then(|| topic.next_look(now));
-
-        if !topic.routed && entry.lookup_at.take_if(|at| *at <= now).is_some() {
-            let (client, name) = (client.clone(), topic.name.clone());
-            self.io.push(Box::pin(async move {
-                let result = client.route(&name).await.and_then(|route| {
-                    route.check_writable().inspect_err(|_| client.suspect_route(&name))
-                });
-                Event::LookedUp { topic: index, result }
-            }));
-        }
-        for mut flight in departures.drain(..) {
-            self.setup.meters.request(flight.records.len() + flight.records[0].rest.len());
-            let verdict = flight.launch(&self.setup);
-            let flight = self.flights.insert((index, flight));
-            self.io.push(Box::pin(async move { Event::Landed { flight, verdict: verdict.await } }));
-        }
-        if self.setup.options.avoid_bad_brokers {
-            self.probe(index);
-        }
-    }
-
-    /// Only brokers that a topic would use are probed, so one that is gone for good costs nothing.
-    fn probe(&mut self, index: usize) {
-        let (topic, started) = (&self.topics[index].topic, self.ledger.now);
-        for (broker, queue) in topic.targets.listed() {
-            if self.brokers[broker].begin_probe(started) {
-                let address = &self.brokers[broker].address;
-                let is_proxied = self.brokers.iter().filter(|b| b.address == *address).count() > 1;
-                let behind_proxy = is_proxied.then_some((&*topic.name, queue));
-                let answered = flight::probe(&self.setup.client, address, behind_proxy);
-                self.io.push(Box::pin(async move {
-                    Event::Probed { broker, started, answered: answered.await }
-                }));
-            }
-        }
-    }
-
-    fn index_for(&mut self, name: &str) -> usize {
-        if self.topics.get(self.last_index).is_none_or(|entry| &*entry.topic.name != name) {
-            self.last_index = self.index_of.get(name).copied().unwrap_or_else(|| {
-                let name: Arc<str> = name.into();
-                let (topic, lookup_at) = (Topic::new(name.clone()), Some(self.ledger.now));
-                let index =
-                    self.topics.insert(Entry { topic, look_at: None, lookup_at, used: true });
-                self.index_of.insert(name, index);
-                index
-            });
-        }
-        self.last_index
-    }
-
-    /// Has the topic looked at in this step.
-    fn touch(&mut self, index: usize) {
-        let entry = &mut self.topics[index];
-        entry.used = true;
-        if entry.look_at.replace(self.ledger.now).is_none() {
-            self.active.push(index);
-        }
-    }
-
+    /// Forgets the topics that are no longer used, and the brokers that only they had.
     fn sweep(&mut self) {
-        self.sweep_at = self.ledger.now + SWEEP_INTERVAL;
-        self.topics.retain(|_, entry| {
-            std::mem::take(&mut entry.used) || entry.topic.live > 0 || entry.lookup_at.is_none()
+        self.sweep_at = self.context.now + SWEEP_INTERVAL;
+        let mut forgotten: Vec<Entry> = Vec::new();
+        self.context.shared.intake.sweep(|id| {
+            let Some(place) = self.topics.get_mut(id) else { return true };
+            // An ordered topic keeps its route, or a broker that is absent later would move its keys.
+            let is_kept = |entry: &mut Entry| {
+                let Topic { routing, is_ordered, .. } = &entry.topic;
+                let is_busy = entry.due.is_some() || routing.lookup_at.is_none();
+                entry.is_used || is_busy || (*is_ordered && routing.is_current)
+            };
+            forgotten.extend(place.take_if(|entry| !is_kept(entry)));
+            place.is_none()
         });
-        self.index_of.retain(|_, index| self.topics.contains(*index));
+        let mut in_use: BTreeSet<usize> = BTreeSet::new();
+        for entry in self.topics.iter_mut().flatten() {
+            entry.is_used = false;
+            entry.topic.follow_route(&mut self.context);
+            entry.topic.lanes.shrink();
+            in_use.extend(entry.topic.targets.all.iter().map(|target| target.broker));
+        }
+        self.context
+            .brokers
+            .retain(|index, broker| in_use.contains(&index) || broker.in_flight > 0);
     }
 
     /// Fails everything that has no result yet.
     fn abandon(&mut self) {
         let cause =
             Error::new(ErrorKind::Closed, "the producer was closed before a broker answered");
-        self.io.clear();
-        self.topics
-            .iter_mut()
-            .for_each(|(_, entry)| entry.topic.fail_waiting(true, &cause, &mut self.ledger));
-        for (index, mut flight) in self.flights.drain() {
-            for record in &mut flight.records {
-                settle::note_attempt(record, flight.target, true);
+        // Waiting records go first, so that they get this cause and not that of a paused key.
+        self.fail_waiting(&cause);
+        let brokers = self.context.brokers.iter_mut();
+        for flight in brokers.flat_map(|(_, broker)| broker.abandon()).collect::<Vec<_>>() {
+            let Some(entry) = &mut self.topics[flight.topic] else { continue };
+            let mut failed = Vec::new();
+            for mut record in flight.records {
+                record.note_attempt(flight.target, true);
+                failed.push((record, cause.clone()));
             }
-            self.topics[index].topic.fail(flight.records, Some(&cause), &mut self.ledger);
+            entry.topic.fail(failed, &mut self.context);
         }
-        self.topics
-            .iter_mut()
-            .for_each(|(_, entry)| entry.topic.fail_waiting(true, &cause, &mut self.ledger));
+        // A record with a weak receipt has not failed, so others may have been parked behind it.
+        self.fail_waiting(&cause);
     }
 
-    fn report_standing(&self, broker: usize, before: Standing) {
-        let Broker { name, marked, .. } = &self.brokers[broker];
-        if *marked != before {
-            tracing::info!(broker = &**name, standing = ?marked, "a broker's standing changed");
-            self.setup.meters.broker(name, *marked as u8);
+    fn fail_waiting(&mut self, cause: &Error) {
+        for entry in self.topics.iter_mut().flatten() {
+            entry.topic.fail_waiting(true, cause, &mut self.context);
         }
+    }
+}
+
+/// Has a topic advanced in this step.
+fn schedule(entry: &mut Entry, id: usize, active: &mut Vec<usize>, now: Instant) {
+    if entry.due.replace(now).is_none() {
+        active.push(id);
     }
 }
 
 /// A runtime that shuts down drops the task. Its messages still get their results.
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.setup.room.permits.close();
-        self.intake.close();
-        self.ledger.closing = true;
-        while let Ok(command) = self.intake.try_recv() {
-            self.on_command(command);
-        }
+        self.context.shared.intake.end();
+        self.take_records(Waker::noop());
         self.abandon();
-        self.ledger.end_step();
+        self.context.ledger.publish();
+        self.context.shared.meters.buffered(-(self.handover.used as isize));
     }
-}
-
-/// Goes to the back of the run queue. Tokio's `yield_now` would also poll the sockets.
-async fn let_others_run() {
-    let mut yielded = false;
-    poll_fn(|cx| {
-        if std::mem::replace(&mut yielded, true) {
-            return Poll::Ready(());
-        }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
-}
-
-/// Whether a lookup may well succeed within a message's deadline.
-fn may_pass(error: &Error) -> bool {
-    use ErrorKind::{Busy, NameServerUnreachable, NoMaster, Server};
-    matches!(error.kind(), NameServerUnreachable | NoMaster | Busy | Server)
 }

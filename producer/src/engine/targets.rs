@@ -1,174 +1,171 @@
-//! A topic's brokers: whose turn it is, and who rests after a failure.
+//! A topic's brokers, and which of them gets the next request that may go anywhere.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::time::Duration;
+use std::sync::Arc;
 
-use rktmq_client::{Address, Route};
-use rktmq_protocol::Queue;
+use rktmq_client::{Client, ErrorKind, Route};
+use rktmq_protocol::{Queue, Version};
+use slab::Slab;
 use tokio::time::Instant;
 
-use super::health::{Broker, Standing};
+use super::broker::Broker;
+use super::health::Health;
+use super::target::{Batching, Target};
+use crate::record::Record;
 
 /// How many automatic batches a broker has at once before the next one waits to grow.
-const WINDOW: usize = 2;
+const OPEN_BATCHES: usize = 2;
 /// Brokers take turns until one has this many more requests in flight than another.
 const LOAD_STEP: usize = 64;
-const FIRST_REST: Duration = Duration::from_millis(20);
-/// The rest doubles up to 640 ms.
-const MAX_STRIKES: u32 = 5;
-/// One pass over all queues, on the clock that orders turns.
+/// Stride scheduling: a turn moves a broker on by this, divided by its number of queues, so it gets
+/// one turn for each queue. 720,720 is divisible by every number up to 16.
 const ROUND: u64 = 720_720 << 12;
 
-/// One broker, as one topic uses it.
-pub(super) struct Target {
-    /// An index into the producer's brokers.
-    pub(super) broker: usize,
-    /// The last one known; it outlives the broker's place in the route.
-    pub(super) address: Address,
-    /// Empty once it has left the route.
-    queues: Vec<Queue>,
-    next_queue: usize,
-    turn: u64,
-    pub(super) open_batches: usize,
-    pub(super) rest_until: Instant,
-    strikes: u32,
-}
-
-impl Target {
-    /// Backs off, once for all the requests that one fault ends.
-    pub(super) fn fail(&mut self, started: Instant, now: Instant) {
-        if started >= self.rest_until {
-            self.rest_until = now + FIRST_REST * (1 << self.strikes);
-            self.strikes = MAX_STRIKES.min(self.strikes + 1);
-        }
-    }
-
-    pub(super) fn succeed(&mut self) {
-        self.strikes = 0;
-    }
-}
-
-/// What the request at a lane's head needs of a broker.
-pub(super) struct Wish {
-    pub(super) timers: bool,
-    /// Goes now even if every window is full.
-    pub(super) urgent: bool,
-    pub(super) not_again: Option<usize>,
-    /// Its last attempt ran out of time.
-    pub(super) was_cut: bool,
+/// What the record at a lane's head needs of a broker.
+pub(super) struct Requirements<'a> {
+    pub(super) head: &'a Record,
+    /// It goes now even if every broker has its fill of open batches.
+    pub(super) is_urgent: bool,
     pub(super) avoid_bad_brokers: bool,
 }
 
-pub(super) enum Choice {
-    Take {
-        target: usize,
-        queue: Queue,
+pub(super) enum Pick {
+    Target {
+        index: usize,
+        /// Another broker could take the request if this one stays silent.
         has_fallback: bool,
     },
     Wait,
-    /// Every broker is too old for the message.
-    Never,
+    /// The record has a timer, and every broker runs 4.x.
+    NoTimers,
 }
 
 #[derive(Default)]
 pub(super) struct Targets {
-    /// Never shrinks, so that records and flights can hold indexes.
+    /// Never shrinks, so that records and flights can hold places in it.
     pub(super) all: Vec<Target>,
+    names: Vec<Arc<str>>,
+    /// The turn of the last request.
     clock: u64,
 }
 
 impl Targets {
-    /// `seed` spreads the first messages of many short-lived producers over the queues.
+    /// Takes over a route's queues, and adds any new master to `brokers`.
     pub(super) fn follow(
         &mut self,
         route: &Route,
-        brokers: &mut Vec<Broker>,
-        seed: &str,
+        brokers: &mut Slab<Broker>,
+        client: &Client,
         now: Instant,
     ) {
-        self.all.iter_mut().for_each(|target| target.queues.clear());
-        for queue in route.write_queues() {
-            let Some(address) = route.master(&queue.broker) else { continue };
-            let broker = brokers
-                .iter()
-                .position(|broker| broker.name == queue.broker)
-                .unwrap_or_else(|| {
-                    brokers.push(Broker::new(queue.broker.clone(), address.clone(), now));
-                    brokers.len() - 1
-                });
-            let index =
-                self.all.iter().position(|target| target.broker == broker).unwrap_or_else(|| {
-                    let start =
-                        BuildHasherDefault::<DefaultHasher>::new().hash_one((seed, &queue.broker));
-                    self.all.push(Target {
-                        broker,
-                        address: address.clone(),
-                        queues: Vec::new(),
-                        next_queue: (start >> 48) as usize,
-                        turn: self.clock + start % 1024,
-                        open_batches: 0,
-                        rest_until: now,
-                        strikes: 0,
-                    });
-                    self.all.len() - 1
-                });
-            brokers[broker].address = address.clone();
-            self.all[index].address = address.clone();
-            self.all[index].queues.push(queue.clone());
+        for target in &mut self.all {
+            target.queues.clear();
         }
-    }
-
-    pub(super) fn find(&self, name: &str, brokers: &[Broker]) -> Option<usize> {
-        self.all.iter().position(|target| &*brokers[target.broker].name == name)
-    }
-
-    pub(super) fn is_listed(&self, index: usize) -> bool {
-        !self.all[index].queues.is_empty()
-    }
-
-    /// The brokers in the route, each with one of its queues.
-    pub(super) fn listed(&self) -> impl Iterator<Item = (usize, &Queue)> {
-        self.all.iter().filter_map(|target| Some((target.broker, target.queues.first()?)))
-    }
-
-    /// Among equals, a broker gets a turn for each of its queues, and uses them in turn.
-    pub(super) fn choose(&mut self, wish: &Wish, brokers: &[Broker], now: Instant) -> Choice {
-        let able = self.all.iter().enumerate().filter_map(|(index, target)| {
-            let broker = &brokers[target.broker];
-            let standing =
-                if wish.avoid_bad_brokers { broker.standing(now) } else { Standing::Good };
-            let is_able = !(target.queues.is_empty() || (wish.timers && broker.lacks_timers(now)));
-            is_able.then_some((index, target, broker, standing))
-        });
-        let count = able.clone().count();
-        if count == 0 {
-            return Choice::Never;
-        }
-        let up = able.clone().filter(|&(.., standing)| standing != Standing::Down).count();
-        let best = able
-            .filter(|&(.., standing)| up == 0 || standing != Standing::Down)
-            .filter(|(_, target, broker, _)| target.rest_until <= now && broker.has_slot())
-            .min_by_key(|&(index, target, broker, standing)| {
-                let (is_repeat, is_full) =
-                    (wish.not_again == Some(index), target.open_batches >= WINDOW);
-                // Of two that look down, one has mostly just paused.
-                let outage = (standing == Standing::Down).then(|| now - broker.worked_at);
-                (is_repeat, standing, outage, is_full, broker.in_flight / LOAD_STEP, target.turn)
+        for queues in route.write_queues().chunk_by(|a, b| a.broker == b.broker) {
+            let name: &Arc<str> = &queues[0].broker;
+            let Some(address) = route.master(name) else { continue };
+            let known =
+                brokers.iter().find(|(_, known)| known.name == *name && known.address == *address);
+            let broker: usize = match known {
+                Some((broker, _)) => broker,
+                None => brokers.insert(Broker::new(name.clone(), address, client.link(), now)),
+            };
+            let index = self.find(name).unwrap_or_else(|| {
+                // This spreads the first messages of many short-lived producers over the queues.
+                let start =
+                    BuildHasherDefault::<DefaultHasher>::new().hash_one((client.id(), name));
+                self.all.push(Target::new(
+                    broker,
+                    (start >> 48) as usize,
+                    self.clock + start % 1024,
+                    now,
+                ));
+                self.names.push(name.clone());
+                self.all.len() - 1
             });
-        let Some((index, ..)) = best.filter(|best| wish.urgent || best.1.open_batches < WINDOW)
-        else {
-            return Choice::Wait;
-        };
+            let target = &mut self.all[index];
+            (target.broker, target.is_absent) = (broker, route.is_absent(name));
+            target.queues.extend_from_slice(queues);
+        }
+    }
+
+    pub(super) fn find(&self, broker: &str) -> Option<usize> {
+        self.names.iter().position(|name| **name == *broker)
+    }
+
+    /// The targets that are in the route.
+    pub(super) fn listed(&self) -> impl Iterator<Item = &Target> {
+        self.all.iter().filter(|target| !target.queues.is_empty())
+    }
+
+    /// Picks the broker for a request. Nothing changes until [`take_turn`](Self::take_turn).
+    pub(super) fn pick(
+        &self,
+        needs: &Requirements<'_>,
+        brokers: &Slab<Broker>,
+        now: Instant,
+    ) -> Pick {
+        let (head, history) = (&needs.head.submission, needs.head.history.as_deref());
+        let has_timer = head.message().has_timer();
+        let (mut able, mut up): (usize, usize) = (0, 0);
+        let mut best = None;
+        for (index, target) in self.all.iter().enumerate() {
+            let broker = &brokers[target.broker];
+            if target.queues.is_empty() || (has_timer && lacks_timers(broker)) {
+                continue;
+            }
+            let health = match (target.is_absent, needs.avoid_bad_brokers) {
+                (true, _) => Health::Down,
+                (false, true) => broker.health(now),
+                (false, false) => Health::Good,
+            };
+            able += 1;
+            up += usize::from(health != Health::Down);
+            let awaits_trial = head.batchable
+                && target.awaits_trial(now)
+                && target.batching(head, broker.version) == Batching::Trial;
+            if now < target.backoff_until || awaits_trial || !broker.has_room(now) {
+                continue;
+            }
+            // The lowest rank wins, and each part of it counts only among equals in the ones before.
+            let is_down = health == Health::Down;
+            let is_repeat = history.is_some_and(|history| history.last_target == index);
+            // Of two brokers that look down, the one that worked last has most likely only paused.
+            let outage = is_down.then(|| now - broker.record.worked_at);
+            let is_full = target.open_batches >= OPEN_BATCHES;
+            let load = broker.in_flight / LOAD_STEP;
+            let rank = (is_down, is_repeat, health, outage, is_full, load, target.turn, index);
+            if best.is_none_or(|best| rank < best) {
+                best = Some(rank);
+            }
+        }
+        match best {
+            _ if able == 0 && has_timer => Pick::NoTimers,
+            Some((is_down, _, _, _, is_full, _, _, index))
+                if (!is_down || up == 0) && (!is_full || needs.is_urgent) =>
+            {
+                // When all look down, one may be back soon. But all may just be slow to flush, so
+                // a record that has been cut short once gets the rest of its time.
+                let last_error = needs.head.last_error();
+                let was_cut = last_error.is_some_and(|error| error.kind() == ErrorKind::Timeout);
+                Pick::Target { index, has_fallback: up > 1 || (up == 0 && able > 1 && !was_cut) }
+            }
+            _ => Pick::Wait,
+        }
+    }
+
+    /// Uses up a target's turn, and returns its next queue.
+    pub(super) fn take_turn(&mut self, index: usize) -> Queue {
         let target = &mut self.all[index];
         // A broker that was passed over does not make up for it.
         self.clock = self.clock.max(target.turn);
         target.turn = self.clock + ROUND / target.queues.len() as u64;
         target.next_queue = (target.next_queue + 1) % target.queues.len();
-        Choice::Take {
-            target: index,
-            queue: target.queues[target.next_queue].clone(),
-            // When all look down, one may be back soon; but all may just be slow to flush.
-            has_fallback: up > 1 || (up == 0 && count > 1 && !wish.was_cut),
-        }
+        target.queues[target.next_queue].clone()
     }
+}
+
+/// A 4.x broker would acknowledge a timer and deliver it at once.
+pub(super) fn lacks_timers(broker: &Broker) -> bool {
+    broker.version.is_some_and(|version| version < Version::V5_0_0)
 }

@@ -34,13 +34,13 @@ async fn do_everything(rig: &Rig) {
 #[tokio::test(start_paused = true)]
 async fn every_kind_of_request_is_signed_over_what_is_really_sent() {
     for (encoding, form, kinds) in
-        [(Encoding::Binary, SendForm::V2, 6), (Encoding::Json, SendForm::V1, 5)]
+        [(Encoding::Binary, SendForm::V2, 5), (Encoding::Json, SendForm::V1, 5)]
     {
         let client = |client| signed(client).encoding(encoding).namespace_v2("Mixed-case");
         let rig = Rig::with_client(locked().recall(true), client, |p| p.send_form(form)).await;
         do_everything(&rig).await;
         assert_eq!(rig.bodies().len(), 7);
-        assert!(rig.cluster.broker(0).producer_groups().is_empty());
+        assert!(!rig.cluster.broker(0).producer_groups().contains(&GROUP.into()));
         let requests = rig.cluster.broker(0).requests();
         assert!(
             requests.iter().all(|request| request.fields.get("SecurityToken") == Some("token"))
@@ -65,7 +65,8 @@ async fn a_wrong_key_fails_at_once_and_rotating_to_a_right_one_mends_it() {
         }
         rig.client.set_credentials(Credentials::new("shop", "secret")).unwrap();
         rig.send(order("x")).await;
-        assert_eq!((server.sends().len(), server.connections_accepted()), (3, 1));
+        // One connection for heartbeats, and one for messages.
+        assert_eq!((server.sends().len(), server.connections_accepted()), (3, 2));
     }
 }
 

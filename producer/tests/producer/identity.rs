@@ -12,7 +12,7 @@ async fn two_clusters_with_the_same_addresses_topic_and_group_share_nothing() {
     let single = Rig::with(masters(1), |producer| producer.batching(false)).await;
     assert_eq!(batching.cluster.name_server(), single.cluster.name_server());
     tokio::join!(batching.send_all(orders(30)), single.send_all(orders(20)));
-    assert_eq!((batching.bodies(), batching.sends().len()), (counted(30), 1));
+    assert_eq!((batching.bodies(), batching.sends().len()), (counted(30), 2));
     assert_eq!((single.bodies(), single.sends().len()), (counted(20), 20));
 }
 
@@ -46,7 +46,8 @@ async fn producers_share_their_client_and_close_alone() {
         rig.send(order("first")).await;
         assert_eq!(broker.producer_groups(), [GROUP]);
     }
-    assert_eq!(broker.connections_accepted(), 1);
+    // One for the client, and one for each producer.
+    assert_eq!((broker.connections_accepted(), broker.connections()), (1 + 3, 1 + 1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -90,10 +90,14 @@ async fn results_retries_latency_batches_memory_and_broker_state_are_measured() 
         Fault::error(ResponseCode::FLUSH_DISK_TIMEOUT, "").after_storing(),
         Fault::error(ResponseCode::SYSTEM_ERROR, ""),
     ]);
-    rig.enqueue(orders(3)).await;
+    // An explicit batch, because the first messages to a broker would not be batched.
+    let batch = tokio::spawn({
+        let producer = rig.producer.clone();
+        async move { producer.send_batch(orders(3)).await }
+    });
     settle().await;
     assert_eq!(readings.sum("rktmq_buffered_bytes shop"), 3.0 * 512.0);
-    rig.producer.flush().await.unwrap();
+    batch.await.unwrap().unwrap();
     rig.send(order("weak")).await;
     rig.fail(order("unknown")).await;
     rig.fail(order("")).await;

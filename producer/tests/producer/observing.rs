@@ -200,7 +200,7 @@ async fn the_callers_trace_context_travels_in_the_properties() {
 
 #[tokio::test(start_paused = true)]
 async fn an_interceptor_annotates_or_refuses_a_transactions_end_and_sees_the_result() {
-    use rktmq_producer::{Error, Properties, TransactionEnd, TransactionState};
+    use rktmq_producer::{Error, TransactionEnd, TransactionState};
 
     struct Auditor(Notes<Option<ErrorKind>>);
     impl Interceptor for Auditor {
@@ -217,19 +217,8 @@ async fn an_interceptor_annotates_or_refuses_a_transactions_end_and_sees_the_res
     let rig = Rig::with(masters(1), |p| p.interceptor(Auditor(results.clone()))).await;
     let broker = rig.cluster.broker(0);
     for id in ["allowed", "refused"] {
-        let end = TransactionEnd {
-            broker: &broker.address(),
-            broker_name: None,
-            topic: TOPIC,
-            id,
-            properties: Properties::new(""),
-            transaction_id: None,
-            queue_offset: 0,
-            commit_log_offset: 0,
-            state: TransactionState::Unknown,
-            from_check: false,
-            remark: String::new(),
-        };
+        let address = broker.address();
+        let end = TransactionEnd::new(&address, TOPIC, id, TransactionState::Unknown);
         let _ = rig.producer.end_transaction(end).await;
     }
     settle().await;

@@ -88,6 +88,7 @@ async fn a_final_failure_fails_the_waiting_messages_of_its_key_and_no_others() {
         let kinds = results.iter().map(|result| result.as_ref().err().map(|error| error.kind()));
         assert!(kinds.eq([None, Some(ErrorKind::Illegal), None, Some(ErrorKind::EarlierFailed)]));
         assert_eq!(results[3].as_ref().unwrap_err().outcome(), Outcome::NotStored);
+        rig.producer.resume(TOPIC, 0);
         rig.send(order("anew").order_key(0)).await;
         assert_eq!(rig.bodies(), ["first", "other", "anew"]);
     }

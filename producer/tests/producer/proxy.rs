@@ -7,7 +7,7 @@ use crate::rig::*;
 
 #[tokio::test(start_paused = true)]
 async fn requests_name_their_broker_wherever_a_proxy_looks() {
-    for (form, fields) in [(SendForm::V2, &["n", "bname"][..]), (SendForm::V1, &["bname"])] {
+    for (form, fields) in [(SendForm::V2, &["n"][..]), (SendForm::V1, &["bname"])] {
         let rig = Rig::with(masters(2).proxy(), |producer| producer.send_form(form)).await;
         assert_eq!(stored_on(&rig.trickle(4).await, "broker-a"), 2);
         let receipts = rig.send_all(orders(3)).await;
@@ -65,7 +65,10 @@ async fn a_fifo_topic_is_learnt_once_and_its_batches_have_one_key_each() {
     let requests = sends(&rig.cluster.proxy().unwrap());
     let key = |properties: &str| Properties::new(properties).get(SHARDING_KEY).map(String::from);
     let keys = requests.iter().map(|request| key(request.properties.as_deref().unwrap_or("")));
-    assert_eq!(keys.map(Option::unwrap_or_default).collect::<Vec<_>>(), ["", "0", "4", "0", "4"]);
+    assert_eq!(
+        keys.map(Option::unwrap_or_default).collect::<Vec<_>>(),
+        ["", "0", "4", "0", "0", "4"]
+    );
     for stored in rig.cluster.messages(TOPIC) {
         assert_eq!(key(&stored.wire_properties), Some(stored.flag.to_string()));
     }

@@ -123,7 +123,7 @@ async fn not_sent_is_said_only_when_no_broker_has_the_request() {
             RequestError::NotSent(error) => {
                 assert!(!is_sent && error.outcome() == Outcome::NotStored)
             }
-            RequestError::NoReply { .. } => assert!(is_sent),
+            other => assert!(is_sent && matches!(other, RequestError::NoReply { .. })),
         }
     }
 }
@@ -155,7 +155,8 @@ async fn a_master_that_is_known_to_be_silent_delays_no_request() {
     ask(&rig, 0, "first").await;
     rig.cluster.broker(0).freeze();
     sleep(secs(40)).await;
-    let introduced = rig.client.introduce("DefaultCluster_REPLY_TOPIC");
+    let route = rig.client.route("DefaultCluster_REPLY_TOPIC").await.unwrap();
+    let introduced = rig.client.link().replies().announce(route.masters());
     assert_eq!(timed(introduced).await.1, ms(0));
 }
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use rktmq_producer::protocol::{Frame, SendRequest, batch};
+use rktmq_producer::{Bytes, ErrorKind, Outcome, Queue, Receipt, ResponseCode, SendError};
 use rktmq_producer::{Client, ClientBuilder, Delivery, Message, Producer, ProducerBuilder};
-use rktmq_producer::{Queue, Receipt, SendError};
-use rktmq_testkit::{Builder, Cluster, Server};
+use rktmq_testkit::{Builder, Cluster, Fault, Server};
 use tokio::time::{Instant, sleep};
 use tracing::Dispatch;
 use tracing::subscriber::NoSubscriber;
@@ -66,7 +66,16 @@ impl Rig {
         producer: impl FnOnce(ProducerBuilder) -> ProducerBuilder,
     ) -> Self {
         let cluster = cluster.start().await.unwrap();
-        let client = client(client_of(&cluster)).connect().await.unwrap();
+        let client = client(client_of(&cluster));
+        Self::on(cluster, client, producer).await
+    }
+
+    pub(crate) async fn on(
+        cluster: Cluster,
+        client: ClientBuilder,
+        producer: impl FnOnce(ProducerBuilder) -> ProducerBuilder,
+    ) -> Self {
+        let client = client.connect().await.unwrap();
         let producer = producer(Producer::builder(&client, GROUP)).build().await.unwrap();
         client.route(TOPIC).await.unwrap();
         settle().await;
@@ -118,6 +127,11 @@ impl Rig {
         messages.map(|message| String::from_utf8_lossy(&message.body).into_owned()).collect()
     }
 
+    /// The flags in [`TOPIC`], in the order they were stored.
+    pub(crate) fn flags(&self) -> Vec<usize> {
+        self.cluster.messages(TOPIC).iter().map(|message| message.flag as usize).collect()
+    }
+
     /// The send requests that all masters got.
     pub(crate) fn sends(&self) -> Vec<SendRequest<'static>> {
         self.cluster.brokers().iter().flat_map(|broker| sends(broker)).collect()
@@ -135,6 +149,31 @@ pub(crate) fn size(request: &SendRequest) -> usize {
 
 pub(crate) fn carries(request: &Frame, text: &str) -> bool {
     request.body.windows(text.len()).any(|window| window == text.as_bytes())
+}
+
+/// Makes a server refuse, for good, every request that carries the word "poison".
+pub(crate) fn refuse_poison(server: &Server) {
+    let illegal = || Fault::error(ResponseCode::MESSAGE_ILLEGAL, "");
+    server.script_sends(move |request| carries(request, "poison").then(illegal));
+}
+
+pub(crate) fn verdict(error: &SendError) -> (ErrorKind, Outcome) {
+    (error.kind(), error.outcome())
+}
+
+/// Bytes that do not compress, up to the largest body.
+pub(crate) fn noise(bytes: usize) -> Bytes {
+    static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
+        let mut noise = vec![0; Message::MAX_BODY_BYTES];
+        fastrand::Rng::with_seed(1).fill(&mut noise);
+        noise.into()
+    });
+    NOISE.slice(..bytes)
+}
+
+/// Messages of this size whose flags count from 0.
+pub(crate) fn numbered(count: usize, bytes: usize) -> impl Iterator<Item = Message> {
+    (0..count).map(move |number| Message::new(TOPIC, noise(bytes)).flag(number as i32))
 }
 
 pub(crate) fn order(body: impl ToString) -> Message {

@@ -127,7 +127,8 @@ fn typed_headers_keep_every_field() {
             frame.fields.set(added_by_hooks, "");
         }
         if name.starts_with("send_batch_request") {
-            frame.fields.set("bname", "broker-a");
+            // Old brokers check no permission on the code that Java uses for a batch.
+            frame.code = RequestCode::SEND_MESSAGE_V2.0;
         }
         assert_eq!(again.code, frame.code, "{name}");
         assert_eq!(object(again.fields.iter()), object(frame.fields.iter()), "{name}");

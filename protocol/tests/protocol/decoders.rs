@@ -107,7 +107,7 @@ fn a_bad_frame_names_its_fault() {
         (vec![0x15, 3, 3, 0], "without TLS"),
         (vec![0, 0xFF, 0xFF, 0xFD], "16 MiB"),
         (vec![0xFF; 4], "16 MiB"),
-        (vec![0, 0, 0, 3], "limits"),
+        (vec![0, 0, 0, 3], "4 bytes to 16 MiB"),
         (vec![0, 0, 0, 4, 1, 0, 0, 1], "truncated"),
         (raw_frame(2, b"{}"), "unknown header encoding"),
         (raw_frame(0, b"{}"), "missing field `code`"),
@@ -133,8 +133,11 @@ fn the_frame_limit_is_exact_and_nothing_is_reserved_for_an_announced_length() {
     let too_large = Frame { body: vec![7; room + 1].into(), ..frame };
     let mut long_name = Frame::new(RequestCode(0));
     long_name.fields.set(&"n".repeat(32_768), "v");
-    let wide_code = Frame::new(RequestCode(32_768));
-    for (frame, cause) in [(too_large, "16 MiB"), (long_name, "field name"), (wide_code, "code")] {
+    let mut wire = BytesMut::new();
+    Frame::new(RequestCode(200_050)).encode(&mut wire).unwrap();
+    let wide_code = Frame::decode(&mut wire).unwrap().unwrap();
+    assert_eq!((wide_code.code, wide_code.encoding), (200_050, Encoding::Json));
+    for (frame, cause) in [(too_large, "16 MiB"), (long_name, "field name")] {
         let mut out = BytesMut::from("earlier");
         assert_refused(frame.encode(&mut out), cause);
         assert_eq!(out, "earlier");

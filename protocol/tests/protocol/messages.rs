@@ -15,10 +15,20 @@ fn prepare(message: Message) -> Prepared {
     Prepared::new(message, IdGenerator::new().next(0))
 }
 
-fn fifo(message: Message) -> Prepared {
-    let mut prepared = prepare(message);
-    prepared.set_fifo(true);
-    prepared
+/// As [`send`], for a FIFO topic, and encoded the direct way.
+fn send_fifo(messages: &[Prepared]) -> Result<SendRequest<'static>, InvalidInput> {
+    let (queue, form) = (&Queue::new("broker-a", 0), SendForm::V2);
+    let (group, topic, namespace) = ("group", "orders", "");
+    let envelope =
+        Envelope { group, topic, namespace, queue, now_ms: 0, form, fifo: true, oneway: false };
+    let (mut scratch, mut wire) = (String::new(), bytes::BytesMut::new());
+    Prepared::validate_together(messages)?;
+    let shipment = Shipment::new(envelope, messages.iter(), &mut scratch)?;
+    shipment.write_header(1, &mut wire)?;
+    shipment.write_body(&mut wire);
+    let frame = Frame::decode(&mut wire).unwrap().expect("the length is that of the whole frame");
+    assert!(wire.is_empty());
+    Ok(frame.parse().unwrap())
 }
 
 /// The request as a broker would read it.
@@ -136,7 +146,7 @@ fn each_form_of_send_has_its_code_and_field_names() {
     let (plain, reply) =
         (prepare(message()), prepare(message().system_property(MSG_TYPE, "reply")));
     let cases =
-        [(vec![plain.clone()], [10, 310]), (vec![plain; 2], [10, 320]), (vec![reply], [324, 325])];
+        [(vec![plain.clone()], [10, 310]), (vec![plain; 2], [10, 310]), (vec![reply], [324, 325])];
     for (messages, codes) in cases {
         let forms = [(SendForm::V1, ["topic", "bname"]), (SendForm::V2, ["b", "n"])];
         for ((form, names), code) in forms.into_iter().zip(codes) {
@@ -161,18 +171,30 @@ fn members_carry_their_own_ids_and_the_envelope_at_most_a_sharding_key() {
     let request = send(&messages).unwrap();
     assert_eq!((request.properties, request.flag), (None, 0));
     let members = batch::decode(&request.body).unwrap();
-    let expected = [messages[0].id().as_str(), "mine"]
-        .map(|id| (7, format!("KEYS\x01k\x02TAGS\x01t\x02UNIQ_KEY\x01{id}\x02")));
+    let expected = [messages[0].id().as_str(), "mine"].map(|id| {
+        (7, format!("KEYS\x01k\x02TAGS\x01t\x02UNIQ_KEY\x01{id}\x02RKTMQ_ORDER_KEY\x01o\x02"))
+    });
     assert!(members.into_iter().map(|member| (member.flag, member.properties)).eq(expected));
 
-    let envelope = send(&[fifo(own()), fifo(own())]).unwrap().properties.unwrap();
+    let envelope = send_fifo(&[prepare(own()), prepare(own())]).unwrap().properties.unwrap();
     assert!(Properties::new(&envelope).iter().eq([(SHARDING_KEY, "o")]));
 }
 
 #[test]
-fn a_batch_refuses_what_a_broker_would_misread() {
+fn a_batch_is_compressed_only_if_every_member_is() {
     let mut compressed = prepare(message());
     compressed.set_compressed(Compression::Zlib, "x".into());
+    for (other, body, sys_flag) in
+        [(compressed.clone(), "x", 0x301), (prepare(message()), "paid", 0)]
+    {
+        let request = send(&[compressed.clone(), other]).unwrap();
+        assert_eq!(request.sys_flag, sys_flag);
+        assert!(batch::decode(&request.body).unwrap().iter().all(|member| member.body == body));
+    }
+}
+
+#[test]
+fn a_batch_refuses_what_a_broker_would_misread() {
     for (odd, cause) in [
         (prepare(Message::new("other", "paid")), "different topics"),
         (prepare(message().delay_level(DelayLevel(1))), "delay"),
@@ -182,8 +204,6 @@ fn a_batch_refuses_what_a_broker_would_misread() {
         (prepare(message().property("INNER_MULTI_DISPATCH", "q")), "system properties"),
         (prepare(message().property("p", "x".repeat(16 << 10))), "16 KiB"),
         (prepare(Message::new("orders", vec![0; 4 << 20])), "4 MiB"),
-        (fifo(message().order_key("o")), "same order key"),
-        (compressed, "compressed and plain"),
     ] {
         assert!(!send(std::slice::from_ref(&odd)).unwrap().batch);
         assert_refused(send(&[odd.clone(), prepare(message())]), cause);
@@ -201,11 +221,10 @@ fn no_batch_carries_the_property_lengths_that_damage_a_log() {
         let key = "k".repeat(rng.choice([1, 1024]).unwrap());
         let value = "x".repeat(near - key.len() - rng.usize(..300));
         let message = message().property("p", value).order_key(key);
-        let mut member = Prepared::new(message, "i".repeat(rng.usize(1..=128)).as_str().into());
-        member.set_fifo(true);
-        let Ok(request) = send(&[member.clone(), member.clone()]) else { continue };
+        let member = Prepared::new(message, "i".repeat(rng.usize(1..=128)).as_str().into());
+        let Ok(request) = send_fifo(&[member.clone(), member.clone()]) else { continue };
         accepted += 1;
-        assert!(request.body.len() <= 2 * member.wire_size());
+        assert!(request.body.len() <= 2 * member.size());
         assert!(request.properties.unwrap().len() < 1100);
         for member in batch::decode(&request.body).unwrap() {
             assert!(member.properties.len() <= batch::MAX_PROPERTY_BYTES);

@@ -1,8 +1,8 @@
 //! Requests on a connection that works.
 
 use futures_util::future::join_all;
-use rktmq_remoting::Tcp;
-use rktmq_remoting::protocol::{Encoding, Version};
+use rktmq_remoting::protocol::Encoding;
+use rktmq_remoting::{ServerRequest, Tcp};
 
 use crate::*;
 
@@ -43,26 +43,25 @@ async fn a_one_way_call_ends_once_it_is_written_and_not_before() {
     assert_eq!(call.await.unwrap().unwrap().response_code(), ResponseCode::SUCCESS);
 }
 
-/// Greets with a heartbeat, and echoes requests that want an answer.
+/// Echoes requests a second later, from another task.
 struct Polite;
 
 impl Handler for Polite {
-    fn greeting(&self, _: &Address) -> Option<Frame> {
-        Some(Frame::new(RequestCode::HEART_BEAT))
-    }
-
-    fn request(&self, from: &Address, request: Frame) -> Option<Frame> {
-        assert_eq!(*from, server());
-        (!request.is_oneway()).then(|| echo(&request))
+    fn request(&self, request: ServerRequest) {
+        assert_eq!(request.from, server());
+        tokio::spawn(async move {
+            sleep(secs(1)).await;
+            request.respond(echo(&request.frame));
+        });
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_request_from_the_server_is_no_answer_even_under_the_same_opaque() {
     let mut rig = Rig::new(Polite);
-    let call = rig.call(request("ours"), 1);
+    let call = rig.call(request("ours"), 9);
     let mut peer = rig.accept().await;
-    let (_greeting, ours) = (read(&mut peer).await, read(&mut peer).await);
+    let ours = read(&mut peer).await;
     for theirs in [request("notice").oneway(), request("theirs")] {
         peer.send(Frame { opaque: ours.opaque, ..theirs }).await.unwrap();
     }
@@ -70,29 +69,6 @@ async fn a_request_from_the_server_is_no_answer_even_under_the_same_opaque() {
     assert!(answer.is_response() && answer.opaque == ours.opaque && answer.body == "theirs");
     peer.send(echo(&ours)).await.unwrap();
     assert_eq!(call.await.unwrap().body, "ours");
-}
-
-#[tokio::test(start_paused = true)]
-async fn each_connection_starts_with_one_heartbeat_whose_success_tells_the_release() {
-    let mut rig = Rig::new(Polite);
-    for (first, code, registered) in [
-        (request("send"), ResponseCode::SUCCESS, Some(Version::V4_9_8)),
-        (Frame::new(RequestCode::HEART_BEAT), ResponseCode::NO_PERMISSION, None),
-    ] {
-        drop((rig.call(first, 1), rig.call(request("send"), 1)));
-        let mut peer = rig.accept().await;
-        let heartbeat = read(&mut peer).await;
-        assert_eq!(heartbeat.request_code(), RequestCode::HEART_BEAT);
-        assert_eq!(echo_next(&mut peer).await.body, "send");
-        peer.send(Frame { version: Version::V4_9_8, ..heartbeat.response(code, &()) })
-            .await
-            .unwrap();
-        settle().await;
-        assert_eq!(rig.pool.registered(&server()), registered);
-        drop(peer);
-        settle().await;
-        assert_eq!(rig.pool.registered(&server()), None);
-    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -41,12 +41,12 @@ async fn deadlines_cover_reading_and_writing_to_a_server_that_does_neither() {
         (written, (ErrorKind::Timeout, true), 1),
         (hasty, (ErrorKind::Timeout, false), 1),
         (stuck, (ErrorKind::Timeout, true), 5),
-        // The stall is known by now, so this one is free to go elsewhere.
-        (patient, (ErrorKind::Closed, false), 5),
     ] {
         assert_eq!((failure(call.await), start.elapsed()), (expected, secs(seconds)));
     }
-    rig.connect().await;
+    // The stall is known by now, so the call that has not been sent gets a new connection.
+    echo_next(&mut rig.accept().await).await;
+    assert_eq!(patient.await.unwrap().body, "c");
 }
 
 /// Always has another stray answer to read, and yields only as a socket does, by tokio's budget.
@@ -136,7 +136,7 @@ async fn a_call_reported_as_not_sent_never_reaches_the_server() {
             kinds.insert(format!("{outcome:?}"));
         }
     }
-    for kind in ["Timeout, true", "Timeout, false", "Closed, true", "Closed, false"] {
+    for kind in ["Timeout, true", "Timeout, false", "Closed, true", "Connect, false"] {
         assert!(kinds.contains(&format!("Err(({kind}))")), "no {kind} in {kinds:?}");
     }
 }

@@ -12,7 +12,7 @@ use rktmq_testkit::protocol::heartbeat::{Heartbeat, ProducerData};
 use rktmq_testkit::protocol::route::TopicRoute;
 use rktmq_testkit::protocol::{DelayLevel, Message, OffsetId, Prepared, Queue, Request};
 use rktmq_testkit::protocol::{SendRequest, property, sys_flag};
-use rktmq_testkit::{Address, Builder, Cluster, Fault, Frame, RequestCode, ResponseCode};
+use rktmq_testkit::{Builder, Cluster, Fault, Frame, RequestCode, ResponseCode};
 use rktmq_testkit::{Server, Version};
 use tokio::time::{Instant, sleep};
 
@@ -22,9 +22,8 @@ const SECOND: Duration = Duration::from_secs(1);
 struct Inbox(Mutex<Vec<Frame>>);
 
 impl Handler for Inbox {
-    fn request(&self, _: &Address, request: Frame) -> Option<Frame> {
-        self.0.lock().unwrap().push(request);
-        None
+    fn request(&self, request: rktmq_remoting::ServerRequest) {
+        self.0.lock().unwrap().push(request.frame);
     }
 }
 

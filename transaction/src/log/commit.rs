@@ -51,12 +51,10 @@ impl<DB: Dialect> Committer<DB> {
         let (check, message) = (&pending.check, &pending.check.message);
         let deciding = async { Ok(self.rows.decide(message.id()).await?) };
         let Some(state) = pending.consult(deciding).await else { return };
-        let is_direct =
-            || pending.sender.is_direct(&check.broker, Some(message.store_host), &message.topic);
         let broker = match state {
             State::Committed { broker } => broker,
             // The proxy may have lost the earlier commit, so this one's place replaces that.
-            State::Sent { broker } if !is_direct().await => broker,
+            State::Sent { broker } if !pending.sender.is_direct().await => broker,
             // Mostly a duplicate; but a broker that lost the commit in a crash asks this too.
             State::Sent { .. } | State::Delivered => {
                 let _ = pending.answer(TransactionState::Commit, String::new()).await;
@@ -106,13 +104,12 @@ impl<DB: Dialect> Committer<DB> {
 pub(super) async fn check_provable(sender: &DecisionSender, topic: &str) -> Result<(), Error> {
     let client = sender.producer.client();
     let route = client.route(topic).await?;
+    if sender.is_direct().await {
+        return Ok(());
+    }
     let mut result = Ok(());
     // One queue of each broker, until one that is up tells.
     for queue in route.write_queues().chunk_by(|a, b| a.broker == b.broker).map(|all| &all[0]) {
-        let Some(master) = route.master(&queue.broker) else { continue };
-        if sender.is_direct(master, None, topic).await {
-            return Ok(());
-        }
         let read = async {
             let end = client.offsets(topic, queue).await?.end;
             client.pull(topic, queue, end, 1).await.map(drop)

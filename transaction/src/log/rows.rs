@@ -53,7 +53,7 @@ impl<DB: Dialect> Rows<DB> {
         group: &str,
         limit: Duration,
     ) -> Self {
-        let (v1, v2) = client.namespaces();
+        let (v1, v2) = (&client.link().namespace().v1, &client.link().namespace().v2);
         Self { table: log.table.clone().limited(limit), log, group: format!("{v2}%{v1}%{group}") }
     }
 

@@ -3,6 +3,7 @@
 mod checks;
 mod log;
 mod log_delivery;
+mod lookups;
 mod protocol;
 mod shop;
 mod support;

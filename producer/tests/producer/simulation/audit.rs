@@ -1,17 +1,17 @@
 //! Holds each message's result against what the brokers have. A failure starts with the name of
 //! the guarantee that broke.
 
-use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rktmq_producer::protocol::property::SHARDING_KEY;
-use rktmq_producer::{OrderKey, Outcome, Receipt, StoredMessage};
+use rktmq_producer::{ErrorKind, OrderKey, Outcome, Receipt, StoredMessage};
 use rktmq_testkit::Cluster;
 
 use super::book::{Book, Entry, Pages, Told};
-use super::{Limits, TOPICS};
+use super::{Settings, TOPICS, Trouble, keys, reports};
 use crate::rig::{ms, sends};
 
-pub(super) const KINDS: [&str; 26] = [
+pub(super) const KINDS: [&str; 25] = [
     "Ok",
     "FlushDiskTimeout",
     "FlushSlaveTimeout",
@@ -23,7 +23,6 @@ pub(super) const KINDS: [&str; 26] = [
     "duplicate",
     "batch on the wire",
     "compression on the wire",
-    "key moved",
     "FIFO topic",
     "Invalid",
     "NameServerUnreachable",
@@ -40,17 +39,23 @@ pub(super) const KINDS: [&str; 26] = [
     "Closed",
 ];
 
+/// The fewest bytes a second that the producer allows for when it cannot see an upload.
+const SLOWEST_UPLOAD: f64 = 50_000.0;
+
 pub(super) fn run(book: &Book, cluster: &Cluster) {
-    let Pages { limits, entries, seen, .. } = &mut *book.lock();
+    let Pages { settings, entries, seen, resumes, flushes, closed_at, .. } = &mut *book.lock();
     let mut saw = |kind: &str| _ = seen.insert(kind.into());
     let mut copies = vec![Vec::new(); entries.len()];
     for stored in TOPICS.iter().flat_map(|topic| cluster.messages(topic)).filter(|m| m.flag > 0) {
         copies[stored.flag as usize - 1].push(stored);
     }
-    let mut keys: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (entry, copies) in entries.iter().zip(&copies) {
-        let Some(told) = one_result(entry, copies, limits) else { continue };
-        check_copies(entry, told, copies, limits);
+        let Some(told) = one_result(entry, copies) else { continue };
+        check_deadline(entry, told, entries, settings);
+        check_copies(entry, told, copies, settings);
+        if settings.trouble == Trouble::Slowness {
+            check_no_failure(entry, told);
+        }
         match &told.result {
             Ok(Some(receipt)) => {
                 check_receipt(entry, receipt, copies);
@@ -74,37 +79,65 @@ pub(super) fn run(book: &Book, cluster: &Cluster) {
         if copies.len() > 1 {
             saw("duplicate");
         }
-        if let Some(key) = entry.message.ordered_by() {
-            let key = (entry.message.topic(), key.as_str());
-            keys.entry(key).or_default().push((entry, told, copies.first()));
-        }
     }
-    for messages in keys.values() {
-        check_order(messages, &mut saw);
-    }
+    keys::check(entries, &copies, resumes, settings, &mut saw);
+    reports::check(entries, flushes, *closed_at);
     for request in cluster.brokers().iter().flat_map(|broker| sends(broker)) {
-        request.batch.then(|| saw("batch on the wire"));
-        (request.sys_flag != 0).then(|| saw("compression on the wire"));
+        if request.batch {
+            saw("batch on the wire");
+        }
+        if request.sys_flag != 0 {
+            saw("compression on the wire");
+        }
     }
 }
 
 /// There is none for a message whose caller gave up before admission.
-fn one_result<'a>(entry: &'a Entry, copies: &[StoredMessage], limits: &Limits) -> Option<&'a Told> {
+fn one_result<'a>(entry: &'a Entry, copies: &[StoredMessage]) -> Option<&'a Told> {
     let (least, most) = (usize::from(entry.accepted.is_some()), usize::from(!entry.withdrawn));
     assert!((least..=most).contains(&entry.results.len()), "one result: {entry:?}");
     let Some(told) = entry.results.first() else {
         assert!(copies.is_empty(), "cancellation: a broker has {entry:?}");
         return None;
     };
-    if let Some(accepted) = entry.accepted {
-        assert!(told.at.time - accepted.time <= limits.timeout + ms(5), "deadline: {entry:?}");
-    }
     Some(told)
 }
 
-fn check_copies(entry: &Entry, told: &Told, copies: &[StoredMessage], limits: &Limits) {
+/// A message's time runs out unless earlier messages are being stored or requests uploaded.
+fn check_deadline(entry: &Entry, told: &Told, all: &[Entry], settings: &Settings) {
+    let Some(accepted) = entry.accepted else { return };
+    let (mut progress, mut backlog) = (accepted.time, 0);
+    for other in all.iter().filter(|other| other.offered.step < told.at.step) {
+        let Some(its) = other.results.first().filter(|its| its.at.step > accepted.step) else {
+            continue;
+        };
+        backlog += other.message.body().len() + 300;
+        let is_earlier = other.offered.step < accepted.step && its.at.step < told.at.step;
+        if is_earlier && its.result.is_ok() {
+            progress = progress.max(its.at.time);
+        }
+    }
+    let upload = Duration::from_secs_f64(backlog as f64 / SLOWEST_UPLOAD);
+    assert!(told.at.time - progress <= settings.timeout + upload + ms(5), "deadline: {entry:?}");
+}
+
+/// On a healthy cluster a message fails only if it cannot be sent at all, or at a close.
+fn check_no_failure(entry: &Entry, told: &Told) {
+    let Err((kind, _)) = told.result else { return };
+    let is_excused = match kind {
+        // `keys` finds the failure behind an `EarlierFailed`.
+        ErrorKind::Closed | ErrorKind::EarlierFailed => true,
+        ErrorKind::Invalid => entry.accepted.is_none(),
+        // A timer on 4.9, or a message of the wrong type for the proxy.
+        ErrorKind::Unsupported | ErrorKind::Illegal => entry.message.ordered_by().is_none(),
+        _ => false,
+    };
+    assert!(is_excused, "slow is not failed: {entry:?}");
+}
+
+fn check_copies(entry: &Entry, told: &Told, copies: &[StoredMessage], settings: &Settings) {
     let is_oneway = matches!(told.result, Ok(None));
-    let may_duplicate = limits.may_duplicate && !is_oneway;
+    let may_duplicate = settings.may_duplicate && !is_oneway;
     assert!(may_duplicate || copies.len() <= 1, "no duplicates: {entry:?}");
     for copy in copies {
         assert_eq!(copy.id(), told.id, "one id: {entry:?}");
@@ -126,27 +159,4 @@ fn check_receipt(entry: &Entry, receipt: &Receipt, copies: &[StoredMessage]) {
     assert!(copies.iter().any(is_named), "acknowledged: no broker has {entry:?} there");
     let chosen = entry.message.chosen_queue();
     assert!(chosen.is_none_or(|queue| queue == receipt.queue()), "chosen queue: {entry:?}");
-}
-
-/// One key's messages in the order of admission, each with its first copy.
-fn check_order(messages: &[(&Entry, &Told, Option<&StoredMessage>)], saw: &mut impl FnMut(&str)) {
-    let mut last: Option<&StoredMessage> = None;
-    let mut failed_at = 0;
-    for &(entry, told, first_copy) in messages {
-        if told.result.is_err() {
-            // A message that was refused at the door holds up no other.
-            failed_at = failed_at.max(entry.accepted.map_or(0, |_| told.at.step));
-            continue;
-        }
-        let was_waiting = entry.accepted.is_some_and(|accepted| accepted.step < failed_at);
-        assert!(!was_waiting, "order: {entry:?} went on although one before it failed");
-        let copy = first_copy.unwrap_or_else(|| panic!("acknowledged: no broker has {entry:?}"));
-        if let Some(last) = last.replace(copy) {
-            // The testkit's brokers share one log, so its offsets order all copies.
-            assert!(last.commit_log_offset < copy.commit_log_offset, "order: {entry:?} overtook");
-            if (last.store_host, last.queue_id) != (copy.store_host, copy.queue_id) {
-                saw("key moved");
-            }
-        }
-    }
 }

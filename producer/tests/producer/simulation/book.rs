@@ -8,17 +8,22 @@ use std::time::Duration;
 use rktmq_producer::{ErrorKind, Interceptor, Message, Outcome, Receipt, Sent, Undelivered};
 use tokio::time::Instant;
 
-use super::Limits;
+use super::Settings;
 
 #[derive(Clone)]
 pub(super) struct Book(Arc<Mutex<Pages>>);
 
 pub(super) struct Pages {
-    pub(super) limits: Limits,
+    pub(super) settings: Settings,
     /// By the number that each message carries as its flag, less one.
     pub(super) entries: Vec<Entry>,
     /// The kinds of fault, send and outcome that occurred.
     pub(super) seen: BTreeSet<String>,
+    pub(super) resumes: Vec<Resume>,
+    /// The flushes and closes that ran to their end.
+    pub(super) flushes: Vec<Flush>,
+    /// When the first close began.
+    pub(super) closed_at: Option<Moment>,
     /// The accepted messages without a result, with their bodies' sizes.
     open: BTreeMap<usize, usize>,
     start: Instant,
@@ -28,11 +33,30 @@ pub(super) struct Pages {
 #[derive(Debug)]
 pub(super) struct Entry {
     pub(super) message: Message,
+    /// Whether its call waits for the result, as all but `enqueue` do.
+    pub(super) is_awaited: bool,
+    pub(super) offered: Moment,
     /// When `enqueue` returned. The other ways to send do not show their admission.
     pub(super) accepted: Option<Moment>,
     /// Its `enqueue` was dropped before it returned.
     pub(super) withdrawn: bool,
+    /// When its delivery, or its awaited call, was dropped without a result being read.
+    pub(super) abandoned: Option<Moment>,
+    /// When the caller read its result.
+    pub(super) heard: Option<Moment>,
     pub(super) results: Vec<Told>,
+}
+
+pub(super) struct Resume {
+    pub(super) at: Moment,
+    /// The topic and the key; `None` for all.
+    pub(super) of: Option<(String, String)>,
+}
+
+pub(super) struct Flush {
+    pub(super) began: Moment,
+    pub(super) ended: Moment,
+    pub(super) reported: usize,
 }
 
 /// `step` orders what happens at one time.
@@ -50,12 +74,15 @@ pub(super) struct Told {
 }
 
 impl Book {
-    pub(super) fn new(limits: Limits) -> Self {
-        let (entries, seen, open) = Default::default();
+    pub(super) fn new(settings: Settings) -> Self {
+        let (entries, seen, resumes, flushes, closed_at, open) = Default::default();
         Self(Arc::new(Mutex::new(Pages {
-            limits,
+            settings,
             entries,
             seen,
+            resumes,
+            flushes,
+            closed_at,
             open,
             start: Instant::now(),
             steps: 0,
@@ -70,13 +97,37 @@ impl Book {
         self.lock().seen.insert(kind.into());
     }
 
+    pub(super) fn settings(&self) -> Settings {
+        self.lock().settings
+    }
+
     /// Numbers a message.
-    pub(super) fn offer(&self, message: Message) -> (usize, Message) {
-        let entries = &mut self.lock().entries;
-        let message = message.flag(entries.len() as i32 + 1);
-        let (accepted, withdrawn, results) = Default::default();
-        entries.push(Entry { message: message.clone(), accepted, withdrawn, results });
-        (entries.len() - 1, message)
+    pub(super) fn offer(&self, message: Message, is_awaited: bool) -> (usize, Message) {
+        let mut pages = self.lock();
+        let (number, offered) = (pages.entries.len(), pages.now());
+        let message = message.flag(number as i32 + 1);
+        pages.entries.push(Entry {
+            message: message.clone(),
+            is_awaited,
+            offered,
+            accepted: None,
+            withdrawn: false,
+            abandoned: None,
+            heard: None,
+            results: Vec::new(),
+        });
+        (number, message)
+    }
+
+    pub(super) fn abandon(&self, number: usize) {
+        let mut pages = self.lock();
+        pages.entries[number].abandoned = Some(pages.now());
+    }
+
+    pub(super) fn resume(&self, of: Option<(String, String)>) {
+        let mut pages = self.lock();
+        let at = pages.now();
+        pages.resumes.push(Resume { at, of });
     }
 
     pub(super) fn accept(&self, number: usize) {
@@ -84,21 +135,23 @@ impl Book {
         pages.entries[number].accepted = Some(pages.now());
         let size = pages.entries[number].message.body().len();
         pages.open.insert(number, size);
-        let (count, bytes, limits) =
-            (pages.open.len(), pages.open.values().sum::<usize>(), pages.limits);
+        let (count, bytes, settings) =
+            (pages.open.len(), pages.open.values().sum::<usize>(), pages.settings);
         assert!(
-            count <= limits.max_messages && bytes <= limits.max_bytes,
-            "memory: {count} messages of {bytes} bytes are held under {limits:?}"
+            count <= settings.max_messages && bytes <= settings.max_bytes,
+            "memory: {count} messages of {bytes} bytes are held under {settings:?}"
         );
     }
 
-    pub(super) fn open(&self) -> Vec<usize> {
-        self.lock().open.keys().copied().collect()
+    pub(super) fn has_open_messages(&self) -> bool {
+        !self.lock().open.is_empty()
     }
 
     /// The caller must hear what the interceptor heard.
     pub(super) fn check_heard(&self, number: usize, heard: Result<&str, (&str, Outcome)>) {
-        let entry = &self.lock().entries[number];
+        let mut pages = self.lock();
+        pages.entries[number].heard = Some(pages.now());
+        let entry = &pages.entries[number];
         let told = entry.results.first().map(|told| match &told.result {
             Ok(_) => Ok(&*told.id),
             Err((_, outcome)) => Err((&*told.id, *outcome)),
@@ -106,23 +159,27 @@ impl Book {
         assert_eq!(told, Some(heard), "one result: the caller heard another for {entry:?}");
     }
 
-    /// A flush or a close waits for what was `open` when it began, and reports those that failed.
-    pub(super) fn check_report(&self, open: &[usize], report: Result<(), Undelivered>) {
-        let pages = self.lock();
-        let mut failed = 0;
-        for entry in open.iter().map(|&number| &pages.entries[number]) {
-            let told = entry.results.first();
-            let told = told.unwrap_or_else(|| panic!("flush: it did not wait for {entry:?}"));
-            failed += usize::from(told.result.is_err());
-        }
+    pub(super) fn begin_flush(&self) -> Moment {
+        self.lock().now()
+    }
+
+    pub(super) fn begin_close(&self) -> Moment {
+        let now = self.begin_flush();
+        self.lock().closed_at.get_or_insert(now);
+        now
+    }
+
+    pub(super) fn end_flush(&self, began: Moment, report: Result<(), Undelivered>) {
+        let mut pages = self.lock();
         let reported = report.map_or_else(|r| r.not_stored + r.maybe_stored, |()| 0);
-        assert!(reported >= failed, "flush: it reported {reported} of {failed} failures");
+        let ended = pages.now();
+        pages.flushes.push(Flush { began, ended, reported });
     }
 
     /// Everything but the ids, which are random.
     pub(super) fn transcript(&self) -> String {
-        let mut text = String::new();
-        for Entry { message, accepted, results, .. } in &self.lock().entries {
+        let (pages, mut text) = (self.lock(), String::new());
+        for Entry { message, accepted, results, .. } in &pages.entries {
             write!(text, "{} {message:?} {accepted:?}", message.user_flag()).unwrap();
             for Told { at, result, .. } in results {
                 let place =
@@ -132,7 +189,21 @@ impl Book {
             }
             text.push('\n');
         }
+        for Resume { at, of } in &pages.resumes {
+            writeln!(text, "resume of {of:?} {at:?}").unwrap();
+        }
+        for Flush { began, ended, reported } in &pages.flushes {
+            writeln!(text, "flush from {began:?} to {ended:?} reported {reported}").unwrap();
+        }
         text
+    }
+}
+
+impl Entry {
+    /// When it failed, and why.
+    pub(super) fn failure(&self) -> Option<(Moment, ErrorKind)> {
+        let told = self.results.first()?;
+        Some((told.at, told.result.as_ref().err()?.0))
     }
 }
 

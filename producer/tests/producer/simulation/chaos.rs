@@ -1,16 +1,17 @@
 //! Everything that goes wrong: with dials, single requests, whole servers and routes.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 use rktmq_producer::{Address, ResponseCode as Code, Stream, Transport, async_trait};
-use rktmq_testkit::{Broker, Cluster, Fault, Server};
+use rktmq_testkit::{Broker, Cluster, Fault, Server, SlowLink};
 use tokio::time::sleep;
 use tokio_util::io::InspectReader;
 
 use super::book::Book;
-use super::{TOPICS, pick};
+use super::{TOPICS, Trouble, pick};
 use crate::rig::{TOPIC, ms};
 
 type Draw = fn(&mut Rng) -> Fault;
@@ -40,7 +41,7 @@ const REQUEST_FAULTS: [(&str, Draw); 19] = [
 /// Gets a broker, and a name server or the proxy in its place.
 type Strike = fn(&Broker, &Server, &mut Rng);
 
-const SERVER_FAULTS: [(&str, Strike); 13] = [
+const OUTAGES: [(&str, Strike); 12] = [
     ("broker stop", |broker, _, _| broker.stop()),
     ("broker stop, still in routes", |broker, _, _| {
         broker.stop();
@@ -51,34 +52,51 @@ const SERVER_FAULTS: [(&str, Strike); 13] = [
     ("broker thaw", |broker, _, _| broker.thaw()),
     ("connections closed", |broker, _, _| broker.disconnect()),
     ("broker out of routes", |broker, _, _| broker.unregister()),
-    ("queue count changed", |broker, _, rng| broker.create_topic(TOPIC, rng.u32(1..8))),
-    ("queues read-only", |broker, _, _| broker.set_read_only(TOPIC, true)),
+    ("leader lost in a batch", |broker, _, rng| broker.lose_leadership_in_batch(rng.usize(..4))),
     ("wrong address", |broker, _, _| broker.advertise("127.0.0.1:1")),
     ("name server stop", |_, name_server, _| name_server.stop()),
     ("name server restart", |_, name_server, _| name_server.restart().unwrap()),
     ("name server freeze", |_, name_server, _| name_server.freeze()),
 ];
 
+/// What an operator does on purpose. Keys follow these.
+const TOPIC_CHANGES: [(&str, Strike); 2] = [
+    ("queue count changed", |broker, _, rng| broker.create_topic(TOPIC, rng.u32(1..8))),
+    ("queues read-only", |broker, _, _| broker.set_read_only(TOPIC, true)),
+];
+
 pub(super) fn kinds() -> Vec<&'static str> {
-    let names = REQUEST_FAULTS.iter().map(|f| f.0).chain(SERVER_FAULTS.iter().map(|f| f.0));
-    names.chain(["slow dial"]).collect()
+    let strikes = OUTAGES.iter().chain(&TOPIC_CHANGES).map(|strike| strike.0);
+    REQUEST_FAULTS.iter().map(|f| f.0).chain(strikes).chain(["slow dial", "slow link"]).collect()
 }
 
-/// The cluster's transport with slow dials, and a count of the client's streams.
+/// The cluster's transport, often over a slow link, with slow dials and a count of its streams.
 #[derive(Clone)]
 pub(super) struct Network {
     inner: Arc<dyn Transport>,
     book: Book,
-    /// `None` once healed.
-    rng: Arc<Mutex<Option<Rng>>>,
+    rng: Arc<Mutex<Rng>>,
+    has_slow_dials: Arc<AtomicBool>,
     /// Each stream holds a weak reference.
     streams: Arc<()>,
 }
 
 impl Network {
-    pub(super) fn new(cluster: &Cluster, book: &Book, rng: Rng) -> Self {
-        let (inner, rng) = (Arc::new(cluster.transport()), Arc::new(Mutex::new(Some(rng))));
-        Self { inner, book: book.clone(), rng, streams: Arc::default() }
+    pub(super) fn new(cluster: &Cluster, book: &Book, mut rng: Rng) -> Self {
+        let mut inner: Arc<dyn Transport> = Arc::new(cluster.transport());
+        if book.settings().trouble == Trouble::Slowness || rng.u8(..4) == 0 {
+            let bandwidth = pick(&mut rng, &[100_000, 100_000, 1_000_000, 50_000_000]);
+            let round_trip = ms(pick(&mut rng, &[2, 40, 200]));
+            let link = SlowLink::new(cluster.transport(), bandwidth, round_trip);
+            inner = Arc::new(link.buffer(pick(&mut rng, &[64 << 10, 4 << 20])));
+            book.saw("slow link");
+        }
+        let (has_slow_dials, streams) = Default::default();
+        Self { inner, book: book.clone(), rng: Arc::new(Mutex::new(rng)), has_slow_dials, streams }
+    }
+
+    pub(super) fn start_faults(&self) {
+        self.has_slow_dials.store(true, Relaxed);
     }
 
     pub(super) fn open_streams(&self) -> usize {
@@ -90,8 +108,8 @@ impl Network {
 impl Transport for Network {
     async fn connect(&self, address: &Address) -> io::Result<Box<dyn Stream>> {
         let draw = |rng: &mut Rng| (rng.u8(..12) == 0).then(|| ms(rng.u64(..5000)));
-        let wait = self.rng.lock().unwrap().as_mut().and_then(draw);
-        if let Some(wait) = wait {
+        let wait = draw(&mut self.rng.lock().unwrap());
+        if let Some(wait) = wait.filter(|_| self.has_slow_dials.load(Relaxed)) {
             self.book.saw("slow dial");
             sleep(wait).await;
         }
@@ -101,6 +119,19 @@ impl Transport for Network {
 }
 
 pub(super) async fn run(cluster: &Cluster, book: &Book, mut rng: Rng) {
+    let trouble = book.settings().trouble;
+    if trouble == Trouble::Slowness {
+        for server in servers(cluster) {
+            // A broker that takes 3 s counts as silent, and its messages go to another.
+            let (latency, mut rng) = (pick(&mut rng, &[0, 40, 600, 2000]), rng.fork());
+            server.script_sends(move |_| Some(Fault::reorder(ms(rng.u64(latency / 2..=latency)))));
+        }
+        return std::future::pending().await;
+    }
+    let mut strikes = OUTAGES.to_vec();
+    if trouble == Trouble::Anything {
+        strikes.extend(TOPIC_CHANGES);
+    }
     for server in servers(cluster) {
         let (book, mut rng) = (book.clone(), rng.fork());
         let (percent, latency) = (pick(&mut rng, &[0, 5, 20, 60]), pick(&mut rng, &[0, 2, 30]));
@@ -118,7 +149,7 @@ pub(super) async fn run(cluster: &Cluster, book: &Book, mut rng: Rng) {
         if rng.u8(..3) == 0 {
             mend(cluster);
         } else {
-            let (kind, strike) = pick(&mut rng, &SERVER_FAULTS);
+            let (kind, strike) = pick(&mut rng, &strikes);
             let name_server = (*pick(&mut rng, &cluster.name_servers())).clone();
             let name_server = cluster.proxy().unwrap_or(name_server);
             strike(&pick(&mut rng, &cluster.brokers()), &name_server, &mut rng);
@@ -129,7 +160,7 @@ pub(super) async fn run(cluster: &Cluster, book: &Book, mut rng: Rng) {
 }
 
 pub(super) fn heal(cluster: &Cluster, network: &Network) {
-    network.rng.lock().unwrap().take();
+    network.has_slow_dials.store(false, Relaxed);
     servers(cluster).iter().for_each(Server::clear_faults);
     mend(cluster);
     TOPICS.iter().for_each(|topic| cluster.create_topic(topic, 4));

@@ -1,11 +1,13 @@
 //! A seeded simulation in virtual time: random senders, faults, route changes, cancellations and
-//! closes, then an audit of every message against what the brokers hold.
+//! closes, on fast and slow links, then an audit of every message against what the brokers hold.
 //!
 //! `RKTMQ_SIM_SEEDS=10000` runs more seeds, and `RKTMQ_SIM_SEED=n` replays one.
 
 mod audit;
 mod book;
 mod chaos;
+mod keys;
+mod reports;
 mod senders;
 
 use std::collections::BTreeSet;
@@ -14,25 +16,38 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::join_all;
-use rktmq_producer::{Client, Encoding, Message, Producer, SendForm};
+use rktmq_producer::{Client, Compression, Encoding, Message, Producer, SendForm};
 use rktmq_testkit::{Cluster, Version};
 use tokio::time::{sleep, timeout};
 
+use self::Trouble::{Anything, Outages, Slowness};
 use self::book::Book;
 use self::chaos::Network;
-use crate::rig::{GROUP, TOPIC, alive_tasks, client_of, masters, ms, secs, settle};
+use crate::rig::{GROUP, TOPIC, alive_tasks, client_of, masters, ms, secs};
 
 const SEEDS: u64 = 300;
 /// The second does not exist until the brokers create it; behind a proxy it is a FIFO topic.
 const TOPICS: [&str; 2] = [TOPIC, "refunds"];
 
-/// The producer's settings, as far as the audit needs them.
+/// What may go wrong in a run. The less that is, the more the audit demands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Trouble {
+    /// Links and brokers are slow, and nothing fails. So no message may fail or be stored twice.
+    Slowness,
+    /// Requests fail and servers come and go, but nobody changes a topic. So no key may move.
+    Outages,
+    Anything,
+}
+
+/// A run's settings, as far as the senders and the audit need them.
 #[derive(Clone, Copy, Debug)]
-struct Limits {
+struct Settings {
+    trouble: Trouble,
     timeout: Duration,
     max_messages: usize,
     max_bytes: usize,
     may_duplicate: bool,
+    has_large_bodies: bool,
 }
 
 #[test]
@@ -47,7 +62,7 @@ fn the_guarantees_hold_under_random_faults() {
         let book = book.unwrap_or_else(|_| panic!("replay this with RKTMQ_SIM_SEED={seed}"));
         seen.append(&mut book.lock().seen);
     }
-    let expected = [chaos::kinds(), senders::KINDS.into(), audit::KINDS.into(), ENDINGS.into()];
+    let expected = [&chaos::kinds()[..], &senders::KINDS, &audit::KINDS, &keys::KINDS, &ENDINGS];
     let missing: Vec<&str> = expected.concat().into_iter().filter(|k| !seen.contains(*k)).collect();
     assert!(missing.is_empty(), "these never occurred: {missing:?}");
 }
@@ -63,7 +78,7 @@ fn a_seed_replays_exactly() {
 fn run(seed: u64) -> Book {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    let simulation = async { timeout(secs(600), simulate(Rng::with_seed(seed))).await };
+    let simulation = async { timeout(secs(1200), simulate(Rng::with_seed(seed))).await };
     runtime.unwrap().block_on(simulation).expect("ends: a send, a flush or a close hangs")
 }
 
@@ -87,13 +102,16 @@ async fn simulate(mut rng: Rng) -> Book {
     }
 
     let (retry_unknown, resend_weak) = (rng.u8(..4) > 0, rng.u8(..4) == 0);
-    let limits = Limits {
-        timeout: secs(pick(&mut rng, &[2, 10, 10])),
+    let trouble = pick(&mut rng, &[Slowness, Outages, Anything, Anything]);
+    let settings = Settings {
+        trouble,
+        timeout: secs(if trouble == Slowness { 10 } else { pick(&mut rng, &[2, 10, 10]) }),
         max_messages: pick(&mut rng, &[8, 40, 65_536]),
-        max_bytes: pick(&mut rng, &[30_000, 32 << 20]),
-        may_duplicate: retry_unknown || resend_weak,
+        max_bytes: pick(&mut rng, &[30_000, 1 << 20, 32 << 20]),
+        may_duplicate: trouble != Slowness && (retry_unknown || resend_weak),
+        has_large_bodies: rng.u8(..if trouble == Slowness { 2 } else { 5 }) == 0,
     };
-    let book = Book::new(limits);
+    let book = Book::new(settings);
     let network = Network::new(&cluster, &book, rng.fork());
     let client = client_of(&cluster)
         .transport(network.clone())
@@ -102,9 +120,11 @@ async fn simulate(mut rng: Rng) -> Book {
         .connect_lazy()
         .unwrap();
     let producer = Producer::builder(&client, GROUP)
-        .timeout(limits.timeout)
-        .max_messages(limits.max_messages)
-        .max_bytes(limits.max_bytes)
+        .timeout(settings.timeout)
+        .max_messages(settings.max_messages)
+        .max_bytes(settings.max_bytes)
+        // Large bodies are noise, and trying to compress them would take most of the run's time.
+        .compression((!settings.has_large_bodies).then_some(Compression::Zlib))
         .retry_unknown(retry_unknown)
         .resend_weak(resend_weak)
         .batching(rng.u8(..4) > 0)
@@ -112,6 +132,14 @@ async fn simulate(mut rng: Rng) -> Book {
         .send_form(pick(&mut rng, &[SendForm::V2, SendForm::V2, SendForm::V1]))
         .interceptor(book.clone());
     let producer = producer.build().await.unwrap();
+
+    if trouble == Outages {
+        // Only a running producer knows the brokers that later go missing.
+        producer.send(Message::new(TOPIC, "hello").order_key("hello")).await.unwrap();
+        network.start_faults();
+    } else if trouble == Anything {
+        network.start_faults();
+    }
 
     let (chaos_rng, ending_rng) = (rng.fork(), rng.fork());
     let senders = (0..rng.usize(1..=4))
@@ -139,7 +167,7 @@ async fn simulate(mut rng: Rng) -> Book {
             chaos::heal(&cluster, &network);
             recover(&producer).await;
         }
-        close(&producer, &book, secs(60)).await;
+        close(&producer, &book, secs(200)).await;
         assert_eq!(producer.buffered_bytes(), 0, "permits: some were never given back");
     }
     join_all(awaiting).await.into_iter().for_each(Result::unwrap);
@@ -157,7 +185,7 @@ const ENDINGS: [&str; 5] = [CLOSE_WHEN_WELL, CLOSE, CLOSE_SOON, CLOSE_CLIENT, DR
 async fn interrupt(ending: &str, producer: Producer, book: &Book, mut rng: Rng) {
     sleep(ms(rng.u64(..15_000))).await;
     match ending {
-        CLOSE => close(&producer, book, secs(60)).await,
+        CLOSE => close(&producer, book, secs(200)).await,
         CLOSE_SOON => close(&producer, book, ms(rng.u64(..300))).await,
         CLOSE_CLIENT => producer.client().close().await,
         _ => {}
@@ -165,9 +193,9 @@ async fn interrupt(ending: &str, producer: Producer, book: &Book, mut rng: Rng) 
 }
 
 async fn close(producer: &Producer, book: &Book, limit: Duration) {
-    let open = book.open();
+    let flush = book.begin_close();
     let report = timeout(limit + ms(5), producer.close_within(limit)).await;
-    book.check_report(&open, report.expect("close: it outlasted its limit"));
+    book.end_flush(flush, report.expect("close: it outlasted its limit"));
 }
 
 /// Once all servers are well, so is the producer.
@@ -184,16 +212,19 @@ async fn recover(producer: &Producer) {
 async fn shut_down(client: Client, cluster: Cluster, network: &Network, book: &Book, ending: &str) {
     if ending == DROP {
         drop(client);
-        sleep(secs(15)).await;
+        while book.has_open_messages() {
+            sleep(secs(1)).await;
+        }
+        sleep(secs(60)).await;
     } else {
         client.close().await;
     }
     assert_eq!(network.open_streams(), 0, "tasks: a connection is left");
-    // What frozen and slow brokers still hold may yet be stored.
+    // What slow links, frozen brokers and slow brokers still hold may yet be stored.
     chaos::thaw(&cluster);
-    sleep(secs(20)).await;
+    sleep(secs(200)).await;
     audit::run(book, &cluster);
     drop(cluster);
-    settle().await;
+    sleep(secs(1)).await;
     assert_eq!(alive_tasks(), 0, "tasks: some are left");
 }

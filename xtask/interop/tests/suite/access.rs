@@ -29,7 +29,7 @@ async fn signed_requests_are_accepted(site: Site) -> Result<()> {
         receipts.push(producer.send(Message::new(&topic, "compressed ".repeat(999))).await?);
         let receipt = producer.send(message).await?;
 
-        client.heartbeat(receipt.broker_address()).await?;
+        crate::support::join(&client, receipt.broker_address(), producer.group()).await?;
         let offset = receipt.queue_offset();
         let offsets = async || Ok(client.offsets(&topic, receipt.queue()).await?);
         until("the offset", offsets, |offsets| offsets.contains(&offset)).await?;
@@ -90,7 +90,7 @@ async fn credentials_rotate_between_accounts(site: Site) -> Result<()> {
     let receipt = until("the new account", send, |_| true).await?;
     // Being allowed to publish is enough for batches and heartbeats too.
     pipeline(&producer, vec![Message::new(&granted, "batched"); 2]).await?;
-    producer.client().heartbeat(receipt.broker_address()).await?;
+    crate::support::join(producer.client(), receipt.broker_address(), producer.group()).await?;
     refusal(&producer, Message::new(&other, "as the user"), ErrorKind::Denied).await;
     site.read(&granted, 3).await?;
     site.read(&other, 1).await.map(drop)

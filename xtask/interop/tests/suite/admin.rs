@@ -70,7 +70,7 @@ async fn a_drain_and_a_second_cluster_are_left_alone(site: Site) -> Result<()> {
     let (a, b) = (master(&client, "broker-a").await?, master(&client, "broker-b").await?);
     let configure = async |broker: &Address, setting: &'static str| {
         let update = Frame { body: setting.into(), ..Frame::new(RequestCode(25)) };
-        assert_eq!(client.exchange(broker, update).await?.code, 0);
+        assert_eq!(crate::support::exchange(&client, broker, update).await?.code, 0);
         anyhow::Ok(())
     };
     let route = async || Ok(client.fetch_route("orders").await?.data().clone());
@@ -143,7 +143,9 @@ async fn other_clients_batches_are_read(site: Site) -> Result<()> {
             body: body.into(),
             ..SendRequest::default()
         };
-        let send = async || Ok(client.exchange(&broker, Frame::request(&request)).await?);
+        let send = async || {
+            Ok(crate::support::exchange(&client, &broker, Frame::request(&request)).await?)
+        };
         let stored = until("a broker that is not busy", send, |answer| answer.code == 0).await?;
         offset_ids += &format!("{},", stored.fields.get("msgId").unwrap());
     }

@@ -57,7 +57,10 @@ impl Wire {
 
     /// A cold broker drops what has queued for 200 ms.
     async fn exchange(&self, request: &SendRequest<'_>) -> Result<Frame> {
-        let send = async || Ok(self.client.exchange(&self.broker, Frame::request(request)).await?);
+        let send = async || {
+            Ok(crate::support::exchange(&self.client, &self.broker, Frame::request(request))
+                .await?)
+        };
         let is_served = |response: &Frame| response.response_code() != ResponseCode::SYSTEM_BUSY;
         crate::support::until("an answer", send, is_served).await
     }
@@ -144,7 +147,8 @@ async fn bad_sends_get_their_codes(site: Site) -> Result<()> {
         expected.push((what, if site.server == Server::V4 { on_4 } else { on_5 }));
     }
     assert_eq!(found, expected);
-    let unknown = wire.client.exchange(&wire.broker, Frame::new(RequestCode(9999))).await?;
+    let unknown =
+        crate::support::exchange(&wire.client, &wire.broker, Frame::new(RequestCode(9999))).await?;
     assert_eq!(unknown.response_code(), ResponseCode::REQUEST_CODE_NOT_SUPPORTED);
     Ok(())
 }
@@ -154,13 +158,16 @@ async fn any_group_that_leaves_ends_replies(site: Site) -> Result<()> {
     let client = &wire.client;
     // It stands for the requester, and has no route that would make it send heartbeats by itself.
     let requester = site.client().await?;
-    let _groups = [requester.register_producer("one")?, requester.register_producer("two")?];
+    // It accepts any reply that is pushed to it.
+    requester.link().replies().announce([]).await?;
     let properties = format!("{CORRELATION_ID}=1;{REPLY_TO_CLIENT}={};", requester.id());
     let topic = format!("{CLUSTER_NAME}_REPLY_TOPIC").into();
     let reply = SendRequest { reply: true, topic, ..wire.single(&properties) };
 
     assert!(client.call(&wire.broker, &reply).await.is_err());
-    requester.heartbeat(&wire.broker).await?;
+    for group in ["one", "two"] {
+        crate::support::join(&requester, &wire.broker, group).await?;
+    }
     assert_eq!(wire.code(reply.clone()).await?, 0);
     let (client_id, producer_group) = (requester.id().into(), Some("two".into()));
     let leave = UnregisterClient { client_id, producer_group, consumer_group: None };
@@ -182,7 +189,7 @@ async fn answers_differ_in_encoding_and_dialect(site: Site) -> Result<()> {
         (Frame { version: Version(399), ..route.clone() }, "{0:"),
         (route, "{\"0\":"),
     ] {
-        let response = wire.client.exchange(&name_server, request).await?;
+        let response = crate::support::exchange(&wire.client, &name_server, request).await?;
         let body = str::from_utf8(&response.body)?;
         assert!(body.contains(key), "{body}");
     }

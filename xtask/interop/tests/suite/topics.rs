@@ -61,7 +61,9 @@ async fn resizing_a_topic_keeps_its_type(site: Site) -> Result<()> {
 
     let mut get_config = rktmq_producer::protocol::Frame::new(rktmq_testkit::RequestCode(351));
     get_config.fields.set("topic", &topic);
-    let config = site.admin.exchange(route.master("broker-a").unwrap(), get_config).await?;
+    let config =
+        crate::support::exchange(&site.admin, route.master("broker-a").unwrap(), get_config)
+            .await?;
     assert!(str::from_utf8(&config.body)?.contains(r#""message.type":"FIFO""#), "{config:?}");
     Ok(())
 }

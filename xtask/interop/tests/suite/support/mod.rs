@@ -8,6 +8,9 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use rktmq_producer::protocol::Frame;
+use rktmq_producer::protocol::heartbeat::{Heartbeat, ProducerData};
+use rktmq_producer::{Address, Client};
 use rktmq_producer::{ErrorKind, Message, Outcome, Producer, Receipt, SendError};
 use tokio::time::{Instant, sleep};
 use xtask::java::Received;
@@ -79,4 +82,16 @@ pub(crate) fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
     bytes
+}
+
+/// Sends a frame as it is, and returns the response whatever its code.
+pub(crate) async fn exchange(client: &Client, server: &Address, frame: Frame) -> Result<Frame> {
+    Ok(client.link().request(server, frame, client.link().deadline()).await?)
+}
+
+/// Joins a producer group on one broker, for as long as the connection lasts.
+pub(crate) async fn join(client: &Client, broker: &Address, group: &str) -> Result<()> {
+    let producers = vec![ProducerData { group: group.into() }];
+    let heartbeat = Heartbeat { client_id: client.id().into(), producers, consumers: Vec::new() };
+    Ok(client.call(broker, &heartbeat).await?)
 }

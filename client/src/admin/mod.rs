@@ -11,14 +11,15 @@ use rktmq_protocol::header::{
 };
 use rktmq_protocol::route::{BrokerData, ClusterInfo, TopicRoute};
 use rktmq_protocol::topic_config::{GetAllTopicConfigs, GetTopicConfig, TopicConfig};
-use rktmq_protocol::{Frame, InvalidInput, Version, name};
+use rktmq_protocol::{Frame, InvalidInput, Request, Version, name};
 use rktmq_remoting::Address;
 use tokio::time::{Instant, sleep};
 
 use self::new_topic::Place;
 pub use self::new_topic::{MessageType, NewTopic, Permission};
+use crate::error::{Error, ErrorKind, TopicReport};
+use crate::link::{Link, RouteWatch};
 use crate::name_servers::{Until, fullest};
-use crate::{Client, Error, ErrorKind};
 
 /// Brokers register a new topic at once, or else with their next regular registration.
 const ROUTE_WAIT: Duration = Duration::from_secs(35);
@@ -29,59 +30,21 @@ const V4_9_4: Version = Version(401);
 /// Each broker's own record of a topic, by the broker's name. `None` means that it has none.
 type Records = BTreeMap<String, Result<Option<TopicConfig>, Error>>;
 
-/// What each server did when a topic was created or deleted.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct TopicReport {
-    /// Each broker's name or name server's address, with its result.
-    pub results: Vec<(String, Result<(), Error>)>,
-}
+/// The work behind the client's admin methods, which are documented there.
+pub(crate) struct Admin<'a>(pub(crate) &'a Link);
 
-impl TopicReport {
-    fn of(brokers: &[BrokerData], results: Vec<Result<(), Error>>) -> Self {
-        let names = brokers.iter().map(|broker| broker.broker_name.clone());
-        Self { results: names.zip(results).collect() }
-    }
-
-    fn into_result(self, action: &str, remedy: &str) -> Result<Self, Error> {
-        let failed =
-            self.results.iter().filter_map(|(name, result)| Some((name, result.clone().err()?)));
-        let (names, errors): (Vec<&str>, Vec<Error>) = failed.map(|(n, e)| (n.as_str(), e)).unzip();
-        let Some(first) = errors.into_iter().next() else { return Ok(self) };
-        let (count, total, names) = (names.len(), self.results.len(), names.join(", "));
-        let context = format!("cannot {action} on {count} of {total} servers ({names}{remedy})");
-        Err(first.context(context).with_report(self))
-    }
-}
-
-impl Client {
-    /// Creates a topic, and waits until name servers show it.
-    ///
-    /// If the topic exists, only the settings that were given change, only on the brokers that
-    /// have it, and no queue stops being read. [`NewTopic::extend`] puts it on the others too.
-    ///
-    /// If any broker fails, so does this, with [a report](Error::report) on all of them.
-    ///
-    /// ```
-    /// use rktmq_client::{Client, NewTopic, Permission};
-    ///
-    /// # #[tokio::main(flavor = "current_thread")]
-    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let cluster = rktmq_testkit::Cluster::start().await?;
-    /// let client = Client::connect(cluster.name_server()).await?;
-    /// client.create_topic(NewTopic::new("orders").queues(4)).await?;
-    /// client.create_topic(NewTopic::new("orders").permission(Permission::ReadOnly)).await?;
-    /// assert_eq!(client.read_queues("orders").await?.len(), 2 * 4);
-    /// # Ok(()) }
-    /// ```
-    pub async fn create_topic(&self, topic: impl Into<NewTopic>) -> Result<TopicReport, Error> {
+impl Admin<'_> {
+    pub(crate) async fn create_topic(
+        &self,
+        topic: impl Into<NewTopic>,
+    ) -> Result<TopicReport, Error> {
         let topic: NewTopic = topic.into();
         check_own_topic(&topic.name)?;
         topic.check()?;
         let mut brokers = self.brokers_at(&topic.place).await?;
-        let route = match self.shared.fetch_route(&topic.name).await {
+        let route = match self.fetch_route(&topic.name).await {
             Err(error) if error.kind() == ErrorKind::TopicNotFound => TopicRoute::default(),
-            found => found?.1,
+            found => found?,
         };
         let records = self.read_records(&topic.name, &brokers, &route).await;
         // Name servers forget a topic when they restart, and a broker may be unable to answer.
@@ -120,36 +83,34 @@ impl Client {
             self.wait_for_route(&topic.name, broker, &new).await
         };
         let results = join_all(brokers.iter().map(create)).await;
-        if let Some(cached) = self.cached_route(&topic.name) {
+        if let Some(watch) = self.cached_route(&topic.name) {
             // Borrowing on would make the topic on brokers that were left out.
-            if cached.is_borrowed() && results.iter().all(Result::is_ok) {
-                self.shared.routes.forget(&topic.name);
+            if route.brokers.is_empty() && results.iter().all(Result::is_ok) {
+                watch.reset();
             }
-            let _ = self.shared.look_up(&topic.name).await;
+            let _ = watch.refresh().await;
         }
         let is_partly_created = for_new_brokers.is_some() && results.iter().any(Result::is_ok);
         let remedy = if is_partly_created { "; extend the topic to finish the work" } else { "" };
         TopicReport::of(&brokers, results).into_result(&action, remedy)
     }
 
-    /// Deletes a topic and its messages from its brokers, then from every name server.
-    /// Where brokers create topics, a producer that goes on sending brings it back.
-    ///
-    /// If several clusters have a topic of this name, this deletes none of them:
-    /// use [`delete_topic_in`](Self::delete_topic_in).
-    pub async fn delete_topic(&self, topic: &str) -> Result<TopicReport, Error> {
+    pub(crate) async fn delete_topic(&self, topic: &str) -> Result<TopicReport, Error> {
         self.delete(topic, None).await
     }
 
-    /// As [`delete_topic`](Self::delete_topic), in one cluster only.
-    pub async fn delete_topic_in(&self, topic: &str, cluster: &str) -> Result<TopicReport, Error> {
+    pub(crate) async fn delete_topic_in(
+        &self,
+        topic: &str,
+        cluster: &str,
+    ) -> Result<TopicReport, Error> {
         self.delete(topic, Some(cluster)).await
     }
 
     async fn delete(&self, topic: &str, cluster: Option<&str>) -> Result<TopicReport, Error> {
         check_own_topic(topic)?;
         let action = format!("delete topic {topic}");
-        let holders = self.shared.fetch_route(topic).await?.1.brokers;
+        let holders = self.fetch_route(topic).await?.brokers;
         let brokers = in_one_cluster(holders.clone(), cluster)?;
         let is_shared = brokers.len() < holders.len();
         if is_shared {
@@ -164,17 +125,22 @@ impl Client {
 
         let cluster = cluster.filter(|_| is_shared).map(String::from);
         let request = DeleteTopicInNameServer { topic: topic.into(), cluster };
-        for (server, result) in self.ask_name_servers(&request).await? {
+        for (server, result) in
+            self.0.name_servers.gather(&self.0.renamed(&request), Until::All).await?
+        {
             report.results.push((server.to_string(), result));
         }
-        self.shared.routes.forget(topic);
+        if let Some(watch) = self.cached_route(topic) {
+            watch.reset();
+            let _ = watch.refresh().await;
+        }
         report.into_result(&action, "")
     }
 
     async fn check_name_servers_tell_clusters_apart(&self, topic: &str) -> Result<(), Error> {
-        let request = Frame::request(&GetRoute { topic: topic.into() });
-        for server in self.shared.current_name_servers().await? {
-            let version = self.exchange(&server, request.clone()).await?.version;
+        let request = GetRoute { topic: topic.into() };
+        for server in self.0.name_servers.current().await? {
+            let version = self.version_of(&server, &request).await?;
             if version < V4_9_4 {
                 let text = format!(
                     "name server {server} runs {version}, and would drop topic {topic} from every \
@@ -186,23 +152,21 @@ impl Client {
         Ok(())
     }
 
-    /// The topics in this client's namespace, sorted. Without one, RocketMQ's own are among them.
-    pub async fn topics(&self) -> Result<Vec<String>, Error> {
-        let answers = self.shared.ask_name_servers(&GetTopicList {}, Until::Success).await?;
+    pub(crate) async fn topics(&self) -> Result<Vec<String>, Error> {
+        let answers = self.0.name_servers.ask(&GetTopicList {}, Until::Success).await?;
         let all = fullest(answers, |list| list.topics.len())?.1.topics;
-        let own = all.iter().filter_map(|topic| self.shared.settings.namespace.unwrap(topic));
+        let own = all.iter().filter_map(|topic| self.0.namespace().strip(topic));
         Ok(own.collect::<BTreeSet<String>>().into_iter().collect())
     }
 
-    /// All clusters and brokers that name servers know.
-    pub async fn cluster_info(&self) -> Result<ClusterInfo, Error> {
-        self.shared.fetch_cluster_info().await
+    pub(crate) async fn cluster_info(&self) -> Result<ClusterInfo, Error> {
+        self.0.name_servers.cluster_info().await
     }
 
     async fn brokers_at(&self, place: &Place) -> Result<Vec<BrokerData>, Error> {
         let wanted = match place {
             Place::Beside(key_topic) => {
-                return Ok(self.fetch_route(key_topic).await?.data().brokers.clone());
+                return Ok(self.fetch_route(key_topic).await?.brokers);
             }
             Place::Cluster(cluster) => Some(cluster.as_str()),
             Place::OnlyCluster => None,
@@ -215,10 +179,36 @@ impl Client {
         Ok(in_one_cluster(brokers, wanted)?)
     }
 
+    async fn call<R: Request + Clone>(
+        &self,
+        broker: &Address,
+        request: &R,
+    ) -> Result<R::Response, Error> {
+        self.0.call(broker, &self.0.renamed(request)).await
+    }
+
+    /// Any answer carries the server's release.
+    async fn version_of(
+        &self,
+        server: &Address,
+        request: &(impl Request + Clone),
+    ) -> Result<Version, Error> {
+        let frame = Frame::request(&self.0.renamed(request));
+        Ok(self.0.request(server, frame, self.0.deadline()).await?.version)
+    }
+
+    async fn fetch_route(&self, topic: &str) -> Result<TopicRoute, Error> {
+        Ok(self.0.fetch_route(topic).await?.data().clone())
+    }
+
+    fn cached_route(&self, topic: &str) -> Option<RouteWatch> {
+        self.0.routes.cached(&self.0.namespace().wrap(topic))
+    }
+
     fn master_of(&self, broker: &BrokerData) -> Result<Address, Error> {
         let no_master =
             || Error::new(ErrorKind::NoMaster, format!("{} has no master", broker.broker_name));
-        self.broker_address(broker.master().ok_or_else(no_master)?)
+        self.0.settings.broker_address(broker.master().ok_or_else(no_master)?)
     }
 
     /// Asks `brokers`, and the other brokers in the topic's route.
@@ -252,9 +242,9 @@ impl Client {
         // Early 4.x brokers never answer a request that they do not know. So first learn the
         // version, which any answer carries.
         let any = GetMaxOffset { topic: topic.into(), queue_id: 0, broker_name: None };
-        if self.exchange(&master, Frame::request(&any)).await?.version < Version::V5_0_0 {
+        if self.version_of(&master, &any).await? < Version::V5_0_0 {
             let mut all = self.call(&master, &GetAllTopicConfigs {}).await?.topics;
-            return Ok(all.remove(&*self.shared.settings.namespace.wrap(topic)));
+            return Ok(all.remove(&*self.0.namespace().wrap(topic)));
         }
         match self.call(&master, &GetTopicConfig { topic: topic.into() }).await {
             Err(error) if error.kind() == ErrorKind::TopicNotFound => Ok(None),
@@ -270,8 +260,8 @@ impl Client {
     ) -> Result<(), Error> {
         let deadline = Instant::now() + ROUTE_WAIT;
         while Instant::now() < deadline {
-            let found = self.shared.fetch_route(topic).await;
-            if found.is_ok_and(|(_, route)| lists(&route, broker, config)) {
+            let found = self.fetch_route(topic).await;
+            if found.is_ok_and(|route| lists(&route, broker, config)) {
                 return Ok(());
             }
             sleep(ROUTE_POLL).await;

@@ -16,9 +16,9 @@ use rktmq_remoting::Address;
 use self::FindingKind as Kind;
 pub use self::finding::{Finding, FindingKind, Severity};
 use self::probe::Probe;
-use crate::{Client, Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
+use crate::link::Link;
 
-const V4_9_0: Version = Version(393);
 /// With authorization on, 5.5 refuses a heartbeat that names no group.
 const GROUP: &str = "rktmq-diagnosis";
 
@@ -31,37 +31,20 @@ struct View {
     route: Option<TopicRoute>,
 }
 
-impl Client {
-    /// Checks each name server, whether they agree, the route of `topic` and each of its brokers:
-    /// address, release, TLS and credentials. Without a topic, it checks all brokers.
-    ///
-    /// It stores no message and creates no topic, so it cannot see a full disk, or an account that
-    /// may connect but not publish. It fails only for a bad topic name or a closed client. Build
-    /// the client with [`connect_lazy`](crate::ClientBuilder::connect_lazy), which needs no server.
-    ///
-    /// ```
-    /// use rktmq_client::{Client, FindingKind, Severity};
-    ///
-    /// # #[tokio::main(flavor = "current_thread")]
-    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// let cluster = rktmq_testkit::Cluster::builder().account("shop", "secret").start().await?;
-    /// let client = Client::builder(cluster.name_server()).connect_lazy()?;
-    ///
-    /// let findings = client.diagnose(Some("orders")).await?;
-    /// let fault = findings.iter().find(|finding| finding.severity == Severity::Fault);
-    /// assert_eq!(fault.map(|fault| fault.kind), Some(FindingKind::CredentialsMissing));
-    /// # Ok(()) }
-    /// ```
-    pub async fn diagnose(&self, topic: Option<&str>) -> Result<Vec<Finding>, Error> {
-        self.shared.check_open()?;
-        let topic = topic.map(|topic| self.shared.settings.namespace.wrap(topic));
+/// The work behind [`Client::diagnose`](crate::Client::diagnose).
+pub(crate) struct Diagnosis<'a>(pub(crate) &'a Link);
+
+impl Diagnosis<'_> {
+    pub(crate) async fn diagnose(&self, topic: Option<&str>) -> Result<Vec<Finding>, Error> {
+        self.0.check_open()?;
+        let topic = topic.map(|topic| self.0.namespace().wrap(topic));
         let topic = topic.as_deref();
         topic.map_or(Ok(()), name::check_writable_topic)?;
-        let servers = match self.shared.current_name_servers().await {
+        let servers = match self.0.name_servers.current().await {
             Ok(servers) => servers,
             Err(error) => return Ok(vec![Kind::NoNameServers.about("name servers", error)]),
         };
-        let probe = Probe::new(&self.shared);
+        let probe = Probe::new(self.0);
         let (mut findings, mut views) = (Vec::new(), Vec::new());
         for view in join_all(servers.iter().map(|server| probe.view(server, topic))).await {
             findings.push(view.as_ref().map_or_else(Finding::clone, View::finding));
@@ -173,7 +156,7 @@ fn writability(topic: &str, route: &TopicRoute) -> Option<Finding> {
 
 fn versions(all: BTreeSet<Version>) -> Option<Finding> {
     let (oldest, newest) = (*all.first()?, *all.last()?);
-    if oldest < V4_9_0 {
+    if oldest < Version::V4_9_0 {
         return Some(Kind::OldVersion.about("brokers", format!("the oldest runs {oldest}")));
     }
     let mixed = oldest < Version::V5_0_0 && newest >= Version::V5_0_0;
@@ -256,7 +239,7 @@ impl Probe<'_> {
             return findings;
         }
         let reach = async |broker: &BrokerData| {
-            let proxy = self.shared.broker_address(broker.master()?).ok()?;
+            let proxy = self.link.settings.broker_address(broker.master()?).ok()?;
             let subject = format!("broker {} behind the proxy", broker.broker_name);
             let broker_name = Some(broker.broker_name.clone());
             let request = GetMaxOffset { topic: topic.into(), queue_id: 0, broker_name };
@@ -278,13 +261,13 @@ impl Probe<'_> {
         advertised: &str,
         unreachable: Kind,
     ) -> (Finding, Option<Version>) {
-        let address = match self.shared.broker_address(advertised) {
+        let address = match self.link.settings.broker_address(advertised) {
             Ok(address) => address,
             Err(error) => return (unreachable.about(subject, error), None),
         };
         // Under the client's own id, it would draw the client's replies to this connection.
-        let client_id = format!("{}-diagnosis", self.shared.settings.id);
-        let producers = vec![ProducerData { group: GROUP.into() }];
+        let client_id = format!("{}-diagnosis", self.link.settings.id);
+        let producers = vec![ProducerData { group: self.link.namespace().wrap(GROUP).into() }];
         let heartbeat = Heartbeat { client_id, producers, consumers: Vec::new() };
         let answer = self.ask(&address, &heartbeat).await;
         match answer.and_then(|(version, accepted)| accepted.map(|()| version)) {

@@ -1,64 +1,12 @@
-//! Spans, under OpenTelemetry's messaging attribute names, and metrics.
-
-use rktmq_protocol::Message;
-use tracing::Span;
-use tracing::field::{Empty, display};
-
-use crate::Sent;
-use crate::builder::Setup;
-pub(crate) use meters::Meters;
-
-/// Lasts from the call until the result. At debug level, as a span costs more than a send.
-pub(crate) fn span(setup: &Setup, message: &Message, count: usize) -> Span {
-    tracing::debug_span!(
-        "send",
-        otel.name = format!("send {}", message.topic().escape_debug()),
-        otel.kind = "producer",
-        otel.status_code = Empty,
-        messaging.system = "rocketmq",
-        messaging.operation.name = "send",
-        "messaging.operation.type" = "send",
-        messaging.client.id = setup.client.id(),
-        messaging.destination.name = message.topic(),
-        messaging.destination.partition.id = Empty,
-        messaging.batch.message_count = (count > 1).then_some(count),
-        messaging.message.id = Empty,
-        messaging.message.body.size = (count == 1).then_some(message.body().len()),
-        messaging.rocketmq.message.tag = message.properties().tag(),
-        messaging.rocketmq.message.keys = message.properties().get(rktmq_protocol::property::KEYS),
-        messaging.rocketmq.message.group = message.ordered_by().map(|key| key.as_str()),
-        server.address = Empty,
-        server.port = Empty,
-        "error.type" = Empty,
-    )
-}
-
-/// Whether [`report`] has anyone to tell.
-pub(crate) fn is_watched(setup: &Setup, span: &Span) -> bool {
-    cfg!(feature = "metrics") || !span.is_disabled() || !setup.options.interceptors.0.is_empty()
-}
-
-/// Tells the span, the meters and the interceptors of a message's result.
-pub(crate) fn report(setup: &Setup, span: &Span, sent: &Sent<'_>) {
-    if !span.is_disabled() {
-        span.record("messaging.message.id", sent.id.as_str());
-        match sent.result {
-            Ok(Some(receipt)) => span
-                .record("messaging.destination.partition.id", display(receipt.queue()))
-                .record("server.address", receipt.broker_address().host())
-                .record("server.port", receipt.broker_address().port()),
-            Ok(None) => span,
-            Err((cause, _)) => span
-                .record("error.type", tracing::field::debug(cause.kind()))
-                .record("otel.status_code", "error"),
-        };
-    }
-    setup.meters.result(sent);
-    setup.options.interceptors.tell(|hook| hook.after_send(sent));
-}
+//! Metrics, or nothing at all without the feature `metrics`.
 
 #[cfg(feature = "metrics")]
-mod meters {
+pub(crate) use with_metrics::Meters;
+#[cfg(not(feature = "metrics"))]
+pub(crate) use without_metrics::Meters;
+
+#[cfg(feature = "metrics")]
+mod with_metrics {
     use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 
     use crate::{Durability, Outcome, Sent};
@@ -127,7 +75,7 @@ mod meters {
 }
 
 #[cfg(not(feature = "metrics"))]
-mod meters {
+mod without_metrics {
     #[derive(Clone)]
     pub(crate) struct Meters;
 

@@ -1,0 +1,170 @@
+//! What producers and consumers are built on. This is for rktmq's own crates, and may change in
+//! any release.
+//!
+//! Everything here takes wire names, which already have the [`Namespace`] in front.
+
+use std::sync::Arc;
+
+use rktmq_protocol::{Encode, Frame, Request};
+use rktmq_remoting::Address;
+pub use rktmq_remoting::{Connection, Event, ServerRequest, Timeout};
+use tokio::time::Instant;
+
+use crate::credentials::Credentials;
+use crate::error::Error;
+pub use crate::membership::{GroupEvent, Registration, Role};
+use crate::membership::{Membership, Tables};
+use crate::name_servers::{NameServers, Source};
+pub use crate::namespace::Namespace;
+pub use crate::replies::{Replies, ReplyWaiter, decompress};
+pub use crate::requester::Signed;
+use crate::requester::{Requester, parse};
+pub use crate::routes::RouteWatch;
+use crate::routes::{Route, Routes};
+use crate::settings::Settings;
+use crate::tasks::Tasks;
+
+/// A client's parts. Each owns its state, and uses only those that are listed before it.
+pub struct Link {
+    pub(crate) settings: Arc<Settings>,
+    tasks: Tasks,
+    pub(crate) requester: Arc<Requester>,
+    pub(crate) name_servers: Arc<NameServers>,
+    membership: Membership,
+    pub(crate) routes: Arc<Routes>,
+    replies: Replies,
+}
+
+impl Link {
+    pub(crate) fn new(
+        source: Source,
+        credentials: Option<Credentials>,
+        settings: Settings,
+    ) -> Self {
+        let (settings, tasks, tables) =
+            (Arc::new(settings), Tasks::new(), Arc::<Tables>::default());
+        let requester = Arc::new(Requester::new(settings.clone(), credentials, tables.clone()));
+        let name_servers = Arc::new(NameServers::new(source, requester.clone()));
+        let membership = Membership::new(tables, requester.clone(), tasks.clone());
+        let routes =
+            Routes::new(settings.clone(), name_servers.clone(), membership.clone(), tasks.clone());
+        let replies = Replies::new(settings.clone(), membership.clone());
+        Self {
+            settings,
+            tasks,
+            requester,
+            name_servers,
+            membership,
+            routes: routes.into(),
+            replies,
+        }
+    }
+
+    /// Turns the user's names into wire names, and back.
+    pub fn namespace(&self) -> &Namespace {
+        &self.settings.namespace
+    }
+
+    /// Sends a request to a broker on the control connection, and returns the response whatever its
+    /// code. A [one-way](Frame::oneway) request gets an empty success once it is written.
+    pub async fn request(
+        &self,
+        broker: &Address,
+        frame: Frame,
+        deadline: Instant,
+    ) -> Result<Frame, Error> {
+        self.requester.request(broker, frame, deadline).await.map_err(Error::with_route_hint)
+    }
+
+    /// As [`request`](Self::request), with the usual deadline, for a response that must be a success.
+    pub async fn call<R: Request>(
+        &self,
+        broker: &Address,
+        request: &R,
+    ) -> Result<R::Response, Error> {
+        parse(broker, &self.request(broker, Frame::request(request), self.deadline()).await?)
+    }
+
+    /// When a request that starts now has used up the client's request timeout.
+    pub fn deadline(&self) -> Instant {
+        self.requester.deadline()
+    }
+
+    /// Fails once the client has been closed.
+    pub fn check_open(&self) -> Result<(), Error> {
+        self.requester.check_open()
+    }
+
+    /// Ends when the client is closed. The owners of data connections must then drop them.
+    pub fn closed(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.tasks.cancelled()
+    }
+
+    /// A data connection to a broker, for the caller to own and poll. It must carry no heartbeat,
+    /// or the broker would list the client twice. Pass its errors through [`Error::from_broker`].
+    pub fn connection<T>(&self, broker: &Address) -> Connection<T> {
+        let Settings { transport, connect_timeout, .. } = &*self.settings;
+        Connection::new(transport.clone(), broker.clone(), *connect_timeout)
+    }
+
+    /// A request as it must go onto a data [connection](Self::connection).
+    pub fn signed<'a, F: Encode>(&'a self, frame: &'a F) -> Signed<'a, F> {
+        self.requester.signed(frame)
+    }
+
+    /// Whether the client talks to the 5.x proxy. Only a definite answer is remembered.
+    pub async fn is_proxy(&self) -> Result<bool, Error> {
+        self.name_servers.is_proxy().await
+    }
+
+    /// Watches a topic's route exactly as name servers give it.
+    pub fn watch_route(&self, topic: &str) -> RouteWatch {
+        self.routes.watch(topic, false)
+    }
+
+    /// Watches a topic's route as a sender needs it: [absent](Route::is_absent) brokers
+    /// keep their place, and a missing topic may [borrow](Route::is_borrowed) a route.
+    pub fn watch_send_route(&self, topic: &str) -> RouteWatch {
+        self.routes.watch(topic, true)
+    }
+
+    /// Joins a group on the brokers of every watched route. `on_event` runs on the client's tasks,
+    /// so it must only queue the event.
+    pub fn join(
+        &self,
+        role: Role,
+        on_event: impl Fn(GroupEvent) + Send + Sync + 'static,
+    ) -> Result<Registration, Error> {
+        self.membership.join(role, on_event)
+    }
+
+    /// The client's side of request-reply.
+    pub fn replies(&self) -> &Replies {
+        &self.replies
+    }
+
+    /// A copy of a request that has the user's names, with wire names in their place.
+    pub(crate) fn renamed<R: Request + Clone>(&self, request: &R) -> R {
+        let mut request: R = request.clone();
+        request.rename(&|name| *name = self.namespace().wrap(name).into_owned());
+        request
+    }
+
+    /// What name servers say now of a topic, which has the user's name.
+    pub(crate) async fn fetch_route(&self, topic: &str) -> Result<Route, Error> {
+        self.routes.fetch(&self.namespace().topic(topic)?).await
+    }
+
+    pub(crate) async fn close(&self) {
+        self.membership.leave_all().await;
+        self.tasks.close().await;
+        self.replies.close();
+        self.requester.close().await;
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.tasks.cancel();
+    }
+}

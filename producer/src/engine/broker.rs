@@ -1,0 +1,276 @@
+//! One broker as the producer sees it: its data connection, its health and its window.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use rktmq_client::link::{Connection, Event, Link, Timeout};
+use rktmq_client::{Address, Error};
+use rktmq_protocol::header::GetMaxOffset;
+use rktmq_protocol::{Encode, Envelope, Frame, Queue, Shipment, Version};
+use tokio::time::Instant;
+
+use super::flight::Flight;
+use super::health::{Health, HealthRecord, SLOW};
+use super::verdict::{self, Verdict};
+use super::window::Window;
+use crate::epoch_ms;
+use crate::shared::Shared;
+
+/// Far below the 10,000 requests that a broker queues for all its clients.
+const MAX_IN_FLIGHT: usize = 1024;
+/// How long messages wait for a dial before they may go to another broker.
+const DIAL_WAIT: Duration = Duration::from_millis(10);
+/// About what a request takes besides its body.
+const HEADER_BYTES: usize = 256;
+/// A link may slow down at any time, so none is trusted with more bytes a second than this.
+const MAX_TRUSTED_SPEED: usize = 256 << 10;
+const PROBE_PATIENCE: Duration = Duration::from_secs(3);
+
+enum Request {
+    Send(Flight),
+    /// With the time at which it left.
+    Probe(Instant),
+}
+
+pub(super) enum BrokerEvent {
+    /// A send has ended.
+    Ended(Flight, Verdict),
+    /// A dial or a probe has failed.
+    Unreachable(Error),
+    /// Something has changed that waiting messages may have been waiting for.
+    Changed,
+}
+
+/// Behind the proxy all brokers have one address, but each still gets a connection of its own, so
+/// that one's silence is not hidden by another's answers.
+pub(super) struct Broker {
+    pub(super) name: Arc<str>,
+    pub(super) address: Address,
+    connection: Connection<Request>,
+    pub(super) record: HealthRecord,
+    pub(super) window: Window,
+    pub(super) in_flight: usize,
+    /// Its release, once it has answered on the current stream.
+    pub(super) version: Option<Version>,
+    dialling_since: Option<Instant>,
+    buffer_is_full: bool,
+    is_probing: bool,
+    /// The proxy has given up waiting for it. Whatever the proxy passes on meanwhile is stored when
+    /// the broker wakes, so every retry would be a duplicate. It gets only probes until it answers.
+    is_stalled: bool,
+    /// When it last gave a request its result.
+    settled_at: Instant,
+    /// Reused for each request's properties.
+    scratch: String,
+}
+
+impl Broker {
+    pub(super) fn new(name: Arc<str>, address: &Address, link: &Link, now: Instant) -> Self {
+        Self {
+            name,
+            address: address.clone(),
+            connection: link.connection(address),
+            record: HealthRecord::new(now),
+            window: Window::new(),
+            in_flight: 0,
+            version: None,
+            dialling_since: None,
+            buffer_is_full: false,
+            is_probing: false,
+            is_stalled: false,
+            settled_at: now,
+            scratch: String::new(),
+        }
+    }
+
+    /// Its health, counting a silence that has not ended in a failure yet.
+    pub(super) fn health(&self, now: Instant) -> Health {
+        let silent_since = self.dialling_since.or_else(|| self.connection.silent_since());
+        if silent_since.is_some_and(|since| now > since + SLOW) {
+            Health::Down
+        } else {
+            self.record.health
+        }
+    }
+
+    /// When it was last seen to work through the producer's messages. An upload counts as work.
+    pub(super) fn progress_at(&self, now: Instant) -> Instant {
+        if self.is_uploading(now) { now } else { self.settled_at }
+    }
+
+    pub(super) fn is_uploading(&self, now: Instant) -> bool {
+        self.connection.silent_since().is_some_and(|arrival| arrival > now)
+    }
+
+    /// Whether it could take a request now, or after a short dial.
+    pub(super) fn has_room(&self, now: Instant) -> bool {
+        self.in_flight < MAX_IN_FLIGHT
+            && !self.is_stalled
+            && self.window.has_room()
+            && !(self.buffer_is_full && self.connection.is_connected())
+            && self.dial_wait_end().is_none_or(|end| now < end)
+    }
+
+    /// Whether a probe is due. `to_recover` says that bad brokers are avoided until one is answered.
+    pub(super) fn wants_probe(&self, to_recover: bool, now: Instant) -> bool {
+        (to_recover && self.record.wants_probe(now))
+            || (self.is_stalled && self.record.is_probe_due(now))
+    }
+
+    /// When messages stop waiting for the dial that is under way.
+    pub(super) fn dial_wait_end(&self) -> Option<Instant> {
+        self.dialling_since.map(|since| since + DIAL_WAIT)
+    }
+
+    /// Whether a request can be written now. This dials if there is no stream.
+    pub(super) fn ready(&mut self, now: Instant) -> bool {
+        if !self.connection.is_connected() {
+            // What answers on a new stream may be another release.
+            self.version = None;
+            self.dialling_since.get_or_insert(now);
+        }
+        self.connection.ready()
+    }
+
+    /// Encodes a flight's records into the connection's buffer. The broker must be
+    /// [ready](Self::ready). If that fails, the flight comes back.
+    pub(super) fn send(
+        &mut self,
+        mut flight: Flight,
+        topic: &str,
+        shared: &Shared,
+    ) -> Option<(Flight, Error)> {
+        let (link, timeout) = (shared.client.link(), self.timeout(flight.patience));
+        let envelope = Envelope {
+            group: &shared.wire_group,
+            topic,
+            namespace: &link.namespace().v1,
+            queue: &flight.queue,
+            now_ms: epoch_ms(),
+            form: shared.settings.form,
+            fifo: flight.fifo,
+            oneway: flight.is_oneway(),
+        };
+        let messages = flight.records.iter().flat_map(|record| record.submission.messages());
+        let encoded = Shipment::new(envelope, messages, &mut self.scratch)
+            .map_err(Error::from)
+            .and_then(|shipment| {
+                let encoded = self.connection.start_send(timeout, &link.signed(&shipment));
+                Ok((encoded.map_err(Error::from_broker)?, HEADER_BYTES + shipment.body_len()))
+            });
+        let (encoded, bytes) = match encoded {
+            Ok(encoded) => encoded,
+            Err(error) => return Some((flight, error)),
+        };
+        (flight.bytes, flight.load) = (bytes, self.window.add(bytes));
+        flight.upload_time = timeout.upload_time(flight.load as u64);
+        encoded.finish(Request::Send(flight));
+        self.in_flight += 1;
+        self.buffer_is_full = self.connection.is_connected() && !self.connection.ready();
+        None
+    }
+
+    /// Asks for the end of a queue, to learn whether the broker answers and which release it runs.
+    /// The proxy passes this request on, where it would answer a heartbeat itself.
+    pub(super) fn probe(&mut self, topic: &str, queue: &Queue, link: &Link, now: Instant) {
+        if self.is_probing || !self.ready(now) {
+            return;
+        }
+        let broker_name = Some(queue.broker.to_string());
+        let frame =
+            Frame::request(&GetMaxOffset { topic: topic.into(), queue_id: queue.id, broker_name });
+        let timeout = self.timeout(PROBE_PATIENCE);
+        self.is_probing =
+            self.connection.send(Request::Probe(now), timeout, &link.signed(&frame)).is_ok();
+    }
+
+    /// Writes what has been sent, and reads answers.
+    pub(super) fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        shared: &Shared,
+        now: Instant,
+    ) -> Poll<BrokerEvent> {
+        let (flight, verdict) = match ready!(self.connection.poll_event(cx)) {
+            Event::Response(Request::Send(flight), response) => {
+                self.version = Some(response.version);
+                self.is_stalled |= verdict::is_proxy_timeout(response);
+                self.window.observe(flight.load, now - flight.started);
+                let wants_details = shared.settings.trace_topic.is_some()
+                    || flight.records[0].submission.first.batch_obstacle().is_some();
+                (flight, Verdict::of_response(&self.address, &self.name, response, wants_details))
+            }
+            Event::Written(Request::Send(flight)) => (flight, Verdict::Written),
+            Event::Failed(Request::Send(flight), error) => {
+                (flight, Verdict::of_error(Error::from_broker(error)))
+            }
+            Event::Response(Request::Probe(started), response) => {
+                if let Some(error) = verdict::probe_error(&self.address, &self.name, response) {
+                    return Poll::Ready(self.probe_failed(error, now));
+                }
+                (self.version, self.is_probing, self.is_stalled) =
+                    (Some(response.version), false, false);
+                self.record.probe_answered(started, now);
+                return Poll::Ready(BrokerEvent::Changed);
+            }
+            Event::Failed(Request::Probe(_), error) => {
+                return Poll::Ready(self.probe_failed(Error::from_broker(error), now));
+            }
+            Event::ConnectFailed(error) => {
+                self.dialling_since = None;
+                self.record.unreachable(now);
+                return Poll::Ready(BrokerEvent::Unreachable(Error::from_broker(error)));
+            }
+            Event::Ready => {
+                (self.dialling_since, self.buffer_is_full) = (None, false);
+                return Poll::Ready(BrokerEvent::Changed);
+            }
+            _ => {
+                self.version.take_if(|_| !self.connection.is_connected());
+                return Poll::Ready(BrokerEvent::Changed);
+            }
+        };
+        self.note_end(&flight, &verdict, shared, now);
+        Poll::Ready(BrokerEvent::Ended(flight, verdict))
+    }
+
+    /// Closes the connection, and returns the flights that have no answer.
+    pub(super) fn abandon(&mut self) -> Vec<Flight> {
+        let flights = self.connection.abandon().into_iter().filter_map(|request| match request {
+            Request::Send(flight) => Some(flight),
+            Request::Probe(_) => None,
+        });
+        flights.collect()
+    }
+
+    fn note_end(&mut self, flight: &Flight, verdict: &Verdict, shared: &Shared, now: Instant) {
+        self.in_flight -= 1;
+        self.window.remove(flight.bytes);
+        if verdict.is_final() {
+            self.settled_at = now;
+        }
+        // An attempt that had only the last of its message's time says nothing of the broker.
+        let settings = &shared.settings;
+        let fair_time = SLOW.min(settings.attempt_timeout).min(settings.timeout / 4);
+        match verdict {
+            Verdict::Stored(..) => self.record.observe(flight.started, now, Health::Good),
+            Verdict::Written => {}
+            Verdict::Failed(failure) if failure.is_timeout() && flight.patience < fair_time => {}
+            Verdict::Failed(failure) => self.record.observe(flight.started, now, failure.health),
+        }
+    }
+
+    fn probe_failed(&mut self, error: Error, now: Instant) -> BrokerEvent {
+        self.is_probing = false;
+        self.record.unreachable(now);
+        BrokerEvent::Unreachable(error)
+    }
+
+    fn timeout(&self, patience: Duration) -> Timeout {
+        Timeout::AfterUpload {
+            patience,
+            bytes_per_second: self.window.limit().min(MAX_TRUSTED_SPEED) as u32,
+        }
+    }
+}

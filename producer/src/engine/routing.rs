@@ -1,0 +1,157 @@
+//! One topic's route, and the queue that it gives each record.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rktmq_client::link::RouteWatch;
+use rktmq_client::{Error, ErrorKind, Route};
+use rktmq_protocol::{InvalidInput, Message, Queue};
+use tokio::time::Instant;
+
+use super::lanes::Pin;
+use super::targets::Targets;
+use crate::interceptor::shielded;
+use crate::shared::Shared;
+
+/// The pause after a lookup that gave no usable route.
+const LOOKUP_PAUSE: Duration = Duration::from_millis(250);
+
+pub(super) struct Routing {
+    /// The topic as the user knows it, and with the namespace.
+    pub(super) name: Arc<str>,
+    pub(super) wire_name: String,
+    /// `None` while the topic is known not to exist, so that the client stops looking it up.
+    watch: Option<RouteWatch>,
+    /// The last route that could be written to.
+    route: Option<Arc<Route>>,
+    /// Whether that is still the client's route.
+    pub(super) is_current: bool,
+    /// When a lookup may start. `None` while one is under way.
+    pub(super) lookup_at: Option<Instant>,
+    /// Why the last lookup gave no usable route, and when.
+    pub(super) last_error: Option<(Instant, Error)>,
+}
+
+impl Routing {
+    pub(super) fn new(name: &str, shared: &Shared, now: Instant) -> Self {
+        Self {
+            name: name.into(),
+            wire_name: shared.client.link().namespace().wrap(name).into(),
+            watch: None,
+            route: None,
+            is_current: false,
+            lookup_at: Some(now),
+            last_error: None,
+        }
+    }
+
+    /// Takes the client's latest answer, and returns the route if it is new and can be written to.
+    pub(super) fn update(&mut self, shared: &Shared) -> Option<Arc<Route>> {
+        let answer = self.watch.as_mut()?.update()?;
+        let route = answer.ok().filter(|route| route.check_writable().is_ok());
+        self.is_current = route.is_some();
+        let (route, old) = (route?, self.route.as_deref().map(Route::write_queues));
+        let new = route.write_queues();
+        if let Some(old) = old.filter(|old| *old != new) {
+            let (topic, before, after) = (&*self.name, old.len(), new.len());
+            tracing::warn!(topic, before, after, "the queue list changed, so order keys may move");
+            if let Some(watcher) = &shared.settings.queue_watcher {
+                shielded(|| watcher(topic, old, new));
+            }
+        }
+        Some(self.route.insert(route).clone())
+    }
+
+    /// Starts a lookup if there is no usable route and one is due.
+    pub(super) fn look_up(
+        &mut self,
+        shared: &Shared,
+        now: Instant,
+    ) -> Option<impl Future<Output = Result<(), Error>> + Send + use<>> {
+        self.lookup_at.take_if(|due| !self.is_current && *due <= now)?;
+        let link = shared.client.link();
+        let watch: Result<RouteWatch, InvalidInput> =
+            link.namespace().topic(&self.name).map(|wire| {
+                self.wire_name = wire;
+                self.watch.get_or_insert_with(|| link.watch_send_route(&self.wire_name)).clone()
+            });
+        Some(async move {
+            let watch = watch?;
+            watch.get().await?.check_writable().inspect_err(|_| watch.suspect())
+        })
+    }
+
+    /// Notes the end of a lookup, and returns its error if waiting cannot help.
+    pub(super) fn looked_up(&mut self, result: Result<(), Error>, now: Instant) -> Option<Error> {
+        use ErrorKind::{Busy, NameServerUnreachable, NoMaster, Server};
+        self.lookup_at = Some(now + LOOKUP_PAUSE);
+        let error = result.err()?;
+        if matches!(error.kind(), NameServerUnreachable | NoMaster | Busy | Server) {
+            self.last_error = Some((now, error));
+            return None;
+        }
+        if self.route.is_none() && error.kind() == ErrorKind::TopicNotFound {
+            self.watch = None;
+        }
+        Some(error)
+    }
+
+    /// Has the route read again soon.
+    pub(super) fn suspect(&self) {
+        if let Some(watch) = &self.watch {
+            watch.suspect();
+        }
+    }
+
+    /// The queue that a message is bound to, if any. The route must be current.
+    pub(super) fn pin_for(
+        &self,
+        message: &Message,
+        targets: &Targets,
+        shared: &Shared,
+    ) -> Result<Option<Pin>, InvalidInput> {
+        let Some(route) = &self.route else { return Ok(None) };
+        let queues: &[Queue] = route.write_queues();
+        let pin = |queue: &Queue| match route.data().is_static() {
+            true => Some(Pin::Logical(queue.id)),
+            false => Some(Pin::Queue(queue.clone())),
+        };
+        if let Some(queue) = message.chosen_queue() {
+            // A broker that has left the route may be back in time, and must judge the queue itself.
+            let has_left = targets
+                .find(&queue.broker)
+                .is_some_and(|index| targets.all[index].queues.is_empty());
+            let is_logical = route.data().is_static() && (queue.id as usize) < queues.len();
+            if !(has_left || is_logical || queues.contains(queue)) {
+                let problem =
+                    format!("topic {} has no writable queue {:?}", self.name, queue.to_string());
+                return Err(InvalidInput::new("queue", problem));
+            }
+            return Ok(pin(queue));
+        }
+        let mut index: Option<usize> = None;
+        if let Some(select) = &shared.settings.selector {
+            index = shielded(|| select(message, queues))
+                .ok_or_else(|| InvalidInput::new("selector", "it panicked"))?;
+        }
+        let Some(index) = index.or_else(|| Some(message.ordered_by()?.index(queues.len()))) else {
+            return Ok(None);
+        };
+        let problem = || format!("it chose index {index} of {} queues", queues.len());
+        queues.get(index).map(pin).ok_or_else(|| InvalidInput::new("selector", problem()))
+    }
+
+    /// Whether the current route no longer lists a pinned lane's queue.
+    pub(super) fn has_dropped(&self, pin: &Pin) -> bool {
+        let (Some(route), Pin::Queue(queue)) = (&self.route, pin) else { return false };
+        self.is_current && !route.write_queues().contains(queue)
+    }
+
+    /// Where a pinned lane's records go now.
+    pub(super) fn queue_of<'a>(&'a self, pin: &'a Pin) -> Option<&'a Queue> {
+        match pin {
+            Pin::Queue(queue) => Some(queue),
+            Pin::Logical(id) => self.route.as_ref()?.write_queues().get(*id as usize),
+        }
+    }
+}

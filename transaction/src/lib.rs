@@ -1,5 +1,14 @@
-//! Transactional messages for Apache RocketMQ 4.9 and 5.x: consumers see a message only once the
-//! local transaction behind it has committed.
+//! Messages for Apache RocketMQ 4.9 and 5.x that stay consistent with a database.
+//!
+//! | Type | Gives |
+//! |---|---|
+//! | `Outbox` | Any messages, also ordered and delayed ones, if and only if a SQL transaction commits |
+//! | `Inbox` | Each received message's effects in a SQL database once |
+//! | `LoggedProducer` | One transactional message, if and only if a SQL transaction commits |
+//! | [`TransactionProducer`] | One transactional message, with any kind of local transaction |
+//!
+//! The first three come with the features `sqlite`, `mysql` (MariaDB too) and `postgres`, which
+//! also re-export `sqlx`.
 //!
 //! [`TransactionProducer`] is RocketMQ's two-phase protocol, with a checker of your own:
 //!
@@ -26,8 +35,7 @@
 //!
 //! The protocol leaves races to the checker: a broker may ask one process while the transaction
 //! still runs in another, and it gives up on a group that is down for long. `LoggedProducer` closes
-//! both with a table in your database, and needs no checker. It comes with the features `sqlite`,
-//! `mysql` (MariaDB too) and `postgres`, which also re-export `sqlx`.
+//! both with a table in your database, and needs no checker.
 //!
 //! This crate re-exports the public names of `rktmq-producer`, and passes on its features: `tls`,
 //! `discovery`, `lz4`, `zstd`, `metrics` and `opentelemetry`.
@@ -37,7 +45,11 @@ mod check;
 mod checks;
 mod end;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
+mod inbox;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
 mod log;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
+mod outbox;
 mod producer;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
 mod sql;
@@ -66,11 +78,13 @@ pub use rktmq_producer::{Tls, TlsBuilder, TlsError, TlsErrorKind, rustls};
 pub use transaction::Transaction;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
 pub use {
+    inbox::Inbox,
     log::{
         CommitError, LogError, LoggedProducer, LoggedTransaction, TransactionLog, Unfinished,
         Upkeep,
     },
-    sql::Dialect,
+    outbox::{Backlog, FailedMessage, Outbox, Relay},
+    sql::{Dialect, SqlError},
     sqlx,
 };
 

@@ -153,7 +153,7 @@ impl<DB: Dialect> Rows<DB> {
                 id: row.text("id")?.into(),
                 place: read_place(&row)?,
                 is_exact: false,
-                age: Duration::from_millis(row.int("age_ms")?.max(0) as u64),
+                age: row.duration("age_ms")?,
             };
             page.push(SentRow { message, changed_ms: row.int("changed_ms")? });
         }

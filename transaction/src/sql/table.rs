@@ -12,11 +12,10 @@ use sqlx::{Connection, Pool, Result};
 use tokio::time::timeout;
 
 use super::dialect::{Dialect, Value};
+use super::error::SqlError;
 
 /// How many rows one statement changes by their keys.
 pub(crate) const PAGE: usize = 100;
-/// Ends a round of pruning, so that its caller gets back to its other work.
-const MAX_PRUNED_PAGES: usize = 1000;
 
 /// A table's name, and the pool that reaches it.
 ///
@@ -30,6 +29,9 @@ pub(crate) struct Table<DB: Dialect> {
 }
 
 impl<DB: Dialect> Table<DB> {
+    /// Ends a round of pruning, so that its caller gets back to its other work.
+    pub(crate) const MAX_PRUNED: u64 = 100_000;
+
     pub(crate) fn new(pool: &Pool<DB>, name: &str) -> Self {
         Self { pool: pool.clone(), name: name.into(), limit: Duration::from_secs(10) }
     }
@@ -54,6 +56,41 @@ impl<DB: Dialect> Table<DB> {
 
     pub(crate) fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The name without its schema.
+    pub(crate) fn local_name(&self) -> &str {
+        self.name.rsplit('.').next().unwrap_or_default()
+    }
+
+    pub(crate) fn error(&self, cause: sqlx::Error) -> SqlError {
+        SqlError::Database { table: self.name.clone(), cause }
+    }
+
+    /// The SQL for indexes, each given as its name, its columns and the rows that need it. Returns
+    /// what ends the table's list of columns, and the statements that follow the table's.
+    pub(crate) fn partial_indexes(&self, indexes: &[(&str, &str, &str)]) -> (String, String) {
+        let (mut inline, mut separate) = (String::new(), String::new());
+        for (name, columns, condition) in indexes {
+            match DB::SYNTAX.create_index {
+                Some(create) => {
+                    let create =
+                        create.replace("<index>", name).replace("<local>", self.local_name());
+                    separate += &format!("{} ({columns}) WHERE {condition};\n", self.sql(&create));
+                }
+                None => inline += &format!(",\n    INDEX ({columns})"),
+            }
+        }
+        (inline, separate)
+    }
+
+    /// Fails unless a statement on `db` would be part of the user's transaction.
+    pub(crate) async fn check_open(&self, db: &mut DB::Connection) -> Result<(), SqlError> {
+        match is_open::<DB>(db).await {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(SqlError::EndedEarly),
+            Err(aborted) => Err(self.error(aborted)),
+        }
     }
 
     /// Runs `CREATE TABLE IF NOT EXISTS` statements. Processes may do so at the same time.
@@ -134,9 +171,9 @@ impl<DB: Dialect> Table<DB> {
     ) -> Result<u64> {
         let select = format!("SELECT {key} FROM <table> WHERE {condition} LIMIT {PAGE}");
         // The condition is repeated: another process may have replaced a row in between.
-        let delete = format!("<delete> WHERE {key} IN (<keys>) AND {condition}");
+        let delete = format!("<delete> WHERE {key} IN (<keys>) AND {}", unindexed(condition));
         let mut pruned = 0;
-        for _ in 0..MAX_PRUNED_PAGES {
+        for _ in 0..Self::MAX_PRUNED / PAGE as u64 {
             let rows = self.fetch(&select, values).await?;
             let keys: Vec<Value<'_>> =
                 rows.iter().map(|row| read_key(row, key)).collect::<Result<_>>()?;
@@ -185,6 +222,11 @@ impl<DB: Dialect> Row<DB> {
         Ok(self.optional_int(column)?.unwrap_or(0))
     }
 
+    /// Reads milliseconds. A negative number is zero.
+    pub(crate) fn duration(&self, column: &str) -> Result<Duration> {
+        Ok(Duration::from_millis(self.int(column)?.max(0) as u64))
+    }
+
     pub(crate) fn bytes(&self, column: &str) -> Result<Vec<u8>> {
         DB::bytes(&self.0, column)
     }
@@ -202,6 +244,11 @@ impl<DB: Dialect> Row<DB> {
     /// Reads a key for [`Table::prune`].
     pub(crate) fn text_key(&self, column: &str) -> Result<Value<'_>> {
         self.text(column).map(Value::Text)
+    }
+
+    /// Reads a key for [`Table::prune`].
+    pub(crate) fn int_key(&self, column: &str) -> Result<Value<'_>> {
+        self.optional_int(column).map(Value::Int)
     }
 }
 
@@ -241,6 +288,12 @@ pub(crate) async fn is_open<DB: Dialect>(db: &mut DB::Connection) -> Result<bool
 /// PostgreSQL's `in_failed_sql_transaction`.
 fn is_aborted(error: &sqlx::Error) -> bool {
     error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == "25P02")
+}
+
+/// A condition in a form that no index serves. Statistics about a queue are always out of date,
+/// so a planner may otherwise walk a million rows of one state to find those of a few keys.
+pub(crate) fn unindexed(condition: &str) -> String {
+    format!("CASE WHEN {condition} THEN 1 ELSE 0 END = 1")
 }
 
 /// A duration as a number that can be added to any clock.

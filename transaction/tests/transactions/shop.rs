@@ -8,7 +8,9 @@ use anyhow::Result;
 use rktmq_testkit::{Builder, Cluster, Fault, RequestCode, ResponseCode};
 use rktmq_transaction::sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
 use rktmq_transaction::sqlx::{self, Sqlite, SqlitePool};
-use rktmq_transaction::{LoggedProducer, Message, Settlement, TransactionLog};
+use rktmq_transaction::{
+    LoggedProducer, Message, MessageId, Outbox, Producer, Settlement, TransactionLog,
+};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -36,6 +38,40 @@ impl Shop {
 
     pub(crate) fn log(&self) -> TransactionLog<Sqlite> {
         TransactionLog::new(&self.pool).upkeep_interval(Duration::MAX)
+    }
+
+    /// A new handle, as one more process would have.
+    pub(crate) async fn outbox(&self) -> Result<Outbox<Sqlite>> {
+        let outbox = Outbox::new(&self.pool);
+        outbox.create_table().await?;
+        Ok(outbox)
+    }
+
+    /// A plain producer on a client of its own.
+    pub(crate) async fn producer(&self) -> Result<Producer> {
+        Ok(Producer::builder(&client(&self.cluster).await?, "relay").build().await?)
+    }
+
+    /// Commits messages in one transaction.
+    pub(crate) async fn publish(
+        &self,
+        outbox: &Outbox<Sqlite>,
+        messages: impl IntoIterator<Item = Message>,
+    ) -> Result<Vec<MessageId>> {
+        let (mut sql, mut ids) = (self.pool.begin().await?, Vec::new());
+        for message in messages {
+            ids.push(outbox.add(&mut sql, message).await?);
+        }
+        outbox.commit(sql).await?;
+        Ok(ids)
+    }
+
+    pub(crate) async fn outbox_states(&self) -> Vec<String> {
+        self.column("SELECT state FROM rktmq_outbox ORDER BY seq").await
+    }
+
+    pub(crate) async fn outbox_is(&self, states: &[&str]) {
+        until(&format!("{states:?}"), async || self.outbox_states().await == states).await;
     }
 
     /// One more process of the service, past its first round of upkeep.

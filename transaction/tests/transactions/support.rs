@@ -1,6 +1,8 @@
 //! What the tests share.
 
+use std::collections::HashSet;
 use std::future::ready;
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -51,6 +53,19 @@ pub(crate) fn remarks(server: &Server) -> Vec<String> {
 pub(crate) fn bodies(cluster: &Cluster) -> Vec<String> {
     let messages = cluster.messages(TOPIC);
     messages.iter().map(|message| String::from_utf8_lossy(&message.body).into()).collect()
+}
+
+/// The first copies of a key's messages, whose bodies start with the key, as they were stored.
+pub(crate) fn first_copies(cluster: &Cluster, key: &str) -> Vec<String> {
+    let mut seen = HashSet::new();
+    let mut bodies = bodies(cluster);
+    bodies.retain(|body| body.starts_with(key) && seen.insert(body.clone()));
+    bodies
+}
+
+/// Messages of one order key, with bodies such as "a0" and "a1".
+pub(crate) fn ordered(key: &str, numbers: Range<usize>) -> Vec<Message> {
+    numbers.map(|number| order(&format!("{key}{number}")).order_key(key)).collect()
 }
 
 /// Empties the topic's queues, as a broker does that loses the tail of its log.

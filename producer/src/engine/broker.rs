@@ -112,6 +112,11 @@ impl Broker {
             && self.dial_wait_end().is_none_or(|end| now < end)
     }
 
+    /// A 4.x broker would acknowledge a timer and deliver it at once.
+    pub(super) fn lacks_timers(&self) -> bool {
+        self.version.is_some_and(|version| version < Version::V5_0_0)
+    }
+
     /// Whether a probe is due. `to_recover` says that bad brokers are avoided until one is answered.
     pub(super) fn wants_probe(&self, to_recover: bool, now: Instant) -> bool {
         (to_recover && self.record.wants_probe(now))

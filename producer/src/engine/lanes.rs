@@ -17,7 +17,7 @@ pub(super) const UNPLACED: usize = 0;
 /// The shared lanes. Kinds that should not share a request wait apart, so none holds up another.
 const PLAIN: usize = 1;
 const COMPRESSED: usize = 2;
-pub(super) const TIMERS: usize = 3;
+const TIMERS: usize = 3;
 const ALONE: usize = 4;
 const SHARED_LANES: usize = 5;
 /// An empty lane keeps room for this many records.

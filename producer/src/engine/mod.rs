@@ -6,6 +6,7 @@
 
 mod broker;
 mod context;
+mod dispatch;
 mod flight;
 mod health;
 mod lane;
@@ -15,6 +16,7 @@ mod retry;
 mod routing;
 mod target;
 mod targets;
+mod timeouts;
 mod topic;
 mod verdict;
 mod window;
@@ -157,7 +159,7 @@ impl Engine {
             BrokerEvent::Unreachable(error) => {
                 for &id in &self.active {
                     let Some(entry) = &mut self.topics[id] else { continue };
-                    entry.topic.unreachable(broker, &error, self.context.now);
+                    entry.topic.routing.unreachable(broker, &error, self.context.now);
                 }
                 self.all_are_due = true;
             }
@@ -263,7 +265,7 @@ impl Engine {
             entry.is_used = false;
             entry.topic.follow_route(&mut self.context);
             entry.topic.lanes.shrink();
-            in_use.extend(entry.topic.targets.all.iter().map(|target| target.broker));
+            in_use.extend(entry.topic.routing.targets.all.iter().map(|target| target.broker));
         }
         self.context
             .brokers

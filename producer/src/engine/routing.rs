@@ -1,4 +1,4 @@
-//! One topic's route, and the queue that it gives each record.
+//! One topic's route: its brokers, and the queue that it gives each record.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,9 +6,12 @@ use std::time::Duration;
 use rktmq_client::link::RouteWatch;
 use rktmq_client::{Error, ErrorKind, Route};
 use rktmq_protocol::{InvalidInput, Message, Queue};
+use slab::Slab;
 use tokio::time::Instant;
 
-use super::lanes::Pin;
+use super::broker::Broker;
+use super::lanes::{Entry, Pin};
+use super::target::Target;
 use super::targets::Targets;
 use crate::interceptor::shielded;
 use crate::shared::Shared;
@@ -26,6 +29,9 @@ pub(super) struct Routing {
     route: Option<Arc<Route>>,
     /// Whether that is still the client's route.
     pub(super) is_current: bool,
+    pub(super) targets: Targets,
+    /// The proxy has said that the topic is FIFO.
+    pub(super) is_fifo: bool,
     /// When a lookup may start. `None` while one is under way.
     pub(super) lookup_at: Option<Instant>,
     /// Why the last lookup gave no usable route, and when.
@@ -40,6 +46,8 @@ impl Routing {
             watch: None,
             route: None,
             is_current: false,
+            targets: Targets::default(),
+            is_fifo: false,
             lookup_at: Some(now),
             last_error: None,
         }
@@ -107,7 +115,6 @@ impl Routing {
     pub(super) fn pin_for(
         &self,
         message: &Message,
-        targets: &Targets,
         shared: &Shared,
     ) -> Result<Option<Pin>, InvalidInput> {
         let Some(route) = &self.route else { return Ok(None) };
@@ -118,6 +125,7 @@ impl Routing {
         };
         if let Some(queue) = message.chosen_queue() {
             // A broker that has left the route may be back in time, and must judge the queue itself.
+            let targets = &self.targets;
             let has_left = targets
                 .find(&queue.broker)
                 .is_some_and(|index| targets.all[index].queues.is_empty());
@@ -147,11 +155,42 @@ impl Routing {
         self.is_current && !route.write_queues().contains(queue)
     }
 
-    /// Where a pinned lane's records go now.
-    pub(super) fn queue_of<'a>(&'a self, pin: &'a Pin) -> Option<&'a Queue> {
-        match pin {
-            Pin::Queue(queue) => Some(queue),
-            Pin::Logical(id) => self.route.as_ref()?.write_queues().get(*id as usize),
+    /// The target and the queue that a pinned lane's records go to now.
+    pub(super) fn pinned_target<'a>(&'a self, entry: &'a Entry) -> Option<(usize, &'a Queue)> {
+        let queue: &Queue = match entry.pin.as_ref()? {
+            Pin::Queue(queue) => queue,
+            Pin::Logical(id) => self.route.as_ref()?.write_queues().get(*id as usize)?,
+        };
+        Some((self.targets.find(&queue.broker)?, queue))
+    }
+
+    /// The targets that could take a lane's records.
+    pub(super) fn targets_of(
+        &self,
+        entry: &Entry,
+        brokers: &Slab<Broker>,
+    ) -> impl Iterator<Item = &Target> {
+        let pinned = self.pinned_target(entry).map(|(index, _)| &self.targets.all[index]);
+        let is_shared = entry.pin.is_none();
+        let has_timer = entry.lane.head().is_some_and(|head| head.submission.message().has_timer());
+        let can_take = move |target: &&Target| {
+            is_shared && !(has_timer && brokers[target.broker].lacks_timers())
+        };
+        self.targets.listed().filter(can_take).chain(pinned)
+    }
+
+    /// Notes that no request can reach one of the producer's brokers.
+    pub(super) fn unreachable(&mut self, broker: usize, error: &Error, now: Instant) {
+        if let Some(target) = self.targets.all.iter_mut().find(|target| target.broker == broker) {
+            target.failed(error, now, now);
+            self.suspect();
         }
+    }
+
+    /// Notes that an order topic or a static topic lists a queue whose broker has never had a master.
+    pub(super) fn note_masterless_queue(&mut self, now: Instant) {
+        let text = format!("a queue of topic {} has no master; start it", self.name);
+        self.last_error = Some((now, Error::new(ErrorKind::NoMaster, text)));
+        self.suspect();
     }
 }

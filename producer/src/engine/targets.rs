@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use rktmq_client::{Client, ErrorKind, Route};
-use rktmq_protocol::{Queue, Version};
+use rktmq_protocol::Queue;
 use slab::Slab;
 use tokio::time::Instant;
 
@@ -111,7 +111,7 @@ impl Targets {
         let mut best = None;
         for (index, target) in self.all.iter().enumerate() {
             let broker = &brokers[target.broker];
-            if target.queues.is_empty() || (has_timer && lacks_timers(broker)) {
+            if target.queues.is_empty() || (has_timer && broker.lacks_timers()) {
                 continue;
             }
             let health = match (target.is_absent, needs.avoid_bad_brokers) {
@@ -163,9 +163,4 @@ impl Targets {
         target.next_queue = (target.next_queue + 1) % target.queues.len();
         target.queues[target.next_queue].clone()
     }
-}
-
-/// A 4.x broker would acknowledge a timer and deliver it at once.
-pub(super) fn lacks_timers(broker: &Broker) -> bool {
-    broker.version.is_some_and(|version| version < Version::V5_0_0)
 }

@@ -1,0 +1,301 @@
+//! Finds the broker of a queue, and makes the consumer's requests other than pulls.
+//!
+//! Everything here takes the user's names. The namespace goes on as a request leaves.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use rktmq_client::link::{Link, RouteWatch};
+use rktmq_client::{Address, Client, Error, ErrorKind, Route};
+use rktmq_protocol::consumer::pull_flag::INLINE_FILTER;
+use rktmq_protocol::consumer::{CommitOffset, LockQueues, QueryOffset, TopicQueue, UnlockQueues};
+use rktmq_protocol::header::{GetMaxOffset, GetMinOffset, PullMessage, SearchOffset};
+use rktmq_protocol::route::TopicRoute;
+use rktmq_protocol::{Frame, IdGenerator, Prepared, Queue, Records, Request, ResponseCode};
+use rktmq_protocol::{SendRequest, StoredMessage, reply_to};
+
+use crate::epoch_ms;
+use crate::position::Start;
+
+/// A server, and the broker that it speaks for. The proxy speaks for all of them.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Location {
+    pub(crate) broker: Arc<str>,
+    pub(crate) is_slave: bool,
+    pub(crate) address: Address,
+}
+
+impl Location {
+    /// For the field `bname`, by which the proxy forwards a request.
+    pub(crate) fn name(&self) -> Option<String> {
+        Some(self.broker.to_string())
+    }
+}
+
+pub(crate) struct Brokers {
+    client: Client,
+    group: String,
+    routes: BTreeMap<String, RouteWatch>,
+    ids: IdGenerator,
+}
+
+impl Brokers {
+    pub(crate) fn new<'a>(
+        client: &Client,
+        group: &str,
+        topics: impl Iterator<Item = &'a String>,
+    ) -> Result<Self, Error> {
+        let link: &Link = client.link();
+        let mut routes: BTreeMap<String, RouteWatch> = BTreeMap::new();
+        for topic in topics {
+            routes.insert(topic.clone(), link.watch_route(&link.namespace().topic(topic)?));
+        }
+        Ok(Self { client: client.clone(), group: group.into(), routes, ids: IdGenerator::new() })
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.client
+    }
+
+    pub(crate) fn link(&self) -> &Link {
+        self.client.link()
+    }
+
+    pub(crate) fn wire_name(&self, name: &str) -> String {
+        self.link().namespace().wrap(name).into_owned()
+    }
+
+    /// By topic.
+    pub(crate) fn routes(&self) -> &BTreeMap<String, RouteWatch> {
+        &self.routes
+    }
+
+    pub(crate) fn route(&self, topic: &str) -> Result<Arc<Route>, Error> {
+        self.routes.get(topic).and_then(RouteWatch::current).unwrap_or_else(|| {
+            Err(Error::new(ErrorKind::TopicNotFound, format!("topic {topic} has no route yet")))
+        })
+    }
+
+    /// Has the topic's route read again soon.
+    pub(crate) fn suspect(&self, topic: &str) {
+        if let Some(route) = self.routes.get(topic) {
+            route.suspect();
+        }
+    }
+
+    /// The topic's readable queues, with or without a master, under the names that Java gives them.
+    pub(crate) fn queues(&self, topic: &str) -> Result<Vec<TopicQueue>, Error> {
+        let route = self.route(topic)?;
+        let mut queues: Vec<Queue> = route.read_queues()?;
+        if let Some(name) = static_broker_name(route.data()) {
+            for queue in &mut queues {
+                queue.broker = name.clone();
+            }
+        }
+        Ok(queues.iter().map(|queue| TopicQueue::new(topic, queue)).collect())
+    }
+
+    /// The master of each broker of each topic, or else a slave.
+    pub(crate) fn all(&self) -> BTreeSet<Location> {
+        let mut locations: BTreeSet<Location> = BTreeSet::new();
+        for route in self.routes.keys().filter_map(|topic| self.route(topic).ok()) {
+            let names = route.data().brokers.iter().map(|broker| &broker.broker_name);
+            locations.extend(names.filter_map(|name| best_replica(&route, name)));
+        }
+        locations
+    }
+
+    /// The queue's master, or a slave if it has none.
+    pub(crate) fn locate(&self, queue: &TopicQueue) -> Result<Location, Error> {
+        let route = self.route(&queue.topic)?;
+        let location = if route.data().is_static() {
+            let leader = route.write_queues().get(queue.queue_id as usize);
+            leader.and_then(|leader| best_replica(&route, &leader.broker))
+        } else {
+            best_replica(&route, &queue.broker_name)
+        };
+        location.ok_or_else(|| no_master(&queue.broker_name))
+    }
+
+    pub(crate) fn master(&self, queue: &TopicQueue) -> Result<Location, Error> {
+        let location = self.locate(queue)?;
+        if location.is_slave { Err(no_master(&location.broker)) } else { Ok(location) }
+    }
+
+    pub(crate) async fn call<R: Request>(
+        &self,
+        to: &Location,
+        mut request: R,
+    ) -> Result<R::Response, Error> {
+        request.rename(&|name| *name = self.wire_name(name));
+        self.link().call(&to.address, &request).await
+    }
+
+    /// The group's offset, or `None` if the master is sure that there is none.
+    pub(crate) async fn stored_offset(&self, queue: &TopicQueue) -> Result<Option<i64>, Error> {
+        let to = self.locate(queue)?;
+        let request = QueryOffset {
+            consumer_group: self.group.clone(),
+            topic: queue.topic.clone(),
+            queue_id: queue.queue_id,
+            zero_if_not_found: Some(false),
+            broker_name: to.name(),
+        };
+        match self.call(&to, request).await {
+            Ok(stored) if stored.offset >= 0 => Ok(Some(stored.offset)),
+            Err(error) if error.code() != Some(ResponseCode::QUERY_NOT_FOUND) => Err(error),
+            // A slave copies its master's offsets only every few seconds.
+            _ if to.is_slave => Err(no_master(&to.broker)),
+            _ => Ok(None),
+        }
+    }
+
+    /// Only a master will do, because a slave overwrites its offsets with the master's.
+    pub(crate) async fn commit(&self, queue: &TopicQueue, offset: i64) -> Result<(), Error> {
+        let to = self.master(queue)?;
+        let request = CommitOffset {
+            consumer_group: self.group.clone(),
+            topic: queue.topic.clone(),
+            queue_id: queue.queue_id,
+            offset,
+            broker_name: to.name(),
+        };
+        self.call(&to, request).await
+    }
+
+    /// Takes or renews the queue's lock under this group name, and tells whether that worked.
+    pub(crate) async fn lock(&self, group: &str, queue: &TopicQueue) -> Result<bool, Error> {
+        let request = LockQueues {
+            consumer_group: group.into(),
+            client_id: self.client.id().into(),
+            queues: vec![queue.clone()],
+        };
+        Ok(!self.call(&self.master(queue)?, request).await?.queues.is_empty())
+    }
+
+    /// Frees the locks that `holder` has on these queues, which must all be at `to`.
+    pub(crate) async fn unlock(
+        &self,
+        to: &Location,
+        group: &str,
+        holder: &str,
+        queues: Vec<TopicQueue>,
+    ) -> Result<(), Error> {
+        let request =
+            UnlockQueues { consumer_group: group.into(), client_id: holder.into(), queues };
+        self.call(to, request).await
+    }
+
+    /// The offset that a start point stands for now.
+    pub(crate) async fn find(&self, queue: &TopicQueue, start: Start) -> Result<i64, Error> {
+        let to = self.locate(queue)?;
+        let (topic, queue_id, broker_name) = (queue.topic.clone(), queue.queue_id, to.name());
+        let found = match start {
+            Start::Earliest => {
+                self.call(&to, GetMinOffset { topic, queue_id, broker_name }).await?
+            }
+            Start::Latest => self.call(&to, GetMaxOffset { topic, queue_id, broker_name }).await?,
+            Start::At(time) => {
+                // A 4.9 broker finds any message near the time, on either side of it. So aim just
+                // before the time, and step over what is too old.
+                let timestamp = epoch_ms(time) - 1;
+                let search =
+                    SearchOffset { topic, queue_id, timestamp, boundary: None, broker_name };
+                let near = self.call(&to, search).await?.offset.max(0);
+                return self.first_after(queue, near, timestamp).await;
+            }
+        };
+        Ok(found.offset.max(0))
+    }
+
+    async fn first_after(&self, queue: &TopicQueue, from: i64, time: i64) -> Result<i64, Error> {
+        let mut offset: i64 = from;
+        loop {
+            let before = offset;
+            for record in self.peek(queue, offset).await? {
+                match record {
+                    Ok(message) if message.store_timestamp <= time => offset += 1,
+                    _ => return Ok(offset),
+                }
+            }
+            if offset == before {
+                return Ok(offset);
+            }
+        }
+    }
+
+    /// A few records from `offset` on, without a filter. This also makes the broker create the group.
+    pub(crate) async fn peek(&self, queue: &TopicQueue, offset: i64) -> Result<Records, Error> {
+        let (to, link) = (self.locate(queue)?, self.link());
+        let request = PullMessage {
+            consumer_group: self.wire_name(&self.group),
+            topic: self.wire_name(&queue.topic),
+            queue_id: queue.queue_id,
+            queue_offset: offset,
+            max_messages: 32,
+            sys_flag: INLINE_FILTER,
+            subscription: Some("*".into()),
+            expression_type: Some("TAG".into()),
+            broker_name: to.name(),
+            ..PullMessage::default()
+        };
+        let response = link.request(&to.address, Frame::request(&request), link.deadline()).await?;
+        if !is_pull_answer(response.response_code()) {
+            return Err(Error::from_response(&to.address, &response));
+        }
+        Ok(Records::new(response.body))
+    }
+
+    /// Every broker of the cluster knows the requester, so the request's own broker will do.
+    pub(crate) async fn reply(
+        &self,
+        queue: &TopicQueue,
+        request: &StoredMessage,
+        body: Bytes,
+    ) -> Result<(), Error> {
+        let now_ms = epoch_ms(SystemTime::now());
+        let reply = Prepared::new(reply_to(request, body)?, self.ids.next(now_ms));
+        let to = self.master(queue)?;
+        let reply_queue = Queue::new(to.broker.clone(), 0);
+        self.send(&to, SendRequest::new(&self.group, &reply_queue, now_ms, [&reply])?).await
+    }
+
+    pub(crate) async fn send(&self, to: &Location, request: SendRequest<'_>) -> Result<(), Error> {
+        use ResponseCode as Code;
+        // The broker has the message, although not yet on its disk or on a slave.
+        const STORED: [Code; 3] =
+            [Code::FLUSH_DISK_TIMEOUT, Code::SLAVE_NOT_AVAILABLE, Code::FLUSH_SLAVE_TIMEOUT];
+        match self.call(to, request).await {
+            Err(error) if error.code().is_none_or(|code| !STORED.contains(&code)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn best_replica(route: &Route, broker: &str) -> Option<Location> {
+    let (id, address) = route.replicas(broker).next()?;
+    Some(Location { broker: broker.into(), is_slave: id != 0, address: address.clone() })
+}
+
+/// The name under which Java sorts and locks the queues of a static topic.
+fn static_broker_name(route: &TopicRoute) -> Option<Arc<str>> {
+    let mapping = route.mappings.as_ref().filter(|_| route.is_static())?.values().next()?;
+    Some(match mapping.scope.as_str() {
+        "" | "__global__" => "__syslo__global__".into(),
+        scope => format!("__syslo__{scope}").into(),
+    })
+}
+
+fn no_master(broker: &str) -> Error {
+    let text = format!("broker {broker:?} has no master; start it, or check its namesrvAddr");
+    Error::new(ErrorKind::NoMaster, text)
+}
+
+/// Whether a pull's response with this code tells about the queue. Any other is an error.
+pub(crate) fn is_pull_answer(code: ResponseCode) -> bool {
+    use ResponseCode as Code;
+    [Code::SUCCESS, Code::PULL_NOT_FOUND, Code::PULL_RETRY_IMMEDIATELY, Code::PULL_OFFSET_MOVED]
+        .contains(&code)
+}

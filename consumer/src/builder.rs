@@ -1,0 +1,230 @@
+//! A consumer's settings.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rktmq_client::{Client, Error};
+use rktmq_protocol::{InvalidInput, name};
+
+use crate::allocation::Allocation;
+use crate::brokers::Brokers;
+use crate::budget::Budget;
+use crate::consumer::Consumer;
+use crate::context::Context;
+use crate::delivery::Dispatcher;
+use crate::event::{Event, Events, Listener};
+use crate::filter::Filter;
+use crate::interceptor::Interceptor;
+use crate::offset_store::OffsetStore;
+use crate::order::Order;
+use crate::position::Start;
+use crate::settings::Settings;
+use crate::telemetry::Meters;
+use crate::trace::TraceWriter;
+use crate::{MAX_WAIT, trace};
+
+/// Settings for a [`Consumer`], from [`Consumer::builder`].
+#[must_use]
+pub struct ConsumerBuilder {
+    client: Client,
+    settings: Settings,
+    subscriptions: Vec<(String, Filter)>,
+    listener: Option<Listener>,
+    trace_topic: Option<String>,
+}
+
+impl Consumer {
+    /// Starts the settings for a member of this consumer group.
+    ///
+    /// The members of a group share the messages of its topics, and its progress is stored on the
+    /// brokers. A client can have one member in each group.
+    pub fn builder(client: &Client, group: impl Into<String>) -> ConsumerBuilder {
+        ConsumerBuilder {
+            client: client.clone(),
+            settings: Settings::new(group.into()),
+            subscriptions: Vec::new(),
+            listener: None,
+            trace_topic: None,
+        }
+    }
+}
+
+impl ConsumerBuilder {
+    /// Reads this topic. Call it once for each topic. All members of a group must have the same
+    /// topics and filters.
+    pub fn subscribe(mut self, topic: impl Into<String>, filter: Filter) -> Self {
+        self.subscriptions.push((topic.into(), filter));
+        self
+    }
+
+    /// Where the group starts in a topic that it has never read. Default: the earliest message.
+    pub fn start(mut self, start: Start) -> Self {
+        self.settings.start = start;
+        self
+    }
+
+    /// Which messages must wait for each other. Default: none.
+    pub fn order(mut self, order: Order) -> Self {
+        self.settings.order = order;
+        self
+    }
+
+    /// How the members divide the queues. Default: average, as in Java.
+    pub fn allocation(mut self, allocation: Allocation) -> Self {
+        self.settings.allocation = allocation;
+        self
+    }
+
+    /// Has every member read every message. Each keeps its offsets in a store of its own, and
+    /// retries failed messages in place.
+    pub fn broadcast(mut self, store: impl OffsetStore) -> Self {
+        self.settings.offset_store = Some(Box::new(store));
+        self
+    }
+
+    /// The most memory for messages that are being pulled, buffered or unsettled, over all queues.
+    /// Default: 32 MiB. A message that is too large for it is still delivered, on its own.
+    pub fn max_bytes(mut self, bytes: usize) -> Self {
+        self.settings.max_bytes = bytes;
+        self
+    }
+
+    /// How often a message may fail before it becomes a dead letter. Default: 17, as in Java.
+    ///
+    /// An ordered or broadcasting consumer has no limit by default, so that a message which keeps
+    /// failing is never overtaken by the next one.
+    pub fn max_attempts(mut self, attempts: u32) -> Self {
+        self.settings.max_attempts = Some(attempts);
+        self
+    }
+
+    /// How long a message may stay unsettled before it counts as failed. Default: 15 minutes.
+    pub fn ack_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.ack_timeout = timeout.min(MAX_WAIT);
+        self
+    }
+
+    /// How long a hand-over or a close waits for unsettled messages. What is unfinished then is
+    /// delivered again. Default: 10 s. Give all members of a group the same value.
+    pub fn drain_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.drain_timeout = timeout.min(MAX_WAIT);
+        self
+    }
+
+    /// Whether to join although the running members have other topics or filters. Default: off,
+    /// and [`build`](Self::build) then fails.
+    ///
+    /// Until the last of the old members has left, each member skips what its own filter rejects.
+    pub fn replace_subscriptions(mut self, on: bool) -> Self {
+        self.settings.replace_subscriptions = on;
+        self
+    }
+
+    /// Whether to wait for topics that do not exist yet, and read them from their beginning when
+    /// they appear. Default: off, and [`build`](Self::build) then fails.
+    pub fn wait_for_topics(mut self, on: bool) -> Self {
+        self.settings.wait_for_topics = on;
+        self
+    }
+
+    /// Calls `listener` for each [`Event`]. It runs on the consumer's tasks and must not block.
+    pub fn on_event(mut self, listener: impl Fn(&Event) + Send + Sync + 'static) -> Self {
+        self.listener = Some(Box::new(listener));
+        self
+    }
+
+    /// Adds an [`Interceptor`].
+    pub fn interceptor(mut self, interceptor: impl Interceptor) -> Self {
+        self.settings.interceptors.push(Box::new(interceptor));
+        self
+    }
+
+    /// Whether to write RocketMQ trace records to `RMQ_SYS_TRACE_TOPIC`. Default: off.
+    pub fn trace(mut self, on: bool) -> Self {
+        self.trace_topic = on.then(|| name::TRACE_TOPIC.into());
+        self
+    }
+
+    /// Writes RocketMQ trace records to this topic.
+    pub fn trace_topic(mut self, topic: impl Into<String>) -> Self {
+        self.trace_topic = Some(topic.into());
+        self
+    }
+
+    /// Joins the group. This member's queues are assigned a moment later.
+    ///
+    /// It fails if a topic does not exist, if a broker refuses a filter or the credentials, or if
+    /// the group's running members have other subscriptions.
+    pub async fn build(self) -> Result<Consumer, Error> {
+        let Self { client, mut settings, subscriptions, listener, trace_topic } = self;
+        client.link().namespace().group(&settings.group)?;
+        add_subscriptions(&mut settings, subscriptions)?;
+        check_limits(&settings)?;
+
+        let mut trace_writer: Option<TraceWriter> = None;
+        if let Some(topic) = trace_topic {
+            let (tracer, writer) = trace::start(&client, &settings.group, &topic)?;
+            settings.interceptors.push(Box::new(tracer));
+            trace_writer = Some(writer);
+        }
+        let context = Context {
+            brokers: Brokers::new(&client, &settings.group, settings.filters.keys())?,
+            // Sums of charges must not overflow.
+            budget: Budget::new(settings.max_bytes.min(usize::MAX / 4)),
+            dispatcher: Dispatcher::default(),
+            events: Events::new(&settings.group, listener),
+            meters: Meters::new(&settings.group),
+            settings,
+        };
+        let group: String = context.settings.group.clone();
+        let started = Consumer::start(Arc::new(context), trace_writer).await;
+        started.map_err(|error| error.context(format!("cannot join group {group}")))
+    }
+}
+
+fn add_subscriptions(
+    settings: &mut Settings,
+    wanted: Vec<(String, Filter)>,
+) -> Result<(), InvalidInput> {
+    let refuse = |problem: String| Err(InvalidInput::new("subscription", problem));
+    if wanted.is_empty() {
+        return refuse("there is none; call subscribe".into());
+    }
+    for (topic, filter) in wanted {
+        name::check_readable_topic(&topic)?;
+        filter.check()?;
+        if settings.is_retry_topic(&topic) {
+            return refuse(format!("{topic} is the group's retry topic, which needs none"));
+        }
+        if settings.filters.insert(topic.clone(), filter).is_some() {
+            return refuse(format!("topic {topic} has two; combine their filters"));
+        }
+    }
+    if !settings.is_broadcast() {
+        // An ordered group too: Java's members list it, and the members must agree.
+        settings.filters.insert(settings.retry_topic(), Filter::all());
+    }
+    Ok(())
+}
+
+fn check_limits(settings: &Settings) -> Result<(), InvalidInput> {
+    let zeros: [(&str, bool); 3] = [
+        ("max_bytes", settings.max_bytes == 0),
+        ("max_attempts", settings.max_attempts == Some(0)),
+        ("ack_timeout", settings.ack_timeout.is_zero()),
+    ];
+    match zeros.into_iter().find(|(_, is_zero)| *is_zero) {
+        Some((setting, _)) => Err(InvalidInput::new(setting, "it must be more than zero")),
+        None => Ok(()),
+    }
+}
+
+impl fmt::Debug for ConsumerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConsumerBuilder")
+            .field("group", &self.settings.group)
+            .field("subscriptions", &self.subscriptions)
+            .finish_non_exhaustive()
+    }
+}

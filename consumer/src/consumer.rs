@@ -1,0 +1,338 @@
+//! The application's handle.
+
+use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{FutureExt, join_all};
+use futures_util::stream::{self, FuturesUnordered, Stream, StreamExt};
+use rktmq_client::{Error, ErrorKind};
+use rktmq_protocol::consumer::TopicQueue;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use crate::context::Context;
+use crate::delivery::{Command, Feed};
+use crate::event::{Event, ResetCause};
+use crate::group::{self, Group};
+use crate::position::{Position, Start};
+use crate::received::{Envelope, Received};
+use crate::status::QueueStatus;
+use crate::trace::TraceWriter;
+use crate::{BoxError, MAX_WAIT};
+
+/// How long a close waits for the last trace records.
+const TRACE_FLUSH_TIME: Duration = Duration::from_secs(3);
+
+/// A member of a consumer group. Clones share it, and each message goes to one of them.
+///
+/// Dropping the last clone closes the consumer in the background. Call [`close`](Self::close)
+/// before the program ends, or the messages of the last second are delivered again.
+#[derive(Clone)]
+pub struct Consumer {
+    context: Arc<Context>,
+    /// Takes the deadline of a close.
+    close: mpsc::UnboundedSender<Instant>,
+    closed: watch::Receiver<Option<Result<(), Error>>>,
+}
+
+/// Ends every `recv` however the consumer's task ends, even by a panic.
+struct EndDelivery(Arc<Context>);
+
+impl Drop for EndDelivery {
+    fn drop(&mut self) {
+        self.0.dispatcher.close();
+    }
+}
+
+impl Consumer {
+    pub(crate) async fn start(
+        context: Arc<Context>,
+        trace: Option<TraceWriter>,
+    ) -> Result<Self, Error> {
+        let joined = group::join(&context).await?;
+        let ((close, deadlines), (report, closed)) =
+            (mpsc::unbounded_channel(), watch::channel(None));
+        let (stop_trace, stopped) = oneshot::channel();
+        let trace_task = trace.map(|writer| {
+            let context = context.clone();
+            let writing = writer.run(stopped, move |error| context.events.error(error));
+            AbortOnDropHandle::new(tokio::spawn(writing))
+        });
+        let (group, end) = (Group::new(context.clone()), EndDelivery(context.clone()));
+        tokio::spawn(async move {
+            let result = group.run(joined, deadlines).await;
+            if let Some(task) = trace_task {
+                let _ = stop_trace.send(());
+                let _ = timeout(TRACE_FLUSH_TIME, task).await;
+            }
+            if let Err(error) = &result {
+                end.0.events.error(error.clone());
+            }
+            // The result comes first, since a program may end as soon as `recv` does.
+            report.send_replace(Some(result));
+            drop(end);
+        });
+        Ok(Self { context, close, closed })
+    }
+
+    /// Waits for the next message. Returns `None` once the consumer has closed.
+    ///
+    /// It is cancel safe: if the future is dropped, as in `select!`, no message is lost. Failures
+    /// of brokers do not end it. They are reported as [events](crate::Event) and retried.
+    pub async fn recv(&self) -> Option<Received> {
+        let handout = self.context.dispatcher.next().await?;
+        Some(Received::new(&self.context, handout))
+    }
+
+    /// Waits for a message, and appends it with those that are ready, up to `limit` in all.
+    /// Returns how many it appended, which is 0 once the consumer has closed or if `limit` is 0.
+    ///
+    /// It is cancel safe. An ordered consumer gives at most one message of each queue or key.
+    ///
+    /// ```
+    /// # async fn example(consumer: rktmq_consumer::Consumer) {
+    /// let mut messages = Vec::new();
+    /// while consumer.recv_many(&mut messages, 500).await > 0 {
+    ///     // Write them all to the database here.
+    ///     for message in messages.drain(..) {
+    ///         message.ack();
+    ///     }
+    /// }
+    /// # }
+    /// ```
+    pub async fn recv_many(&self, messages: &mut Vec<Received>, limit: usize) -> usize {
+        let before = messages.len();
+        if limit > 0
+            && let Some(first) = self.recv().await
+        {
+            messages.push(first);
+            while messages.len() - before < limit
+                && let Some(handout) = self.context.dispatcher.try_next()
+            {
+                messages.push(Received::new(&self.context, handout));
+            }
+        }
+        messages.len() - before
+    }
+
+    /// The messages as a stream, which ends once the consumer has closed.
+    pub fn stream(&self) -> impl Stream<Item = Received> + Send + Unpin + use<> {
+        let next = |consumer: Self| async move { Some((consumer.recv().await?, consumer)) };
+        Box::pin(stream::unfold(self.clone(), next).fuse())
+    }
+
+    /// Calls `handler` for each message, with up to `concurrency` calls at a time, until the
+    /// consumer has closed. `Ok` acks the message, and an error or a panic retries it.
+    ///
+    /// A handler that exceeds the [`ack_timeout`](crate::ConsumerBuilder::ack_timeout) is
+    /// cancelled. The calls share the caller's task, so the handler may borrow. To use several
+    /// cores, spawn several tasks that each call `run`.
+    ///
+    /// ```
+    /// # use rktmq_consumer::{Client, Consumer, Filter};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::start().await?;
+    /// # cluster.create_topic("orders", 2);
+    /// # cluster.put(rktmq_protocol::Message::new("orders", "42"));
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let group = cluster.group("shipping");
+    /// # let shutdown = group.caught_up("orders");
+    /// let consumer = Consumer::builder(&client, "shipping").subscribe("orders", Filter::all());
+    /// let consumer = consumer.build().await?;
+    /// let running = consumer.run(16, async |message| {
+    ///     let order: u64 = std::str::from_utf8(&message.body)?.parse()?;
+    ///     println!("shipping order {order}");
+    ///     Ok(())
+    /// });
+    /// let closing = async {
+    ///     shutdown.await; // such as tokio::signal::ctrl_c()
+    ///     consumer.close().await
+    /// };
+    /// tokio::join!(running, closing).1?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn run<H, F>(&self, concurrency: usize, handler: H)
+    where
+        H: FnOnce(Envelope) -> F + Clone,
+        F: Future<Output = Result<(), BoxError>>,
+    {
+        let mut running = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                biased;
+                Some(()) = running.next(), if !running.is_empty() => {}
+                message = self.recv(), if running.len() < concurrency.max(1) => match message {
+                    Some(message) => running.push(self.handle(message, handler.clone())),
+                    None => break,
+                },
+            }
+        }
+        while running.next().await.is_some() {}
+    }
+
+    async fn handle<F>(&self, message: Received, handler: impl FnOnce(Envelope) -> F)
+    where
+        F: Future<Output = Result<(), BoxError>>,
+    {
+        let envelope = message.envelope();
+        let call = AssertUnwindSafe(async move { handler(envelope).await }).catch_unwind();
+        let call = timeout(self.context.settings.ack_timeout, call);
+        let (id, attempt) = (|| message.id(), message.attempt());
+        match call.instrument(message.span().clone()).await {
+            Ok(Ok(Ok(()))) => return message.ack(),
+            Ok(Ok(Err(error))) => tracing::warn!(id = id(), attempt, error, "a handler failed"),
+            Ok(Err(_panic)) => tracing::warn!(id = id(), attempt, "a handler panicked"),
+            Err(_) => {
+                let (queue, offset) = (message.queue().clone(), message.queue_offset);
+                self.context.events.emit(Event::Overdue { queue, offset });
+            }
+        }
+        message.retry();
+    }
+
+    /// Stores the offset of every queue now, and waits until that is confirmed. The consumer also
+    /// does this by itself, every second.
+    ///
+    /// A queue's offset is that of its oldest unfinished message, so a commit does not cover an ack
+    /// that lies behind an unfinished message.
+    pub async fn commit(&self) -> Result<(), Error> {
+        self.check_open()?;
+        let commit = |feed: Arc<Feed>| async move {
+            let (done, result) = oneshot::channel();
+            let _ = feed.owner.send(Command::Commit { done });
+            result.await.unwrap_or_else(|_| {
+                // The queue was given up meanwhile, which ends with a commit unless it was lost.
+                let state = feed.state();
+                let is_stored = state.committed == Some(state.backlog.offset());
+                if is_stored { Ok(()) } else { Err(not_ours(&feed.queue)) }
+            })
+        };
+        join_all(self.context.dispatcher.feeds().into_iter().map(commit))
+            .await
+            .into_iter()
+            .collect()
+    }
+
+    /// Stops delivering and pulling until [`resume`](Self::resume). The member keeps its queues,
+    /// and unsettled messages can still be settled.
+    pub fn pause(&self) {
+        self.set_paused(None, true);
+    }
+
+    /// Undoes [`pause`](Self::pause). Queues that were paused by name stay paused.
+    pub fn resume(&self) {
+        self.set_paused(None, false);
+    }
+
+    /// Pauses one queue, now or whenever this member comes to read it.
+    pub fn pause_queue(&self, queue: &TopicQueue) {
+        self.set_paused(Some(queue), true);
+    }
+
+    /// Undoes [`pause_queue`](Self::pause_queue).
+    pub fn resume_queue(&self, queue: &TopicQueue) {
+        self.set_paused(Some(queue), false);
+    }
+
+    fn set_paused(&self, queue: Option<&TopicQueue>, paused: bool) {
+        self.context.dispatcher.set_paused(queue, paused);
+        self.context.budget.wake_fetcher();
+    }
+
+    /// Moves the group's offset in one of this member's queues, commits it and returns it.
+    ///
+    /// Buffered messages of the queue are dropped, and settling one that was received earlier no
+    /// longer has any effect. If only the commit fails, the move has happened all the same.
+    ///
+    /// ```
+    /// # use rktmq_consumer::{Consumer, Error, Start};
+    /// # async fn example(consumer: Consumer) -> Result<(), Error> {
+    /// for status in consumer.status().await {
+    ///     if status.queue.topic == "orders" {
+    ///         consumer.seek(&status.queue, Start::Earliest).await?;
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn seek(&self, queue: &TopicQueue, to: impl Into<Position>) -> Result<i64, Error> {
+        self.check_open()?;
+        let feed = self.context.dispatcher.feed(queue).ok_or_else(|| not_ours(queue))?;
+        let find = |start: Start| self.context.brokers.find(queue, start);
+        let offset: i64 = match to.into() {
+            Position::Start(start) => find(start).await?,
+            Position::Offset(offset) => {
+                let (first, end) = tokio::try_join!(find(Start::Earliest), find(Start::Latest))?;
+                if !(first..=end).contains(&offset) {
+                    let text = format!("cannot seek to {offset}: {queue} holds {first} to {end}");
+                    return Err(Error::new(ErrorKind::Invalid, text));
+                }
+                offset
+            }
+        };
+        let (done, result) = oneshot::channel();
+        let _ =
+            feed.owner.send(Command::Reset { offset, cause: ResetCause::Seek, done: Some(done) });
+        result.await.map_err(|_| not_ours(queue))?.map(|()| offset)
+    }
+
+    /// The progress and lag of each queue that this member reads now, retry queues included.
+    ///
+    /// It asks the brokers where the queues end. If one does not answer, the last known end stands.
+    pub async fn status(&self) -> Vec<QueueStatus> {
+        let status = |feed: Arc<Feed>| async move {
+            if let Ok(end) = self.context.brokers.find(&feed.queue, Start::Latest).await {
+                feed.state().queue_end = end;
+            }
+            feed.status()
+        };
+        join_all(self.context.dispatcher.feeds().into_iter().map(status)).await
+    }
+
+    /// Stops delivery, waits for unsettled messages up to the
+    /// [`drain_timeout`](crate::ConsumerBuilder::drain_timeout), commits, unlocks and leaves the
+    /// group. After that, `recv` returns `None`.
+    ///
+    /// An error means that some messages will be delivered again. None is lost.
+    ///
+    /// Keep receiving while this runs. With [`Order::Key`](crate::Order::Key), messages that later
+    /// ones have overtaken are still delivered, so that the next owner need not repeat anything.
+    pub async fn close(&self) -> Result<(), Error> {
+        self.close_within(self.context.settings.drain_timeout).await
+    }
+
+    /// As [`close`](Self::close), waiting up to `limit` for unsettled messages. If brokers do not
+    /// answer, the commits and the leaving may take some seconds more.
+    pub async fn close_within(&self, limit: Duration) -> Result<(), Error> {
+        for feed in self.context.dispatcher.feeds() {
+            feed.state().backlog.drain();
+        }
+        let _ = self.close.send(Instant::now() + limit.min(MAX_WAIT));
+        let mut closed = self.closed.clone();
+        let result = closed.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
+        result.unwrap_or_else(|| Err(group::crashed()))
+    }
+
+    fn check_open(&self) -> Result<(), Error> {
+        if self.close.is_closed() {
+            return Err(Error::new(ErrorKind::Closed, "the consumer is closed"));
+        }
+        Ok(())
+    }
+}
+
+fn not_ours(queue: &TopicQueue) -> Error {
+    Error::new(ErrorKind::Invalid, format!("this member is not reading {queue} at the moment"))
+}
+
+impl fmt::Debug for Consumer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Consumer")
+            .field("group", &self.context.settings.group)
+            .finish_non_exhaustive()
+    }
+}

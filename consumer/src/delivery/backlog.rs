@@ -1,0 +1,335 @@
+//! The rules of delivery for one queue: what comes next, what a failure leads to, and when the
+//! queue can be handed over. There is no I/O here, and the caller supplies the time.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::keys::Keys;
+use super::window::{Place, State, Window};
+use crate::batch::{Batch, Record};
+use crate::outcome::Outcome;
+
+/// The pause before a message is delivered again in place, as in the Java client.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rules {
+    pub(crate) ordered: bool,
+    /// A failed message stays here, and does not go to the retry topic.
+    pub(crate) retry_in_place: bool,
+    pub(crate) max_attempts: Option<u32>,
+    pub(crate) ack_timeout: Duration,
+}
+
+/// Proves which delivery of which message is being settled.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ticket {
+    pub(crate) place: Place,
+    delivery: u32,
+}
+
+/// A message on its way to the application.
+pub(crate) struct Taken {
+    pub(crate) batch: Arc<Batch>,
+    pub(crate) ticket: Ticket,
+    pub(crate) attempt: u32,
+}
+
+/// A message that is finished only once a broker has stored its copy.
+pub(crate) struct SendBack {
+    pub(crate) batch: Arc<Batch>,
+    pub(crate) place: Place,
+    pub(crate) target: Target,
+}
+
+impl SendBack {
+    pub(crate) fn record(&self) -> &Record {
+        &self.batch.records[self.place.index]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    /// The retry topic, after this delay or else the broker's own.
+    Retry(Option<Duration>),
+    DeadLetters,
+}
+
+/// What [`Backlog::sweep`] found.
+#[derive(Debug, Default)]
+pub(crate) struct Sweep {
+    /// The offsets of the messages that were taken back from the application.
+    pub(crate) overdue: Vec<i64>,
+    /// When the next message will be overdue.
+    pub(crate) next_due: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Open,
+    /// Only the messages that later ones have overtaken are still delivered.
+    Draining,
+    /// The queue was lost, reset or released. Nothing is delivered or sent back.
+    Ended,
+}
+
+pub(crate) struct Backlog {
+    rules: Rules,
+    phase: Phase,
+    window: Window,
+    keys: Keys,
+    /// Messages whose turn has come: behind a finished one of their key, or after a pause.
+    ready: VecDeque<Place>,
+    /// Failed messages, by the end of their pause.
+    delayed: BTreeSet<(Instant, Place)>,
+    send_backs: VecDeque<SendBack>,
+    unsettled: usize,
+    sending_back: usize,
+    /// The highest offset that was delivered.
+    highest: i64,
+    /// The window's offset at the last sweep.
+    swept_offset: Option<i64>,
+}
+
+impl Backlog {
+    pub(crate) fn new(offset: i64, rules: Rules) -> Self {
+        Self {
+            rules,
+            phase: Phase::Open,
+            window: Window::new(offset),
+            keys: Keys::default(),
+            ready: VecDeque::new(),
+            delayed: BTreeSet::new(),
+            send_backs: VecDeque::new(),
+            unsettled: 0,
+            sending_back: 0,
+            highest: i64::MIN,
+            swept_offset: None,
+        }
+    }
+
+    /// The offset to commit.
+    pub(crate) fn offset(&self) -> i64 {
+        self.window.offset()
+    }
+
+    /// The offset after the last one that was pulled.
+    pub(crate) fn pulled_to(&self) -> i64 {
+        self.window.end()
+    }
+
+    pub(crate) fn unsettled(&self) -> usize {
+        self.unsettled
+    }
+
+    pub(crate) fn unfinished(&self) -> usize {
+        self.window.unfinished()
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.phase == Phase::Open
+    }
+
+    pub(crate) fn push(&mut self, batch: Batch, offsets: Range<i64>) {
+        if self.is_open() {
+            self.window.push(batch, offsets);
+        }
+    }
+
+    /// If this is false, so is [`take`](Self::take) until something else changes.
+    pub(crate) fn may_deliver(&self) -> bool {
+        !self.ready.is_empty() || self.is_open() && self.window.has_unseen() && self.keys.has_room()
+    }
+
+    /// The next message to deliver.
+    pub(crate) fn take(&mut self) -> Option<Taken> {
+        loop {
+            let place = self.next_place()?;
+            let (batch, entry) = self.window.get(place)?;
+            let record = &batch.records[place.index];
+            if self.phase == Phase::Draining && record.message.queue_offset >= self.highest {
+                continue;
+            }
+            self.highest = self.highest.max(record.message.queue_offset);
+            if record.damage.is_some() {
+                self.send_back(place, Target::DeadLetters);
+                continue;
+            }
+            entry.state = State::Unsettled { since: None };
+            entry.deliveries = entry.deliveries.saturating_add(1);
+            self.unsettled += 1;
+            return Some(Taken {
+                batch: batch.clone(),
+                ticket: Ticket { place, delivery: entry.deliveries },
+                attempt: record.attempt(entry.deliveries),
+            });
+        }
+    }
+
+    /// Earlier messages go first, so that as few as possible are overtaken.
+    fn next_place(&mut self) -> Option<Place> {
+        if let Some(place) = self.ready.pop_front() {
+            return Some(place);
+        }
+        while self.is_open() && self.keys.has_room() {
+            let place = self.window.advance()?;
+            if !self.rules.ordered {
+                return Some(place);
+            }
+            let key = self.window.get(place)?.0.records[place.index].key;
+            if self.keys.claim(key, place) {
+                return Some(place);
+            }
+        }
+        None
+    }
+
+    /// Applies the application's verdict, unless the delivery was overdue and taken back.
+    pub(crate) fn settle(&mut self, ticket: Ticket, outcome: Outcome, now: impl Fn() -> Instant) {
+        let place = ticket.place;
+        if self.phase == Phase::Ended {
+            self.unsettled = self.unsettled.saturating_sub(1);
+            return;
+        }
+        let Some((batch, entry)) = self.window.get(place) else { return };
+        if !matches!(entry.state, State::Unsettled { .. }) || entry.deliveries != ticket.delivery {
+            return;
+        }
+        self.unsettled -= 1;
+        let delay = match outcome {
+            Outcome::Ack => return self.finish(place),
+            Outcome::DeadLetter => return self.send_back(place, Target::DeadLetters),
+            Outcome::Retry => None,
+            Outcome::RetryAfter(delay) => Some(delay),
+        };
+        let attempt = batch.records[place.index].attempt(entry.deliveries);
+        if self.rules.max_attempts.is_some_and(|limit| attempt >= limit) {
+            self.send_back(place, Target::DeadLetters);
+        } else if self.rules.retry_in_place {
+            entry.state = State::Waiting;
+            self.delayed.insert((now() + delay.unwrap_or(RETRY_PAUSE), place));
+        } else {
+            self.send_back(place, Target::Retry(delay));
+        }
+    }
+
+    /// The message keeps its key busy, and holds the offset back, until it is [`stored`](Self::stored).
+    fn send_back(&mut self, place: Place, target: Target) {
+        if let Some((batch, entry)) = self.window.get(place) {
+            entry.state = State::SendingBack;
+            self.sending_back += 1;
+            self.send_backs.push_back(SendBack { batch: batch.clone(), place, target });
+        }
+    }
+
+    pub(crate) fn has_send_backs(&self) -> bool {
+        !self.send_backs.is_empty()
+    }
+
+    pub(crate) fn next_send_back(&mut self) -> Option<SendBack> {
+        self.send_backs.pop_front()
+    }
+
+    /// A broker has confirmed the copy of a message that was sent back.
+    pub(crate) fn stored(&mut self, place: Place) {
+        if self.phase != Phase::Ended {
+            self.sending_back -= 1;
+            self.finish(place);
+        }
+    }
+
+    fn finish(&mut self, place: Place) {
+        if self.rules.ordered
+            && let Some((batch, _)) = self.window.get(place)
+        {
+            self.ready.extend(self.keys.release(batch.records[place.index].key));
+        }
+        self.window.finish(place);
+    }
+
+    /// Ends the pauses that are over, and tells when the next one ends.
+    pub(crate) fn end_pauses(&mut self, now: Instant) -> Option<Instant> {
+        while let Some(&(due, place)) = self.delayed.first() {
+            if due > now {
+                return Some(due);
+            }
+            self.delayed.pop_first();
+            self.ready.push_back(place);
+        }
+        None
+    }
+
+    /// Starts the clock of new deliveries, and retries those that have taken too long.
+    pub(crate) fn sweep(&mut self, now: Instant) -> Sweep {
+        let mut sweep = Sweep::default();
+        let mut overdue: Vec<Ticket> = Vec::new();
+        for (place, entry) in self.window.seen() {
+            let State::Unsettled { since } = &mut entry.state else { continue };
+            let due = *since.get_or_insert(now) + self.rules.ack_timeout;
+            if due <= now {
+                overdue.push(Ticket { place, delivery: entry.deliveries });
+            } else if sweep.next_due.is_none_or(|next| due < next) {
+                sweep.next_due = Some(due);
+            }
+        }
+        for ticket in overdue {
+            if let Some((batch, _)) = self.window.get(ticket.place) {
+                sweep.overdue.push(batch.records[ticket.place.index].message.queue_offset);
+            }
+            self.settle(ticket, Outcome::Retry, || now);
+        }
+
+        let offset = self.offset();
+        let has_moved = self.swept_offset.replace(offset) != Some(offset);
+        if !self.keys.has_room() {
+            if has_moved {
+                // Look again soon, even if nothing else happens.
+                sweep.next_due = Some(now);
+            } else {
+                self.keys.lift_limit();
+            }
+        }
+        sweep
+    }
+
+    /// Since when the application has had its oldest message, as far as a sweep has seen.
+    pub(crate) fn oldest_unsettled(&mut self, now: Instant) -> Option<Instant> {
+        let since = self.window.seen().filter_map(|(_, entry)| match entry.state {
+            State::Unsettled { since } => Some(since.unwrap_or(now)),
+            _ => None,
+        });
+        since.min()
+    }
+
+    /// Starts a hand-over. A queue has one stored offset, so the next owner repeats nothing only
+    /// if the finished messages have no unfinished one before them.
+    pub(crate) fn drain(&mut self) {
+        if self.is_open() {
+            self.phase = Phase::Draining;
+        }
+    }
+
+    /// Whether the application and the brokers have answered for every message that they got.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.unsettled == 0 && self.sending_back == 0
+    }
+
+    /// Whether an unfinished message lies before one that was delivered.
+    pub(crate) fn has_gaps(&self) -> bool {
+        self.offset() < self.highest
+    }
+
+    /// Drops all messages. Only the offset and the count of unsettled ones remain.
+    pub(crate) fn end(&mut self) {
+        let unsettled = self.unsettled;
+        *self = Self { phase: Phase::Ended, unsettled, ..Self::new(self.offset(), self.rules) };
+    }
+}
+
+#[cfg(test)]
+#[path = "backlog_tests.rs"]
+mod tests;

@@ -1,0 +1,59 @@
+//! One message at a time for each key of a queue.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::{Entry, HashMap};
+
+use super::window::Place;
+
+/// How many messages may wait for their keys before the search for a free key stops. A hand-over
+/// must first finish all messages that later ones have overtaken, so this bounds its length.
+const MAX_WAITING: usize = 1024;
+
+#[derive(Default)]
+pub(crate) struct Keys {
+    /// Each key that has an unfinished message, with the messages that wait behind it.
+    busy: HashMap<u64, VecDeque<Place>>,
+    waiting: usize,
+    /// A slow message has blocked the search for a while, so the limit is off.
+    is_stuck: bool,
+}
+
+impl Keys {
+    /// Whether to look at more messages.
+    pub(crate) fn has_room(&self) -> bool {
+        self.waiting < MAX_WAITING || self.is_stuck
+    }
+
+    /// Lets the other keys of the queue pass a slow one, as far as memory allows.
+    pub(crate) fn lift_limit(&mut self) {
+        self.is_stuck = true;
+    }
+
+    /// Whether the message may be delivered now. If not, [`release`](Self::release) returns it
+    /// when its turn comes.
+    pub(crate) fn claim(&mut self, key: u64, place: Place) -> bool {
+        match self.busy.entry(key) {
+            Entry::Vacant(free) => {
+                free.insert(VecDeque::new());
+                true
+            }
+            Entry::Occupied(mut busy) => {
+                busy.get_mut().push_back(place);
+                self.waiting += 1;
+                false
+            }
+        }
+    }
+
+    /// The key's current message is finished. Returns its next one.
+    pub(crate) fn release(&mut self, key: u64) -> Option<Place> {
+        let Entry::Occupied(mut busy) = self.busy.entry(key) else { return None };
+        let Some(next) = busy.get_mut().pop_front() else {
+            busy.remove();
+            return None;
+        };
+        self.waiting -= 1;
+        self.is_stuck = false;
+        Some(next)
+    }
+}

@@ -1,0 +1,16 @@
+//! Where pulled messages wait for the application, and where it settles them.
+//!
+//! The fetcher adds a whole batch under one lock. Receiving and settling work on this state
+//! directly, so no message and no ack travels through a channel, and the consumer's tasks are not
+//! woken for them one by one.
+
+mod backlog;
+mod dispatcher;
+mod feed;
+mod keys;
+mod window;
+
+pub(crate) use backlog::{Rules, SendBack, Target};
+pub(crate) use dispatcher::{Dispatcher, Handout, Origin};
+pub(crate) use feed::{Command, Feed, Truncation};
+pub(crate) use window::Place;

@@ -1,0 +1,325 @@
+//! The task that pulls. It owns the data connections, so a long poll or a large answer never
+//! delays a commit, a heartbeat or a producer on the same client.
+
+mod continuity;
+mod decode;
+mod planner;
+mod reader;
+mod verdict;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use rktmq_client::link::{Connection, Event};
+use rktmq_client::{Error, ErrorKind};
+use rktmq_protocol::Frame;
+use rktmq_protocol::consumer::TopicQueue;
+use rktmq_protocol::header::PullResponse;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, Sleep, sleep};
+
+use self::planner::Pull;
+use self::reader::{Answer, Next, Reader};
+use self::verdict::{Verdict, judge};
+use crate::brokers::{Location, is_pull_answer};
+use crate::budget::{Charge, Room};
+use crate::context::Context;
+use crate::delivery::{Command, Feed};
+use crate::event::ResetCause;
+
+/// Longer than a long poll can take, through the proxy too.
+const PULL_TIMEOUT: Duration = Duration::from_secs(30);
+/// The most pulls on one connection beyond the first of each queue. More would only wait in the
+/// broker, in front of other clients' pulls.
+const MAX_AHEAD: usize = 64;
+const MAX_ANSWER_BYTES: usize = 1 << 20;
+/// How many answers are decompressed at once. Their output is not charged until they are done.
+const MAX_DECOMPRESSIONS: usize = 2;
+
+/// What the fetcher is told.
+pub(crate) enum Change {
+    /// Pull for this feed.
+    Add(Arc<Feed>),
+    /// This feed has ended.
+    Remove(Arc<Feed>),
+    Routes,
+}
+
+/// Travels with a pull. The charge is its reservation, and goes back however the pull ends.
+struct Token {
+    reader: u64,
+    queue: Arc<TopicQueue>,
+    pull: Pull,
+    charge: Charge,
+}
+
+struct Server {
+    connection: Connection<Token>,
+    /// How many of its pulls are not the first of their queue.
+    ahead: usize,
+}
+
+pub(crate) struct Fetcher {
+    context: Arc<Context>,
+    max_answer_bytes: usize,
+    changes: mpsc::UnboundedReceiver<Change>,
+    servers: BTreeMap<Location, Server>,
+    readers: BTreeMap<u64, Reader>,
+    next_reader: u64,
+    /// The readers that may want to pull, the one that has waited longest first.
+    listed: VecDeque<u64>,
+    compressed: VecDeque<(u64, Answer)>,
+    decompressing: FuturesUnordered<BoxFuture<'static, (u64, Answer)>>,
+    timer: Pin<Box<Sleep>>,
+}
+
+impl Fetcher {
+    pub(crate) fn new(context: Arc<Context>, changes: mpsc::UnboundedReceiver<Change>) -> Self {
+        Self {
+            max_answer_bytes: (context.settings.max_bytes / 16).clamp(1, MAX_ANSWER_BYTES),
+            context,
+            changes,
+            servers: BTreeMap::new(),
+            readers: BTreeMap::new(),
+            next_reader: 0,
+            listed: VecDeque::new(),
+            compressed: VecDeque::new(),
+            decompressing: FuturesUnordered::new(),
+            timer: Box::pin(sleep(Duration::ZERO)),
+        }
+    }
+
+    /// Runs until the sender of changes is dropped.
+    pub(crate) async fn run(mut self) {
+        poll_fn(|cx| self.poll(cx)).await;
+    }
+
+    fn poll(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
+        while let Poll::Ready(change) = self.changes.poll_recv(cx) {
+            let Some(change) = change else { return Poll::Ready(()) };
+            self.apply(change);
+        }
+        self.poll_servers(cx);
+        self.poll_decompression(cx);
+        while self.start_pulls(cx) {
+            // This writes the pulls. If it also brings answers, there may be more to start.
+            if !self.poll_servers(cx) {
+                break;
+            }
+            self.poll_decompression(cx);
+        }
+        if self.listed.is_empty() {
+            self.context.budget.unwatch();
+        }
+        Poll::Pending
+    }
+
+    fn apply(&mut self, change: Change) {
+        match change {
+            Change::Add(feed) => {
+                let reader = Reader::new(self.context.clone(), feed, self.max_answer_bytes);
+                self.next_reader += 1;
+                self.readers.insert(self.next_reader, reader);
+                self.list(self.next_reader);
+            }
+            Change::Remove(feed) => self.readers.retain(|_, one| !Arc::ptr_eq(&one.feed, &feed)),
+            Change::Routes => {
+                for id in Vec::from_iter(self.readers.keys().copied()) {
+                    if let Some(reader) = self.list(id) {
+                        reader.follow_route();
+                    }
+                }
+            }
+        }
+    }
+
+    /// Notes that the reader may want to pull, if it still exists.
+    fn list(&mut self, id: u64) -> Option<&mut Reader> {
+        let reader = self.readers.get_mut(&id)?;
+        if !std::mem::replace(&mut reader.is_listed, true) {
+            self.listed.push_back(id);
+        }
+        Some(reader)
+    }
+
+    /// Gives the readers one pull each, round after round, until none can pull. Returns whether
+    /// a connection has new work.
+    fn start_pulls(&mut self, cx: &mut task::Context<'_>) -> bool {
+        // Before the budget is looked at, so that no freed byte is missed.
+        self.context.budget.watch(cx.waker());
+        let (queues, now) = (self.readers.len(), Instant::now());
+        let mut blocked: VecDeque<u64> = VecDeque::new();
+        let (mut has_work, mut is_one_starved) = (false, false);
+        let mut wake_at: Option<Instant> = None;
+        while let Some(id) = self.listed.pop_front() {
+            let Some(reader) = self.readers.get_mut(&id) else { continue };
+            let pull = match reader.next(queues, now) {
+                Next::Nothing => {
+                    reader.is_listed = false;
+                    continue;
+                }
+                Next::Pull(pull, room) if room == Room::Own || !is_one_starved => pull,
+                next => {
+                    is_one_starved |= matches!(next, Next::Blocked(Some(Room::Starved)));
+                    wake_at = wake_at.into_iter().chain(reader.sleeps_until).min();
+                    blocked.push_back(id);
+                    continue;
+                }
+            };
+            let location = reader.location.as_ref().expect("a reader that pulls has a location");
+            let link = self.context.brokers.link();
+            let server = self.servers.entry(location.clone()).or_insert_with(|| Server {
+                connection: link.connection(&location.address),
+                ahead: 0,
+            });
+            has_work = true;
+            if !server.connection.ready() || !pull.is_first && server.ahead == MAX_AHEAD {
+                blocked.push_back(id);
+                continue;
+            }
+            let charge = reader.feed.account.charge(pull.expected_bytes);
+            let token = Token { reader: id, queue: reader.feed.queue.clone(), pull, charge };
+            let frame = reader.start(&pull);
+            match server.connection.send(token, now + PULL_TIMEOUT, &link.signed(&frame)) {
+                Ok(()) => server.ahead += usize::from(!pull.is_first),
+                Err((_, error)) => reader.fail(Error::from_broker(error)),
+            }
+            self.listed.push_back(id);
+        }
+        self.listed = blocked;
+        if let Some(time) = wake_at {
+            self.timer.as_mut().reset(time);
+            if self.timer.as_mut().poll(cx).is_ready() {
+                cx.waker().wake_by_ref();
+            }
+        }
+        has_work
+    }
+
+    /// Returns whether anything happened.
+    fn poll_servers(&mut self, cx: &mut task::Context<'_>) -> bool {
+        let mut servers = std::mem::take(&mut self.servers);
+        let mut has_happened = false;
+        servers.retain(|location, server| {
+            while let Poll::Ready(event) = server.connection.poll_event(cx) {
+                has_happened = true;
+                let (token, result) = match event {
+                    Event::Response(token, frame) => (token, Ok(frame)),
+                    Event::Failed(token, error) => (token, Err(Error::from_broker(error))),
+                    Event::ConnectFailed(error) => {
+                        self.fail_readers_at(location, Error::from_broker(error));
+                        continue;
+                    }
+                    Event::Closed => {
+                        self.doubt_readers_at(location);
+                        continue;
+                    }
+                    _ => continue,
+                };
+                server.ahead -= usize::from(!token.pull.is_first);
+                self.on_result(location, token, result);
+            }
+            !server.connection.is_closed()
+        });
+        self.servers = servers;
+        has_happened
+    }
+
+    fn fail_readers_at(&mut self, location: &Location, error: Error) {
+        for reader in self.readers.values_mut() {
+            if reader.is_listed && reader.location.as_ref() == Some(location) {
+                reader.fail(error.clone());
+            }
+        }
+    }
+
+    fn doubt_readers_at(&mut self, location: &Location) {
+        for id in Vec::from_iter(self.readers.keys().copied()) {
+            if let Some(reader) =
+                self.list(id).filter(|one| one.location.as_ref() == Some(location))
+            {
+                reader.start_over();
+            }
+        }
+    }
+
+    fn on_result(&mut self, from: &Location, token: Token, result: Result<&mut Frame, Error>) {
+        let Token { reader: id, queue, pull, charge } = token;
+        let result = result.and_then(|frame| {
+            let (header, body) = (read_header(from, frame)?, std::mem::take(&mut frame.body));
+            Ok((judge(frame.response_code(), &frame.remark, pull.offset, &header), header, body))
+        });
+        // The broker tells of a reset once, so it counts even on a pull that is out of date.
+        if let Ok((Verdict::Reset(offset), ..)) = result
+            && let Some(feed) = self.context.dispatcher.feed(&queue)
+        {
+            let cause = ResetCause::Operator;
+            let _ = feed.owner.send(Command::Reset { offset, cause, done: None });
+        }
+        let Some(reader) = self.list(id).filter(|reader| reader.awaits(&pull)) else { return };
+        match result {
+            Ok((verdict, header, body)) => {
+                if let Some(answer) = reader.judge(pull, charge, verdict, &header, &body) {
+                    self.on_answer(id, answer);
+                }
+            }
+            Err(error) => reader.fail(error),
+        }
+    }
+
+    /// A compressed answer passes here twice: before it is decompressed, and after.
+    fn on_answer(&mut self, id: u64, answer: Answer) {
+        let queues = self.readers.len();
+        let Some(reader) = self.list(id).filter(|one| one.awaits(&answer.pull)) else { return };
+        match reader.admit(answer, queues) {
+            Some(answer) if answer.decoded.is_compressed() => {
+                self.compressed.push_back((id, answer))
+            }
+            Some(answer) => reader.deliver(answer),
+            None => {}
+        }
+    }
+
+    fn poll_decompression(&mut self, cx: &mut task::Context<'_>) {
+        loop {
+            while self.decompressing.len() < MAX_DECOMPRESSIONS
+                && let Some((id, mut answer)) = self.compressed.pop_front()
+            {
+                // Twice the size that pulls aim at, so that an answer is seldom cut.
+                let max_bytes = 2 * self.max_answer_bytes;
+                let job = tokio::task::spawn_blocking(move || {
+                    answer.decoded.decompress(max_bytes);
+                    (id, answer)
+                });
+                self.decompressing.push(Box::pin(async move {
+                    match job.await.map_err(|error| error.try_into_panic()) {
+                        Ok(done) => done,
+                        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+                        // The runtime is shutting down.
+                        Err(Err(_)) => std::future::pending().await,
+                    }
+                }));
+            }
+            let Poll::Ready(Some((id, answer))) = self.decompressing.poll_next_unpin(cx) else {
+                return;
+            };
+            self.on_answer(id, answer);
+        }
+    }
+}
+
+fn read_header(from: &Location, response: &Frame) -> Result<PullResponse, Error> {
+    if !is_pull_answer(response.response_code()) {
+        return Err(Error::from_response(&from.address, response));
+    }
+    response.parse().map_err(|error| {
+        let text = format!("cannot read the answer of {}: {error}", from.address);
+        Error::new(ErrorKind::BrokenResponse, text).with_source(error)
+    })
+}

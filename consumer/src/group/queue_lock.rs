@@ -1,0 +1,112 @@
+//! A member's lock on one queue.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rktmq_client::{Error, ErrorKind};
+use rktmq_protocol::consumer::TopicQueue;
+use tokio::time::Instant;
+
+use super::lease::{Answer, Lease, Locking};
+use crate::context::Context;
+use crate::event::Event;
+
+/// What the previous owner needs besides its drain: to notice the change, and to commit.
+const HANDOVER_MARGIN: Duration = Duration::from_secs(5);
+
+/// The group name under which an unordered group locks its queues. Under the real name, a 5.x
+/// broker would take the group for an ordered one and turn some retries into dead letters.
+pub(super) fn handover_group(group: &str) -> String {
+    format!("{group}%HANDOVER")
+}
+
+/// Its requests are made one at a time, so that a renewal can never overtake the unlock.
+pub(super) struct QueueLock {
+    context: Arc<Context>,
+    queue: Arc<TopicQueue>,
+    group: String,
+    locking: Locking,
+    pub(super) lease: Lease,
+    /// A broker may have granted it, even if we never heard so.
+    may_be_held: bool,
+    has_reported_wait: bool,
+}
+
+impl QueueLock {
+    /// A member that is alone has no previous owner to wait for.
+    pub(super) fn new(context: Arc<Context>, queue: Arc<TopicQueue>, is_alone: bool) -> Self {
+        let settings = &context.settings;
+        let patience =
+            if is_alone { Duration::ZERO } else { settings.drain_timeout + HANDOVER_MARGIN };
+        let (locking, group) = if settings.is_broadcast() {
+            (Locking::None, String::new())
+        } else if settings.order.is_ordered() {
+            (Locking::Required, settings.group.clone())
+        } else {
+            (Locking::Advisory(patience), handover_group(&settings.group))
+        };
+        let lease = Lease::new(locking, Instant::now());
+        Self { context, queue, group, locking, lease, may_be_held: false, has_reported_wait: false }
+    }
+
+    /// Starts over after the lock was lost.
+    pub(super) fn restart(&mut self) {
+        self.lease = Lease::new(self.locking, Instant::now());
+        self.has_reported_wait = false;
+    }
+
+    /// Asks for the lock or renews it, if it is time to.
+    pub(super) async fn maintain(&mut self) {
+        let asked_at = Instant::now();
+        if self.lease.ask_at().is_none_or(|due| asked_at < due) {
+            return;
+        }
+        let answer = match self.context.brokers.lock(&self.group, &self.queue).await {
+            Ok(true) => Answer::Granted,
+            Ok(false) => Answer::Refused,
+            Err(error) => self.on_error(error),
+        };
+        self.may_be_held |= matches!(answer, Answer::Granted | Answer::Failed);
+        let now = Instant::now();
+        self.lease.answered(answer, asked_at, now);
+
+        let is_waiting = answer == Answer::Refused && !self.lease.may_read(now);
+        if is_waiting && self.lease.is_slow(now) && !self.has_reported_wait {
+            self.has_reported_wait = true;
+            self.context.events.emit(Event::WaitingForLock { queue: (*self.queue).clone() });
+        }
+    }
+
+    fn on_error(&self, error: Error) -> Answer {
+        let (kind, events) = (error.kind(), &self.context.events);
+        self.context.brokers.suspect(&self.queue.topic);
+        if self.locking == Locking::Required {
+            events.error(error.context(format!("cannot lock a queue of {}", self.queue.topic)));
+        } else if kind == ErrorKind::Denied {
+            let group: &str = &self.group;
+            events.error(error.context(format!(
+                "a hand-over may repeat messages unless this account may use the group {group}"
+            )));
+        }
+        match kind {
+            ErrorKind::NoMaster | ErrorKind::Denied | ErrorKind::Unsupported => Answer::Unavailable,
+            _ => Answer::Failed,
+        }
+    }
+
+    /// A lock that stays behind keeps the next owner waiting, so this tries twice.
+    pub(super) async fn release(&mut self) {
+        let brokers = &self.context.brokers;
+        let Some(to) = brokers.master(&self.queue).ok().filter(|_| self.may_be_held) else {
+            return;
+        };
+        let me: &str = brokers.client().id();
+        let unlock = || brokers.unlock(&to, &self.group, me, vec![(*self.queue).clone()]);
+        if unlock().await.is_err()
+            && let Err(error) = unlock().await
+        {
+            let topic: &str = &self.queue.topic;
+            self.context.events.error(error.context(format!("cannot unlock a queue of {topic}")));
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! The user's hooks around each delivery.
+
+use std::time::Duration;
+
+use rktmq_protocol::StoredMessage;
+use rktmq_protocol::consumer::TopicQueue;
+
+use crate::outcome::Outcome;
+
+/// Sees each message as it is delivered and as it is settled. Interceptors run in the order in
+/// which they were added, on the application's task.
+///
+/// The methods must not block. One that panics is skipped.
+///
+/// ```
+/// use std::time::Duration;
+/// use rktmq_consumer::{Delivered, Interceptor, Outcome};
+///
+/// struct Audit;
+///
+/// impl Interceptor for Audit {
+///     fn on_settle(&self, delivered: &Delivered<'_>, outcome: Outcome, elapsed: Duration) {
+///         println!("{}: {outcome:?} after {elapsed:?}", delivered.message.id());
+///     }
+/// }
+/// ```
+#[allow(unused_variables)]
+pub trait Interceptor: Send + Sync + 'static {
+    /// Runs just before the application gets a message.
+    fn on_receive(&self, delivered: &Delivered<'_>) {}
+
+    /// Runs when the application settles or drops the message, `elapsed` after it got it.
+    fn on_settle(&self, delivered: &Delivered<'_>, outcome: Outcome, elapsed: Duration) {}
+}
+
+/// One delivery of a message, as an [`Interceptor`] sees it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Delivered<'a> {
+    /// The message.
+    pub message: &'a StoredMessage,
+    /// The queue that it was read from.
+    pub queue: &'a TopicQueue,
+    /// Which attempt this is, from 1.
+    pub attempt: u32,
+    /// Tells this delivery from all others of the same consumer.
+    pub number: u64,
+}

@@ -1,0 +1,117 @@
+//! A consumer for Apache RocketMQ 4.9 and 5.x that shares groups with Java and loses nothing.
+//!
+//! ```
+//! use rktmq_consumer::{Client, Consumer, Filter};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let cluster = rktmq_testkit::Cluster::start().await?; // or a real address list
+//! # cluster.create_topic("orders", 2);
+//! # cluster.put(rktmq_protocol::Message::new("orders", "order 42").tag("paid"));
+//! let client = Client::connect(cluster.name_server()).await?;
+//! let consumer = Consumer::builder(&client, "shipping")
+//!     .subscribe("orders", Filter::tags(["paid"]))
+//!     .build()
+//!     .await?;
+//!
+//! while let Some(message) = consumer.recv().await {
+//!     println!("shipping {:?}", message.body);
+//!     message.ack(); // or retry(), retry_after(delay) or dead_letter()
+//! #   break;
+//! }
+//! consumer.close().await?;
+//! # assert_eq!(cluster.group("shipping").lag("orders"), 0);
+//! # Ok(()) }
+//! ```
+//!
+//! The group's stored offset never passes a message that is neither acked nor stored for a retry.
+//! A message that is dropped without an answer is retried. After a crash, messages may come again.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `tls` | The `Tls` transport |
+//! | `discovery` | Name server discovery over HTTP |
+//! | `lz4`, `zstd` | Those compression formats. Without them, such messages become dead letters. |
+//! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
+//! | `opentelemetry` | The sender's trace context as the parent of each message's span |
+
+// A consumer has two tasks, which meet the application in `delivery`:
+//
+// - `group` decides which queues this member reads. For each it holds the lock, commits the
+//   offset and sends failed messages back.
+// - `fetch` owns the data connections, and pulls as far as the memory budget allows.
+// - `delivery` decides which message comes next and which offset may be committed. It does no I/O.
+
+mod allocation;
+mod batch;
+mod brokers;
+mod budget;
+mod builder;
+mod consumer;
+mod context;
+mod delivery;
+mod event;
+mod fetch;
+mod filter;
+mod group;
+mod interceptor;
+mod offset_store;
+mod order;
+mod outcome;
+mod position;
+mod received;
+mod settings;
+mod status;
+mod telemetry;
+mod trace;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+
+pub use allocation::{Allocation, CustomAllocation};
+pub use async_trait::async_trait;
+pub use builder::ConsumerBuilder;
+pub use bytes::Bytes;
+pub use consumer::Consumer;
+pub use event::{Event, ResetCause};
+pub use filter::Filter;
+pub use interceptor::{Delivered, Interceptor};
+pub use offset_store::{FileOffsets, MemoryOffsets, OffsetStore};
+pub use order::{CustomKey, Order};
+pub use outcome::Outcome;
+pub use position::{Position, Start};
+pub use received::{Envelope, Received};
+pub use rktmq_client::{Address, Client, ClientBuilder, Credentials, Error, ErrorKind};
+pub use rktmq_client::{NewTopic, Stream, Tcp, Transport};
+#[cfg(feature = "tls")]
+pub use rktmq_client::{Tls, TlsBuilder};
+pub use rktmq_protocol::consumer::TopicQueue;
+pub use rktmq_protocol::{Properties, Queue, StoredMessage};
+pub use status::QueueStatus;
+
+/// The error of a handler or an [`OffsetStore`]. The `?` operator turns any error into it.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Longer than any sensible wait, and short enough to add to any instant.
+const MAX_WAIT: Duration = Duration::from_secs(365 * 86_400);
+
+/// No user's code runs under a lock of this crate, so poison carries no information.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs the user's code, whose panic must not take other messages with it.
+fn shielded<T>(code: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(code)).ok()
+}
+
+/// The pause after some failures in a row: from 50 ms, doubling up to 3.2 s.
+fn backoff(failures: u32) -> Duration {
+    Duration::from_millis(25 << failures.clamp(1, 7))
+}
+
+fn epoch_ms(time: SystemTime) -> i64 {
+    let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    i64::try_from(since.as_millis()).unwrap_or(i64::MAX)
+}

@@ -1,0 +1,31 @@
+//! How far a member has come in a queue.
+
+use std::time::Duration;
+
+use rktmq_protocol::consumer::TopicQueue;
+
+/// How far this member has come in one of its queues, from [`status`](crate::Consumer::status).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueStatus {
+    /// The queue.
+    pub queue: TopicQueue,
+    /// The offset of the oldest unfinished message. The next commit stores this.
+    pub offset: i64,
+    /// The offset that is known to be stored, if any.
+    pub committed: Option<i64>,
+    /// The offset after the queue's newest message.
+    pub end: i64,
+    /// The distance from `offset` to `end`. It includes messages that the filter will leave out.
+    pub lag: u64,
+    /// How many messages have been pulled and are not finished.
+    pub buffered: usize,
+    /// What the queue holds of the memory budget.
+    pub buffered_bytes: usize,
+    /// How many messages the application has received and not settled.
+    pub unsettled: usize,
+    /// For how long it has had the oldest of them, to within a second.
+    pub oldest_unsettled: Option<Duration>,
+    /// Whether delivery is paused.
+    pub paused: bool,
+}

@@ -1,0 +1,15 @@
+//! The consumer against the testkit, under paused time.
+
+mod broadcast;
+mod brokers;
+mod closing;
+mod handover;
+mod members;
+mod memory;
+mod observing;
+mod offsets;
+mod ordering;
+mod receiving;
+mod retries;
+mod rig;
+mod simulation;

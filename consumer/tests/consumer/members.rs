@@ -1,0 +1,163 @@
+//! Dividing the queues, and members that disagree.
+
+use rktmq_consumer::{Allocation, ConsumerBuilder, Event, Filter, MemoryOffsets};
+use rktmq_testkit::{Fault, RequestCode};
+use tokio::time::sleep;
+
+use crate::rig::*;
+
+async fn ids(member: &Member) -> Vec<u32> {
+    member.queues().await.iter().map(|queue| queue.queue_id).collect()
+}
+
+fn tagged(tag: &'static str) -> impl FnOnce(ConsumerBuilder) -> ConsumerBuilder {
+    move |consumer| consumer.subscribe(TOPIC, Filter::tags([tag]))
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_strategy_divides_the_queues() {
+    let last_takes_all = Allocation::custom(|me, members, queues| {
+        if members.last().unwrap() == me { queues.to_vec() } else { Vec::new() }
+    });
+    let cases = [
+        (Allocation::Average, [vec![0, 1, 2], vec![3, 4]]),
+        (Allocation::Circle, [vec![0, 2, 4], vec![1, 3]]),
+        (last_takes_all, [vec![], vec![0, 1, 2, 3, 4]]),
+    ];
+    for (allocation, shares) in cases {
+        let rig = Rig::start(masters(1, 5)).await;
+        let a = rig.member_with("a", |consumer| consumer.allocation(allocation.clone())).await;
+        let b = rig.member_with("b", |consumer| consumer.allocation(allocation)).await;
+        sleep(secs(1)).await;
+        assert_eq!([ids(&a).await, ids(&b).await], shares);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_notices_a_change_is_found_by_polling() {
+    for (cluster, limit) in [(masters(1, 2), secs(6)), (masters(1, 2).proxy(), secs(2))] {
+        let rig = Rig::start(cluster).await;
+        rig.cluster.broker(0).set_notices(false);
+        let a = rig.member("a").await;
+        sleep(secs(7)).await;
+        let b = rig.member("b").await;
+        sleep(limit).await;
+        assert_eq!([ids(&a).await, ids(&b).await], [[0], [1]]);
+        b.close().await.unwrap();
+        sleep(limit).await;
+        assert_eq!(ids(&a).await, [0, 1]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_member_with_other_subscriptions_is_refused_and_changes_nothing() {
+    for cluster in [masters(1, 2), masters(1, 2).proxy()] {
+        let rig = Rig::start(cluster.topic("refunds", 1)).await;
+        let _running = rig.join("a", tagged("paid")).await.unwrap();
+        let before = rig.group.subscriptions();
+        let failures = [
+            (rig.join("b", tagged("sent")).await, r#"by "paid", and this one by "sent""#),
+            (
+                rig.join("b", |it| it.subscribe("refunds", Filter::all())).await,
+                r#"["orders"], and this one ["refunds"]"#,
+            ),
+            (
+                rig.join("b", |it| tagged("paid")(it).broadcast(MemoryOffsets::default())).await,
+                "broadcasting",
+            ),
+        ];
+        for (result, cause) in failures {
+            let error = result.err().expect(cause).to_string();
+            assert!(error.contains(cause) && error.contains("replace_subscriptions"), "{error}");
+        }
+        assert_eq!((rig.group.members(), rig.group.subscriptions()), (vec!["a".into()], before));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_two_members_that_start_together_with_different_filters_one_is_refused() {
+    let rig = Rig::start(masters(1, 2)).await;
+    rig.cluster
+        .broker(0)
+        .fail_requests(RequestCode::GET_CONSUMER_CONNECTION_LIST, vec![Fault::delay(ms(500)); 2]);
+    let (a, b) = tokio::join!(rig.join("a", tagged("paid")), rig.join("b", tagged("sent")));
+    assert!(a.is_ok() != b.is_ok());
+    assert_eq!(rig.group.members().len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_meant_change_joins_and_leaves_the_old_member_its_own_filter() {
+    let rig = Rig::start(masters(1, 2)).await;
+    let old = rig.join("a", tagged("paid")).await.unwrap();
+    let new = rig.join("b", |it| tagged("sent")(it).replace_subscriptions(true)).await.unwrap();
+    sleep(secs(1)).await;
+    for number in 0..4 {
+        rig.queues[number as usize / 2]
+            .put(numbered(number).tag(["paid", "sent"][number as usize % 2]));
+    }
+    assert_eq!((old.drain().await, new.drain().await), (vec![0], vec![3]));
+    assert_eq!(rig.group.subscriptions()[TOPIC].expression, "sent");
+    old.assert_reported(r#"filter topic orders by "sent""#);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_id_that_is_listed_twice_is_reported() {
+    let rig = Rig::start(masters(1, 2)).await;
+    let (first, _second) = (rig.member("pod").await, rig.member("pod").await);
+    sleep(secs(1)).await;
+    first.assert_reported("\"pod\" is listed twice");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rebalance_reads_the_route_again() {
+    let rig = Rig::start(masters(1, 4)).await;
+    let a = rig.member("a").await;
+    sleep(secs(1)).await;
+    rig.cluster.create_topic(TOPIC, 8);
+    let b = rig.member("b").await;
+    sleep(secs(1)).await;
+    assert_eq!([ids(&a).await, ids(&b).await], [[0, 1, 2, 3], [4, 5, 6, 7]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_member_keeps_its_queues_while_it_cannot_list_the_group() {
+    let rig = Rig::single().await;
+    let member = rig.member("a").await;
+    sleep(secs(1)).await;
+    rig.cluster
+        .broker(0)
+        .fail_requests(RequestCode::GET_CONSUMER_LIST_BY_GROUP, vec![Fault::busy(); 100]);
+    sleep(secs(30)).await;
+    rig.put(0..1);
+    assert_eq!(member.drain().await, [0]);
+    member.assert_reported("cannot list the group's members");
+    assert!(!member.saw(|event| matches!(event, Event::Revoked { .. })));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_that_must_be_created_first_says_so() {
+    for version in VERSIONS {
+        let rig = Rig::start(masters(1, 1).version(version).auto_create_groups(false)).await;
+        rig.put(0..1);
+        let member = rig.member("a").await;
+        sleep(secs(5)).await;
+        member.assert_reported("group");
+        assert!(member.saw(|event| matches!(event, Event::Error { .. })));
+        rig.group.create();
+        assert_eq!(member.next_number().await, 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_strategy_or_listener_that_panics_stops_nothing() {
+    let rig = Rig::start(masters(1, 2)).await;
+    let fragile = Allocation::custom(|_, members, queues| {
+        assert_eq!(members.len(), 1);
+        queues.to_vec()
+    });
+    let a = rig.member_with("a", |it| it.allocation(fragile).on_event(|_| panic!("a bug"))).await;
+    sleep(secs(1)).await;
+    let _b = rig.member("b").await;
+    rig.put(0..2);
+    assert_eq!(sorted(a.drain().await), [0, 1]);
+}

@@ -1,0 +1,232 @@
+//! The journal of a simulated run, and the consumer's guarantees as checks on it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use rktmq_consumer::{Outcome, TopicQueue};
+
+/// A queue and an offset in it.
+pub(crate) type Spot = (TopicQueue, i64);
+
+#[derive(Clone, Debug)]
+pub(crate) enum Entry {
+    /// `lane` is the key or the queue whose messages must keep their order, if any.
+    Sent {
+        number: u32,
+        spot: Spot,
+        lane: Option<u32>,
+        is_damaged: bool,
+    },
+    Delivered {
+        member: u32,
+        number: u32,
+        spot: Spot,
+        attempt: u32,
+    },
+    Settled {
+        member: u32,
+        number: u32,
+        spot: Spot,
+        outcome: Outcome,
+    },
+    /// The handler will never settle the message.
+    Leaked {
+        member: u32,
+        number: u32,
+    },
+    /// A broker has stored a copy for a retry or as a dead letter, with this count of failures.
+    Copied {
+        number: u32,
+        failures: i32,
+        is_dead: bool,
+    },
+    Committed(Spot),
+    Reset(Spot),
+    Crashed {
+        member: u32,
+    },
+    ReportedDamage(Spot),
+}
+
+pub(crate) struct Rules {
+    /// There were no crashes, resets or lost answers.
+    pub(crate) is_planned: bool,
+    pub(crate) max_attempts: u32,
+    /// How long a message may wait for its first delivery.
+    pub(crate) max_wait: Option<Duration>,
+    /// What lies at each offset of the retry queues: a message's number and its failures.
+    pub(crate) retry_queues: BTreeMap<Spot, (u32, i32)>,
+}
+
+#[derive(Default)]
+struct History {
+    sent_at: Duration,
+    spot: Spot,
+    lane: Option<u32>,
+    /// The message before this one in its lane.
+    follows: Option<u32>,
+    is_damaged: bool,
+    deliveries: u32,
+    acks: u32,
+    failures: u32,
+    was_given_up: bool,
+    /// The highest count of failures on any copy.
+    copied: i32,
+    copies: u32,
+    is_dead: bool,
+    /// A reset moved the group past it.
+    is_skipped: bool,
+}
+
+impl History {
+    fn is_finished(&self) -> bool {
+        self.acks > 0 || self.is_dead || self.is_skipped
+    }
+}
+
+/// Returns the first rule that the journal breaks.
+pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), String> {
+    let mut messages: BTreeMap<u32, History> = BTreeMap::new();
+    let mut contents = rules.retry_queues.clone();
+    let mut last_in_lane: BTreeMap<u32, u32> = BTreeMap::new();
+    let mut acked: BTreeSet<Spot> = BTreeSet::new();
+    let mut reported: BTreeSet<Spot> = BTreeSet::new();
+    let mut running: BTreeSet<(u32, u32)> = BTreeSet::new();
+
+    for (time, entry) in journal {
+        let require = |holds: bool, rule: &str| match holds {
+            true => Ok(()),
+            false => Err(format!("{rule}: {entry:?} at {time:?}")),
+        };
+        match entry.clone() {
+            Entry::Sent { number, spot, lane, is_damaged } => {
+                let follows = lane.and_then(|lane| last_in_lane.insert(lane, number));
+                contents.insert(spot.clone(), (number, 0));
+                let history = History {
+                    sent_at: *time,
+                    spot,
+                    lane,
+                    follows,
+                    is_damaged,
+                    ..History::default()
+                };
+                messages.insert(number, history);
+            }
+            Entry::Delivered { member, number, spot, attempt } => {
+                let message = &messages[&number];
+                require(!message.is_damaged, "a damaged record was delivered")?;
+                require(attempt <= rules.max_attempts, "there were too many attempts")?;
+                require(
+                    !rules.is_planned || !message.is_finished(),
+                    "a planned run repeated a message",
+                )?;
+                if let (Some(limit), 0) = (rules.max_wait, message.deliveries) {
+                    require(*time - message.sent_at <= limit, "a message was held up")?;
+                }
+                if message.lane.is_some() {
+                    require(spot == message.spot, "an ordered message left its queue")?;
+                    let before = message.follows.map(|number| &messages[&number]);
+                    require(before.is_none_or(History::is_finished), "a message overtook its key")?;
+                    let is_busy =
+                        running.iter().any(|(_, other)| messages[other].lane == message.lane);
+                    require(!is_busy, "two messages of one key ran at once")?;
+                }
+                messages.get_mut(&number).unwrap().deliveries += 1;
+                running.insert((member, number));
+            }
+            Entry::Settled { member, number, spot, outcome } => {
+                running.remove(&(member, number));
+                let message = messages.get_mut(&number).unwrap();
+                if outcome == Outcome::Ack {
+                    message.acks += 1;
+                    acked.insert(spot);
+                    require(
+                        !rules.is_planned || message.acks == 1,
+                        "a planned run repeated a message",
+                    )?;
+                } else {
+                    message.failures += 1;
+                    message.was_given_up |= outcome == Outcome::DeadLetter;
+                }
+            }
+            Entry::Leaked { member, number } => {
+                running.remove(&(member, number));
+                messages.get_mut(&number).unwrap().failures += 1;
+            }
+            Entry::Crashed { member } => running.retain(|(other, _)| *other != member),
+            Entry::Copied { number, failures, is_dead } => {
+                let message = messages.get_mut(&number).unwrap();
+                let deserves_death = message.is_damaged
+                    || message.was_given_up
+                    || message.failures >= rules.max_attempts;
+                require(!is_dead || deserves_death, "a message became a dead letter too early")?;
+                message.copies += 1;
+                let has_multiplied =
+                    message.copies > message.failures + u32::from(message.is_damaged);
+                require(!rules.is_planned || !has_multiplied, "a failure was sent back twice")?;
+                message.copied = message.copied.max(failures);
+                message.is_dead |= is_dead;
+            }
+            Entry::Reset((queue, offset)) => {
+                for (_, (number, _)) in contents.range((queue.clone(), 0)..(queue, offset)) {
+                    messages.get_mut(number).unwrap().is_skipped = true;
+                }
+            }
+            Entry::Committed((queue, offset)) => {
+                for (spot, (number, failures)) in
+                    contents.range((queue.clone(), 0)..(queue, offset))
+                {
+                    let message = &messages[number];
+                    let is_safe =
+                        acked.contains(spot) || message.copied > *failures || message.is_skipped;
+                    require(is_safe, &format!("a commit passed the unfinished offset {}", spot.1))?;
+                }
+            }
+            Entry::ReportedDamage(spot) => drop(reported.insert(spot)),
+        }
+    }
+
+    for (number, message) in &messages {
+        if !message.is_finished() {
+            return Err(format!("message {number} at {:?} was lost", message.spot));
+        } else if message.is_damaged && message.is_dead && !reported.contains(&message.spot) {
+            return Err(format!("the damage to message {number} was not reported"));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_audit_catches_planted_faults() {
+    let spot = |offset: u32| (TopicQueue::default(), i64::from(offset));
+    let sent =
+        |number| Entry::Sent { number, spot: spot(number), lane: Some(0), is_damaged: false };
+    let got = |member, number| Entry::Delivered { member, number, spot: spot(number), attempt: 1 };
+    let settle =
+        |number, outcome| Entry::Settled { member: 0, number, spot: spot(number), outcome };
+    let ack = |number| settle(number, Outcome::Ack);
+    let dead = Entry::Copied { number: 0, failures: 1, is_dead: true };
+    let cases = [
+        (vec![got(0, 0), ack(0), got(0, 1), ack(1), Entry::Committed(spot(2))], None),
+        (vec![got(0, 0), ack(0)], Some("was lost")),
+        (vec![got(0, 0), Entry::Committed(spot(1))], Some("a commit passed")),
+        (
+            vec![got(0, 0), settle(0, Outcome::Retry), Entry::Committed(spot(1))],
+            Some("a commit passed"),
+        ),
+        (vec![got(0, 0), settle(0, Outcome::Retry), got(0, 1)], Some("overtook")),
+        (vec![got(0, 0), got(1, 0)], Some("ran at once")),
+        (vec![got(0, 0), ack(0), got(1, 0)], Some("repeated")),
+        (vec![got(0, 0), settle(0, Outcome::Retry), dead], Some("too early")),
+    ];
+    let rules =
+        Rules { is_planned: true, max_attempts: 3, max_wait: None, retry_queues: BTreeMap::new() };
+    for (entries, broken) in cases {
+        let all = [sent(0), sent(1)].into_iter().chain(entries);
+        let result = audit(&Vec::from_iter(all.map(|entry| (Duration::ZERO, entry))), &rules);
+        match broken {
+            Some(rule) => assert!(result.unwrap_err().contains(rule), "{rule}"),
+            None => result.unwrap(),
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Writes down what members and brokers do, in the order in which it happens.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use rktmq_testkit::Group;
+use tokio::time::Instant;
+
+use super::audit::Entry;
+use crate::rig::number;
+
+pub(crate) struct Journal {
+    group: Group,
+    started: Instant,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    entries: Vec<(Duration, Entry)>,
+    /// How many of the brokers' commits, retries and dead letters are written down.
+    commits: usize,
+    copies: [usize; 2],
+}
+
+impl Journal {
+    pub(crate) fn new(group: Group) -> Self {
+        Self { group, started: Instant::now(), state: Mutex::default() }
+    }
+
+    pub(crate) fn write(&self, entry: Entry) {
+        self.catch_up();
+        self.state.lock().unwrap().entries.push((self.started.elapsed(), entry));
+    }
+
+    /// Writes down what the brokers have stored since the last call.
+    pub(crate) fn catch_up(&self) {
+        let (mut state, now) = (self.state.lock().unwrap(), self.started.elapsed());
+        let commits = self.group.commits().split_off(state.commits);
+        // Finding the retries is slow, and they matter only to a commit.
+        let retries = (!commits.is_empty()).then(|| self.group.retries());
+        for (is_dead, copies) in [(false, retries), (true, Some(self.group.dead_letters()))] {
+            for copy in copies.iter().flatten().skip(state.copies[usize::from(is_dead)]) {
+                let (number, failures) = (number(copy), copy.reconsume_times);
+                state.copies[usize::from(is_dead)] += 1;
+                state.entries.push((now, Entry::Copied { number, failures, is_dead }));
+            }
+        }
+        state.commits += commits.len();
+        state.entries.extend(commits.into_iter().map(|spot| (now, Entry::Committed(spot))));
+    }
+
+    pub(crate) fn entries(&self) -> Vec<(Duration, Entry)> {
+        self.catch_up();
+        self.state.lock().unwrap().entries.clone()
+    }
+}

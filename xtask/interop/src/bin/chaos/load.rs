@@ -131,7 +131,7 @@ impl Sender {
                 Some(first) if !is_older(&self.stopped, CATCH_UP_LIMIT) => number = first,
                 _ => return sends,
             }
-            // RESUME
+            self.producer.resume(TOPIC, key as i32);
         }
     }
 

@@ -53,7 +53,9 @@ fn main() -> Result<ExitCode> {
     let mut all_met = true;
     for &deployment in &args.server {
         println!("RocketMQ {} (--server {deployment})", deployment.version());
-        let mut cluster = Cluster::start(Options::new(deployment).brokers(faults::BROKERS))?;
+        // Brokers give 32 messages to a pull by default, which makes reading them back slow.
+        let options = Options::new(deployment).property("maxTransferCountOnMessageInMemory", 1024);
+        let mut cluster = Cluster::start(options.brokers(faults::BROKERS))?;
         let is_met = run(&mut cluster, args.rate);
         if let Some(folder) = &args.logs {
             copy_logs(&cluster, &folder.join(deployment.to_string()))?;

@@ -123,8 +123,9 @@ macro_rules! dialect {
                 }
             }
 
+            // Unchecked, since some of PostgreSQL's functions return 32 bits.
             fn int(row: &Self::Row, column: &str) -> sqlx::Result<Option<i64>> {
-                row.try_get(column)
+                row.try_get_unchecked(column)
             }
 
             // Unchecked, since MySQL reports text with a binary collation as bytes.

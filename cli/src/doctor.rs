@@ -42,14 +42,14 @@ impl Doctor {
 
 fn print(output: &mut Output, finding: &Finding) -> io::Result<()> {
     let Finding { kind, subject, detail, .. } = finding;
-    let severity = snake_case(finding.severity);
+    let severity = finding.severity.name();
     let remedy = finding.remedy.map(|remedy| match options_for(*kind) {
         Some(options) => format!("{remedy} ({options})"),
         None => remedy.into(),
     });
     if output.is_json {
         return output.json(&json!({
-            "severity": severity, "kind": snake_case(kind),
+            "severity": severity, "kind": kind.name(),
             "subject": subject, "detail": detail, "remedy": remedy,
         }));
     }
@@ -61,6 +61,7 @@ fn options_for(kind: FindingKind) -> Option<&'static str> {
     Some(match kind {
         FindingKind::TlsRequired => "--tls, --tls-ca",
         FindingKind::UntrustedCertificate => "--tls-ca",
+        FindingKind::UnverifiableCertificate | FindingKind::OtherCertificate => "--tls-server-cert",
         FindingKind::WrongServerName => "--tls-server-name",
         FindingKind::ClientCertificateRefused => "--tls-cert, --tls-key",
         FindingKind::CredentialsMissing | FindingKind::CredentialsRefused => {
@@ -69,13 +70,4 @@ fn options_for(kind: FindingKind) -> Option<&'static str> {
         FindingKind::TopicMissing | FindingKind::TopicNotYetCreated => "rktmq topic create",
         _ => return None,
     })
-}
-
-fn snake_case(variant: impl std::fmt::Debug) -> String {
-    let mut name = String::new();
-    for letter in format!("{variant:?}").chars() {
-        name.extend((letter.is_uppercase() && !name.is_empty()).then_some('_'));
-        name.push(letter.to_ascii_lowercase());
-    }
-    name
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use rktmq_producer::protocol::property::{self, KEYS, SHARDING_KEY, TAGS};
+use rktmq_producer::protocol::property::{self, KEYS, TAGS};
 use rktmq_producer::{DelayLevel, Message, StoredMessage};
 use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -201,7 +201,7 @@ impl<'a> StoredRow<'a> {
             keys: all.keys().collect(),
             properties,
             flag: (message.flag != 0).then_some(message.flag),
-            order_key: all.get(SHARDING_KEY),
+            order_key: all.order_key(),
             meta: Meta {
                 id: message.id(),
                 topic: &message.topic,

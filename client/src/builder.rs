@@ -10,6 +10,7 @@ use rktmq_remoting::{Address, Transport};
 
 use crate::link::Link;
 use crate::name_servers::{Source, Until, parse_list};
+use crate::namespace::cloud_instance;
 use crate::settings::Settings;
 use crate::{Client, Credentials, Error};
 
@@ -51,7 +52,8 @@ impl ClientBuilder {
         Self { credentials: Some(credentials), ..self }
     }
 
-    /// Puts `namespace%` before topics and groups on the wire. Empty for none.
+    /// Puts `namespace%` before topics and groups on the wire. Without one, a name server
+    /// called `MQ_INST_<a>_<b>.<domain>` gives the namespace `MQ_INST_<a>_<b>`, as in Java.
     pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
         self.settings.namespace.v1 = namespace.into();
         self
@@ -128,7 +130,12 @@ impl ClientBuilder {
     /// Builds the client without asking any server, for a service that must start while the
     /// cluster is down. Must be called within a tokio runtime.
     pub fn connect_lazy(self) -> Result<Client, Error> {
-        let Self { source, credentials, settings } = self;
+        let Self { source, credentials, mut settings } = self;
+        if let Ok(Source::List(name_servers)) = &source
+            && settings.namespace.v1.is_empty()
+        {
+            settings.namespace.v1 = cloud_instance(name_servers)?.into();
+        }
         credentials.iter().try_for_each(Credentials::validate)?;
         settings.validate()?;
         Ok(Client::new(Link::new(source?, credentials, settings)))

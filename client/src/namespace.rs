@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use rktmq_protocol::name::{self, DLQ_PREFIX, REPLY_TOPIC_SUFFIX, RETRY_PREFIX};
 use rktmq_protocol::property::{INSTANCE_ID, PGROUP};
 use rktmq_protocol::{InvalidInput, Properties, StoredMessage};
+use rktmq_remoting::Address;
 
 use crate::lock;
 
@@ -112,6 +113,22 @@ impl Namespace {
     fn is_shared(&self, name: &str) -> bool {
         self.is_system_topic(name) || name.starts_with("CID_RMQ_SYS_") || name == READER_GROUP
     }
+}
+
+/// The namespace that cloud endpoints name in their first label; empty if these are none.
+pub(crate) fn cloud_instance(name_servers: &[Address]) -> Result<&str, InvalidInput> {
+    let mut instances: BTreeSet<&str> = name_servers.iter().filter_map(instance_in).collect();
+    if instances.len() > 1 {
+        let problem = format!("they belong to different cloud instances, {instances:?}; give one");
+        return Err(InvalidInput::new("name servers", problem));
+    }
+    Ok(instances.pop_first().unwrap_or_default())
+}
+
+fn instance_in(name_server: &Address) -> Option<&str> {
+    let (label, _domain) = name_server.host().split_once('.')?;
+    let (account, instance) = label.strip_prefix("MQ_INST_")?.split_once('_')?;
+    (!account.is_empty() && !instance.is_empty() && !label.contains('-')).then_some(label)
 }
 
 fn split_prefix(name: &str) -> (&str, &str) {

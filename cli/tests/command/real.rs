@@ -117,6 +117,8 @@ fn cluster_from_apaches_tls_guide(server: Server) {
     let another = |words: &str| known(words).env("RKTMQ_TLS_SERVER_CERT", &files.client_cert);
     shown(by_authority("topic list").run()).exits(1).says("trust exactly the server's certificate");
     shown(another("topic list").run()).exits(1).says("is not among those that were given");
+    finds(by_authority("doctor --output json"), "unverifiable_certificate");
+    finds(another("doctor --output json"), "other_certificate");
 }
 
 macro_rules! on_each_server {

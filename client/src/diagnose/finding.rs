@@ -13,8 +13,19 @@ pub enum Severity {
     Fault,
 }
 
+impl Severity {
+    /// `ok`, `warning` or `fault`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Warning => "warning",
+            Self::Fault => "fault",
+        }
+    }
+}
+
 macro_rules! kinds {
-    ($($(#[$doc:meta])* $name:ident: $severity:ident $(=> $remedy:literal)?,)*) => {
+    ($($(#[$doc:meta])* $name:ident = $text:literal: $severity:ident $(=> $remedy:literal)?,)*) => {
         /// What a [`Finding`] is about.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -23,6 +34,13 @@ macro_rules! kinds {
         }
 
         impl FindingKind {
+            /// A name for logs and JSON that stays the same, such as `tls_required`.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$name => $text,)*
+                }
+            }
+
             fn advice(self) -> (Severity, Option<&'static str>) {
                 match self {
                     $(Self::$name => (Severity::$severity, None$(.or(Some($remedy)))?),)*
@@ -34,69 +52,88 @@ macro_rules! kinds {
 
 kinds! {
     /// The check passed.
-    Healthy: Ok,
+    Healthy = "healthy": Ok,
     /// The address is that of a 5.x proxy.
-    Proxy: Ok,
+    Proxy = "proxy": Ok,
     /// There is no list of name servers to check.
-    NoNameServers: Fault => "check the discovery URL, and that its first line lists host:port",
+    NoNameServers = "no_name_servers": Fault => "check the discovery URL, and that its first line \
+        lists host:port",
     /// Nothing listens at a name server's address.
-    Refused: Fault => "start the name server, or correct the address; the usual port is 9876",
+    Refused = "refused": Fault => "start the name server, or correct the address; the usual port \
+        is 9876",
     /// A name server's host is unknown, or the dial gets no answer.
-    Unreachable: Fault => "check the host name, the network and firewalls; with TLS, also that \
-        the server does not hang",
+    Unreachable = "unreachable": Fault => "check the host name, the network and firewalls; with \
+        TLS, also that the server does not hang",
     /// A server takes connections and does not answer.
-    Hung: Fault => "check that this is a RocketMQ port, and the server's load and garbage \
-        collection; restart it if it is stuck",
+    Hung = "hung": Fault => "check that this is a RocketMQ port, and the server's load and \
+        garbage collection; restart it if it is stuck",
     /// What answers is not the kind of server that was expected.
-    WrongService: Fault => "use a name server's port (9876), or the proxy's remoting port (8080) \
-        and not its gRPC port (8081); if the port is right, the server's log says why it refuses",
+    WrongService = "wrong_service": Fault => "use a name server's port (9876), or the proxy's \
+        remoting port (8080) and not its gRPC port (8081); if the port is right, the server's log \
+        says why it refuses",
     /// A server speaks TLS and refuses plain text.
-    TlsRequired: Fault => "turn on TLS, with the CA that signed the server's certificate",
+    TlsRequired = "tls_required": Fault => "turn on TLS, with the CA that signed the server's \
+        certificate",
     /// The TLS handshake fails before any certificate is judged.
-    TlsUnavailable: Fault => "turn TLS off, or set the server's tls.server.mode to permissive or \
-        enforcing; if it is, the server may want a client certificate",
-    /// A server's certificate is not from a trusted CA, or is not valid now.
-    UntrustedCertificate: Fault => "give the CA that signed the server's certificate, and check \
-        the certificate's dates; RocketMQ's test mode makes one that no CA has signed",
+    TlsUnavailable = "tls_unavailable": Fault => "turn TLS off, or set the server's \
+        tls.server.mode to permissive or enforcing; if it is, the server may want a client \
+        certificate",
+    /// A server's certificate is not from a trusted CA.
+    UntrustedCertificate = "untrusted_certificate": Fault => "give the CA that signed the \
+        server's certificate; RocketMQ's test mode makes one that no CA has signed",
+    /// A server's certificate has expired, or is not valid yet.
+    ExpiredCertificate = "expired_certificate": Fault => "renew the certificate, or correct this \
+        machine's clock",
+    /// A server's certificate is of a kind that no CA can vouch for, as in Apache's TLS guide.
+    UnverifiableCertificate = "unverifiable_certificate": Fault => "trust exactly the server's \
+        certificate, or issue one with a subjectAltName",
+    /// A server's certificate is none of those that were trusted one by one.
+    OtherCertificate = "other_certificate": Fault => "give the certificate in the server's \
+        tls.server.certPath",
     /// A server's certificate is for another name.
-    WrongServerName: Fault => "set the TLS server name to a name in the certificate",
+    WrongServerName = "wrong_server_name": Fault => "set the TLS server name to a name in the \
+        certificate",
     /// A server wants a client certificate, or another one.
-    ClientCertificateRefused: Fault => "give a client certificate and key from a CA that the \
-        server trusts",
+    ClientCertificateRefused = "client_certificate_refused": Fault => "give a client certificate \
+        and key from a CA that the server trusts",
     /// A server wants credentials, and the client has none.
-    CredentialsMissing: Fault => "give an access key and its secret key",
+    CredentialsMissing = "credentials_missing": Fault => "give an access key and its secret key",
     /// A server refuses the client's credentials.
-    CredentialsRefused: Fault => "check the access key, the secret key and their permissions",
+    CredentialsRefused = "credentials_refused": Fault => "check the access key, the secret key \
+        and their permissions",
     /// Name servers give different brokers or routes.
-    Disagreement: Fault => "list every name server in each broker's namesrvAddr; one that has \
-        just started catches up within 30 s",
+    Disagreement = "disagreement": Fault => "list every name server in each broker's namesrvAddr; \
+        one that has just started catches up within 30 s",
     /// No broker has registered.
-    NoBrokers: Fault => "start the brokers, or check their namesrvAddr",
+    NoBrokers = "no_brokers": Fault => "start the brokers, or check their namesrvAddr",
     /// The topic does not exist, and no broker would create it.
-    TopicMissing: Fault => "create the topic; check its name, the namespace and that its brokers run",
+    TopicMissing = "topic_missing": Fault => "create the topic; check its name, the namespace and \
+        that its brokers run",
     /// The topic does not exist, but brokers would create it.
-    TopicNotYetCreated: Warning => "check the name and the namespace, or create the topic so that \
-        every broker has it",
+    TopicNotYetCreated = "topic_not_yet_created": Warning => "check the name and the namespace, \
+        or create the topic so that every broker has it",
     /// None of the topic's queues may be written.
-    TopicReadOnly: Fault => "give the topic write queues, and it and its brokers write permission \
-        (perm 6)",
+    TopicReadOnly = "topic_read_only": Fault => "give the topic write queues, and it and its \
+        brokers write permission (perm 6)",
     /// Some of the topic's brokers take no writes.
-    PartlyReadOnly: Warning => "unless that broker is being drained, give it and the topic write \
-        permission (perm 6)",
+    PartlyReadOnly = "partly_read_only": Warning => "unless that broker is being drained, give it \
+        and the topic write permission (perm 6)",
     /// A broker has only slaves.
-    NoMaster: Fault => "start the master (brokerId 0), or check its namesrvAddr",
+    NoMaster = "no_master": Fault => "start the master (brokerId 0), or check its namesrvAddr",
     /// The address that a broker advertises cannot be reached.
-    BrokerUnreachable: Fault => "if the broker is up, set its brokerIP1 to an address that clients \
-        reach (a container's own address is not one) and publish its listenPort",
+    BrokerUnreachable = "broker_unreachable": Fault => "if the broker is up, set its brokerIP1 to \
+        an address that clients reach (a container's own address is not one) and publish its \
+        listenPort",
     /// The address that the proxy advertises cannot be reached.
-    ProxyUnreachable: Fault => "set the proxy's remotingAccessAddr to an address that clients \
-        reach, and publish its remotingListenPort",
+    ProxyUnreachable = "proxy_unreachable": Fault => "set the proxy's remotingAccessAddr to an \
+        address that clients reach, and publish its remotingListenPort",
     /// A server answers with an error, or with something unreadable.
-    ServerError: Fault => "see the server's log",
+    ServerError = "server_error": Fault => "see the server's log",
     /// A broker is older than 4.9.
-    OldVersion: Warning => "upgrade it: this client is made for 4.9 and 5.x",
+    OldVersion = "old_version": Warning => "upgrade it: this client is made for 4.9 and 5.x",
     /// Brokers of 4.x and 5.x serve together.
-    MixedVersions: Warning => "finish the upgrade: only the 5.x brokers take timers",
+    MixedVersions = "mixed_versions": Warning => "finish the upgrade: only the 5.x brokers take \
+        timers",
 }
 
 /// The result of one check by [`Client::diagnose`](crate::Client::diagnose).

@@ -15,7 +15,7 @@ use rktmq_remoting::Address;
 
 use self::FindingKind as Kind;
 pub use self::finding::{Finding, FindingKind, Severity};
-use self::probe::Probe;
+use self::probe::{Probe, Refusal};
 use crate::error::{Error, ErrorKind};
 use crate::link::Link;
 
@@ -132,6 +132,11 @@ fn agreement(views: &[View], topic: Option<&str>) -> Vec<Finding> {
     findings
 }
 
+/// A server tells a missing right from a bad signature only in its remark.
+fn lacks_permission(error: &Error) -> bool {
+    Refusal::behind(error).is_some_and(|refusal| refusal.remark.contains("no permission"))
+}
+
 fn is_writable(data: &QueueData) -> bool {
     data.perm & perm::WRITE != 0 && data.write_queues > 0
 }
@@ -172,9 +177,7 @@ impl Probe<'_> {
             let route = match route {
                 Err(error) if error.kind() == ErrorKind::TopicNotFound => None,
                 // The proxy knows the account, which need not have a right to this topic.
-                Err(error) if topic.is_none() && error.to_string().contains("no permission") => {
-                    None
-                }
+                Err(error) if topic.is_none() && lacks_permission(&error) => None,
                 route => Some(route?),
             };
             let brokers = match self.ask(server, &GetClusterInfo {}).await?.1 {

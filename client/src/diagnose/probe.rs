@@ -1,9 +1,11 @@
 //! Asking one server, and telling why it did not answer.
 
+use std::error::Error as _;
+use std::io;
 use std::sync::Arc;
 
-use rktmq_protocol::{Frame, Request, Version};
-use rktmq_remoting::{Address, Pool};
+use rktmq_protocol::{Frame, Request, ResponseCode, Version};
+use rktmq_remoting::{Address, Pool, TlsError, TlsErrorKind};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout_at};
 
@@ -17,17 +19,19 @@ use crate::{Error, ErrorKind};
 const SHORT_HELLO: [u8; 13] = [0x16, 3, 1, 0, 8, 1, 0, 0, 4, 3, 3, 0, 0];
 const ALERT: u8 = 0x15;
 
-/// What the text of a failed connection gives away. A transport is opaque, so text is all there
-/// is. The first match counts.
-const SIGNS: [(&str, Kind); 7] = [
-    ("not valid for name", Kind::WrongServerName),
-    ("invalid peer certificate", Kind::UntrustedCertificate),
-    ("alert: Certificate", Kind::ClientCertificateRefused),
-    ("alert: BadCertificate", Kind::ClientCertificateRefused),
-    ("alert: UnknownCA", Kind::ClientCertificateRefused),
-    ("TLS handshake failed", Kind::TlsUnavailable),
-    ("refused", Kind::Refused),
-];
+/// A server's own words for an error, as the source of what [`Probe::ask`] returns.
+#[derive(Debug, thiserror::Error)]
+#[error("answers {code} {remark:?}")]
+pub(super) struct Refusal {
+    code: ResponseCode,
+    pub(super) remark: String,
+}
+
+impl Refusal {
+    pub(super) fn behind(error: &Error) -> Option<&Self> {
+        error.source()?.downcast_ref()
+    }
+}
 
 /// The client's settings on connections of its own, so that every dial is tried afresh and no
 /// broker changes its view of the client's groups.
@@ -51,7 +55,13 @@ impl<'a> Probe<'a> {
     ) -> Result<(Version, Result<R::Response, Error>), Error> {
         let frame = self.link.requester.sign(Frame::request(request));
         let response = self.pool.call(server, frame, self.deadline()).await?;
-        Ok((response.version, parse(server, &response)))
+        let mut answer = parse(server, &response);
+        let code = response.response_code();
+        if code != ResponseCode::SUCCESS {
+            let remark: String = response.remark.chars().take(1000).collect();
+            answer = answer.map_err(|error| error.with_source(Refusal { code, remark }));
+        }
+        Ok((response.version, answer))
     }
 
     pub(super) fn has_credentials(&self) -> bool {
@@ -59,17 +69,16 @@ impl<'a> Probe<'a> {
     }
 
     pub(super) async fn explain(&self, subject: &str, server: &Address, error: &Error) -> Finding {
-        let text = error.to_string();
-        let sign = SIGNS.iter().find(|(sign, _)| text.contains(sign)).map(|(_, kind)| *kind);
+        if let Some(tls) = TlsError::find(error) {
+            return tls_finding(tls.kind()).about(subject, tls.problem());
+        }
         let kind = match error.kind() {
-            ErrorKind::BrokerUnreachable => sign.unwrap_or(Kind::Unreachable),
-            ErrorKind::ConnectionLost => match sign {
-                Some(kind) => kind,
-                None if self.speaks_tls(server).await => {
-                    return Kind::TlsRequired.about(subject, "speaks TLS, and refuses plain text");
-                }
-                None => Kind::WrongService,
-            },
+            ErrorKind::BrokerUnreachable if is_refused_dial(error) => Kind::Refused,
+            ErrorKind::BrokerUnreachable => Kind::Unreachable,
+            ErrorKind::ConnectionLost if self.speaks_tls(server).await => {
+                return Kind::TlsRequired.about(subject, "speaks TLS, and refuses plain text");
+            }
+            ErrorKind::ConnectionLost => Kind::WrongService,
             ErrorKind::Timeout => {
                 return Kind::Hung.about(subject, "takes the connection, but does not answer");
             }
@@ -78,9 +87,8 @@ impl<'a> Probe<'a> {
             ErrorKind::Unsupported => Kind::WrongService,
             _ => Kind::ServerError,
         };
-        // The finding has a better remedy than the one after the server's quoted remark.
-        let split = text.rsplit_once("; ").filter(|(_, remedy)| !remedy.contains('"'));
-        kind.about(subject, split.map_or(&*text, |(cause, _)| cause))
+        // The source is the cause without a remedy, and the finding has a better one.
+        kind.about(subject, error.source().unwrap_or(error))
     }
 
     async fn speaks_tls(&self, server: &Address) -> bool {
@@ -95,5 +103,23 @@ impl<'a> Probe<'a> {
 
     fn deadline(&self) -> Instant {
         self.link.deadline().max(Instant::now() + self.link.settings.connect_timeout)
+    }
+}
+
+fn is_refused_dial(error: &Error) -> bool {
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    let mut of_transport = causes.filter_map(|cause| cause.downcast_ref::<io::Error>());
+    of_transport.any(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)
+}
+
+fn tls_finding(kind: TlsErrorKind) -> Kind {
+    match kind {
+        TlsErrorKind::UntrustedCertificate => Kind::UntrustedCertificate,
+        TlsErrorKind::ExpiredCertificate => Kind::ExpiredCertificate,
+        TlsErrorKind::UnverifiableCertificate => Kind::UnverifiableCertificate,
+        TlsErrorKind::OtherCertificate => Kind::OtherCertificate,
+        TlsErrorKind::WrongName => Kind::WrongServerName,
+        TlsErrorKind::ClientCertificateRefused => Kind::ClientCertificateRefused,
+        _ => Kind::TlsUnavailable,
     }
 }

@@ -4,6 +4,7 @@ mod access;
 mod admin;
 #[cfg(feature = "discovery")]
 mod discovery;
+mod endpoints;
 mod heartbeats;
 mod lifetime;
 mod name_servers;

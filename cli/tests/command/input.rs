@@ -127,8 +127,8 @@ fn rows_add_to_the_options_and_override_them() {
     let own = r#"{"properties":{"b":"3"},"keys":["l"],"flag":-7,"tag":"u","body":"y","meta":[1]}"#;
     site.rktmq(&format!("{SEND} {options}")).feed(format!("{{\"body\":\"x\"}}\n{own}\n")).exits(0);
     let expected = [
-        r#"{"body":"x","keys":["k"],"properties":{"a":"1=2","b":"2"},"tag":"t"}"#,
-        r#"{"body":"y","flag":-7,"keys":["k","l"],"properties":{"a":"1=2","b":"3"},"tag":"u"}"#,
+        r#"{"body":"x","keys":["k"],"order_key":"one","properties":{"a":"1=2","b":"2"},"tag":"t"}"#,
+        r#"{"body":"y","flag":-7,"keys":["k","l"],"order_key":"one","properties":{"a":"1=2","b":"3"},"tag":"u"}"#,
     ];
     assert_eq!(site.rktmq("read --topic orders --output json").run().contents(), expected);
 }

@@ -143,9 +143,8 @@ async fn other_clients_batches_are_read(site: Site) -> Result<()> {
             body: body.into(),
             ..SendRequest::default()
         };
-        let send = async || {
-            Ok(crate::support::exchange(&client, &broker, Frame::request(&request)).await?)
-        };
+        let send =
+            async || crate::support::exchange(client, &broker, Frame::request(&request)).await;
         let stored = until("a broker that is not busy", send, |answer| answer.code == 0).await?;
         offset_ids += &format!("{},", stored.fields.get("msgId").unwrap());
     }

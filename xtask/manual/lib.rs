@@ -6,6 +6,8 @@ mod pages {
     struct Readme;
     #[doc = include_str!("../../docs/configuration.md")]
     struct Configuration;
+    #[doc = include_str!("../../docs/consuming.md")]
+    struct Consuming;
     #[doc = include_str!("../../docs/guarantees.md")]
     struct Guarantees;
     #[doc = include_str!("../../docs/testing.md")]

@@ -120,6 +120,21 @@ headers! {
         /// One topic, in place of all in which the group has an offset.
         topic: Option<String> = "topic" name,
     }
+
+    /// Asks a broker which groups have members or stored offsets for a topic.
+    GetTopicGroups: QUERY_TOPIC_CONSUME_BY_WHO -> Groups {
+        /// The topic.
+        topic: String = "topic" name,
+    }
+}
+
+/// The consumer groups of a topic.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Groups {
+    /// Their names.
+    #[serde(rename = "groupList")]
+    pub names: BTreeSet<String>,
 }
 
 /// A queue with its topic, as JSON bodies name it.
@@ -297,6 +312,7 @@ impl Request for CheckFilter {
 }
 
 json_bodies!(
+    Groups = "group list",
     Members = "member list",
     Connections = "connection list",
     Progress = "progress",

@@ -51,6 +51,7 @@ impl World {
             RequestCode::LOCK_BATCH_MQ => self.lock_queues(node, request),
             RequestCode::UNLOCK_BATCH_MQ => self.unlock_queues(node, request),
             RequestCode::CHECK_CLIENT_CONFIG => self.check_filter(request),
+            RequestCode::QUERY_TOPIC_CONSUME_BY_WHO => self.topic_groups(node, request),
             RequestCode::GET_CONSUME_STATS => self.progress(node, request),
             RequestCode::INVOKE_BROKER_TO_RESET_OFFSET => self.invoke_reset(master, request),
             RequestCode::GET_CONSUMER_RUNNING_INFO => self.relay_running_info(node, request),

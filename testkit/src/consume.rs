@@ -1,8 +1,9 @@
 //! A consumer group's requests about its members, offsets and locks.
 
 use rktmq_protocol::consumer::{
-    CheckFilter, CommitOffset, GetConnections, GetMembers, GetProgress, LockQueues, Locked, Member,
-    Members, Progress, QueryOffset, QueueProgress, TopicQueue, UnlockQueues,
+    CheckFilter, CommitOffset, GetConnections, GetMembers, GetProgress, GetTopicGroups, Groups,
+    LockQueues, Locked, Member, Members, Progress, QueryOffset, QueueProgress, TopicQueue,
+    UnlockQueues,
 };
 use rktmq_protocol::header::OffsetResponse;
 use rktmq_protocol::heartbeat::ConsumerData;
@@ -184,5 +185,16 @@ impl World {
             progress.queues.insert(queue, entry);
         }
         success(request, &progress)
+    }
+
+    /// The groups that have a stored offset for the topic, or a member that subscribes to it.
+    pub(crate) fn topic_groups(&self, node: usize, request: &Frame) -> Handled {
+        let GetTopicGroups { topic } = request.parse()?;
+        let membership = &self.nodes[node].membership;
+        let mut names = self.nodes[self.nodes[node].master].offsets.groups(&topic);
+        names.extend(membership.names().into_iter().filter(|name| {
+            membership.group(name).is_some_and(|table| table.subscriptions.contains_key(&topic))
+        }));
+        success(request, &Groups { names })
     }
 }

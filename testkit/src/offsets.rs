@@ -39,6 +39,11 @@ impl Offsets {
         places.map(|place| place.topic.clone()).collect()
     }
 
+    pub(crate) fn groups(&self, topic: &str) -> BTreeSet<String> {
+        let places = self.stored.keys().filter(|place| place.topic == topic);
+        places.map(|place| place.group.clone()).collect()
+    }
+
     pub(crate) fn begin_reset(&mut self, place: GroupQueue, offset: i64) {
         self.resets.insert(place, offset);
     }

@@ -10,7 +10,9 @@ use bytes::Bytes;
 use rktmq_client::link::{Link, RouteWatch};
 use rktmq_client::{Address, Client, Error, ErrorKind, Route};
 use rktmq_protocol::consumer::pull_flag::INLINE_FILTER;
-use rktmq_protocol::consumer::{CommitOffset, LockQueues, QueryOffset, TopicQueue, UnlockQueues};
+use rktmq_protocol::consumer::{
+    CommitOffset, GetTopicGroups, LockQueues, QueryOffset, TopicQueue, UnlockQueues,
+};
 use rktmq_protocol::header::{GetMaxOffset, GetMinOffset, PullMessage, SearchOffset};
 use rktmq_protocol::route::TopicRoute;
 use rktmq_protocol::{Frame, IdGenerator, Prepared, Queue, Records, Request, ResponseCode};
@@ -150,6 +152,14 @@ impl Brokers {
             _ if to.is_slave => Err(no_master(&to.broker)),
             _ => Ok(None),
         }
+    }
+
+    /// A 4.9 broker that has no offset for a young or empty queue claims that it has offset 0.
+    /// This tells whether such an answer can be true. If the broker will not say, it may be.
+    pub(crate) async fn may_have_offsets(&self, queue: &TopicQueue) -> bool {
+        let Ok(to) = self.master(queue) else { return true };
+        let groups = self.call(&to, GetTopicGroups { topic: queue.topic.clone() }).await;
+        groups.ok().is_none_or(|groups| groups.names.contains(&self.wire_name(&self.group)))
     }
 
     /// Only a master will do, because a slave overwrites its offsets with the master's.

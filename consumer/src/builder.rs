@@ -107,6 +107,8 @@ impl ConsumerBuilder {
 
     /// How long a hand-over or a close waits for unsettled messages. What is unfinished then is
     /// delivered again. Default: 10 s. Give all members of a group the same value.
+    ///
+    /// The hand-over of an ordered queue also waits for handlers that are still running then.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
         self.settings.drain_timeout = timeout.min(MAX_WAIT);
         self

@@ -16,8 +16,10 @@ use crate::status::QueueStatus;
 
 /// What others can ask of the owner of a queue.
 pub(crate) enum Command {
-    /// Finish what was delivered, but no later than this, and give the queue up.
-    Release {
+    /// Drain the queue and give it up, because it is another member's now.
+    HandOver,
+    /// The same, no later than this.
+    Close {
         by: Instant,
     },
     Commit {
@@ -55,7 +57,7 @@ pub(crate) struct Truncation {
 pub(crate) struct FeedState {
     pub(crate) backlog: Backlog,
     pub(crate) paused: bool,
-    /// An ordered feed delivers only until this time, while the broker's lock is surely held.
+    /// Delivery stops at this time, such as when the broker's lock can no longer be relied on.
     pub(crate) deliver_until: Option<Instant>,
     /// Something has happened since the owner last swept the backlog.
     pub(crate) is_active: bool,

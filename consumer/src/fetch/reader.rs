@@ -262,9 +262,8 @@ impl Reader {
     /// The owner finds the offset to go back to, and replaces the feed.
     fn report_truncation(&mut self, end: i64) {
         self.planner.rewind();
-        let mut state = self.feed.state();
-        state.truncation = Some(self.continuity.truncation(end));
-        self.feed.note_activity(&mut state);
+        self.feed.state().truncation = Some(self.continuity.truncation(end));
+        self.feed.changed.notify_one();
     }
 
     /// Charges the answer to the budget. If there is no room, it is dropped and pulled again later.

@@ -199,13 +199,18 @@ fn difference(context: &Context, group: &Connections) -> Option<String> {
 async fn store_start_points(context: &Context, topic: &str) -> Result<(), Error> {
     let (brokers, start) = (&context.brokers, context.settings.start);
     let queues: Vec<TopicQueue> = brokers.queues(topic).unwrap_or_default();
-    let load = |queue: TopicQueue| async move { context.load_offset(&queue).await };
-    let mut answers = stream::iter(queues.clone()).map(load).buffer_unordered(START_REQUESTS);
+    let has_offset = |queue: TopicQueue| async move {
+        Ok::<bool, Error>(match context.load_offset(&queue).await? {
+            Some(0) if !context.settings.is_broadcast() => brokers.may_have_offsets(&queue).await,
+            stored => stored.is_some(),
+        })
+    };
+    let mut answers = stream::iter(queues.clone()).map(has_offset).buffer_unordered(START_REQUESTS);
     let mut failure: Option<Error> = None;
     while let Some(answer) = answers.next().await {
         match answer {
-            Ok(Some(_)) => return Ok(()),
-            Ok(None) => {}
+            Ok(true) => return Ok(()),
+            Ok(false) => {}
             Err(error) => failure = Some(error),
         }
     }

@@ -6,6 +6,7 @@ mod membership;
 mod operator;
 mod owner;
 mod queue_lock;
+mod reading;
 mod send_back;
 
 use std::collections::BTreeMap;
@@ -132,7 +133,7 @@ impl Group {
         };
 
         // We leave last, so that the others find every queue committed and unlocked.
-        let released = self.release_all(deadline, &mut events, &mut close);
+        let released = self.close_all(deadline, &mut events, &mut close);
         let result = timeout_at(deadline + CLOSING_TIME, released).await.unwrap_or_else(|_| {
             Err(Error::new(
                 ErrorKind::Timeout,
@@ -146,10 +147,9 @@ impl Group {
     }
 
     fn rebalance(&mut self, share: &Share) {
-        let by = Instant::now() + self.context.settings.drain_timeout;
         for (queue, owner) in &mut self.owners {
             if !share.queues.contains(queue) && !std::mem::replace(&mut owner.is_releasing, true) {
-                let _ = owner.commands.send(Command::Release { by });
+                let _ = owner.commands.send(Command::HandOver);
             }
         }
         for queue in &share.queues {
@@ -203,13 +203,13 @@ impl Group {
     }
 
     /// Returns the first error of any queue.
-    async fn release_all(
+    async fn close_all(
         &mut self,
         deadline: Instant,
         events: &mut mpsc::Receiver<GroupEvent>,
         close: &mut mpsc::UnboundedReceiver<Instant>,
     ) -> Result<(), Error> {
-        self.release_by(deadline);
+        self.close_by(deadline);
         let context = self.context.clone();
         let mut result: Result<(), Error> = Ok(());
         let mut untaken: Option<u64> = None;
@@ -217,7 +217,7 @@ impl Group {
         while !self.running.is_empty() {
             tokio::select! {
                 biased;
-                Some(deadline) = close.recv() => self.release_by(deadline),
+                Some(deadline) = close.recv() => self.close_by(deadline),
                 Some(event) = events.recv() => self.on_event(event),
                 Some((_, released)) = self.running.next() => result = result.and(released),
                 Some(()) = self.answering.next() => {}
@@ -227,7 +227,7 @@ impl Group {
                     let feeds = context.dispatcher.feeds();
                     let is_idle = feeds.iter().all(|feed| feed.state().backlog.is_idle());
                     if is_idle && untaken.is_some() && untaken == before {
-                        self.release_by(Instant::now());
+                        self.close_by(Instant::now());
                     }
                     check.as_mut().reset(Instant::now() + ABANDONED_AFTER);
                 }
@@ -236,9 +236,9 @@ impl Group {
         result
     }
 
-    fn release_by(&self, by: Instant) {
+    fn close_by(&self, by: Instant) {
         for owner in self.owners.values() {
-            let _ = owner.commands.send(Command::Release { by });
+            let _ = owner.commands.send(Command::Close { by });
         }
     }
 }

@@ -7,28 +7,23 @@
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use futures_util::future::BoxFuture;
-use futures_util::stream::{FuturesUnordered, StreamExt};
 use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::{Notify, mpsc};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::queue_lock::QueueLock;
-use super::send_back::send_back;
+use super::reading::{Reading, earliest};
 use crate::budget::Account;
 use crate::context::Context;
-use crate::delivery::{Command, Feed, Place, Rules, Truncation};
+use crate::delivery::{Command, Feed, Rules, Truncation};
 use crate::event::{Event, ResetCause};
 use crate::fetch::Change;
 use crate::position::Start;
 use crate::{MAX_WAIT, backoff};
 
-/// How soon progress is committed, and how exactly unsettled messages are timed.
-const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-/// While messages are stuck nothing is pulled, so the lag gauge must ask for the queue's end.
-const LAG_INTERVAL: Duration = Duration::from_secs(10);
-const MAX_SEND_BACKS: usize = 32;
+/// The pause after a failure to find out where a truncated queue goes on.
+const RECOVERY_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Owner {
     context: Arc<Context>,
@@ -37,24 +32,17 @@ pub(super) struct Owner {
     fetcher: mpsc::UnboundedSender<Change>,
     commands: mpsc::UnboundedReceiver<Command>,
     sender: mpsc::UnboundedSender<Command>,
+    /// Shared by all its feeds.
     changed: Arc<Notify>,
     lock: QueueLock,
-    /// Once this is set, the queue is being given up.
-    release_by: Option<Instant>,
+    /// When the drain for a hand-over ends, and when the drain for a close does.
+    hand_over_by: Option<Instant>,
+    close_by: Option<Instant>,
+    /// The stored offset that reading began at, unless a reset has moved it.
+    began_at: Option<i64>,
     /// An operator's reset that came while the queue was not being read.
     early_reset: Option<i64>,
-}
-
-/// The part of an owner's state that a reset replaces.
-struct Reading {
-    feed: Arc<Feed>,
-    /// Where the feed began, unless that must be committed.
-    start: Option<i64>,
-    send_backs: FuturesUnordered<BoxFuture<'static, Place>>,
-    sweep_at: Option<Instant>,
-    /// Its part of the gauge of buffered bytes.
-    metered_bytes: isize,
-    /// After a reset, an ordered queue lets the messages of this earlier feed finish first.
+    /// An ordered queue lets the messages of this ended feed finish first, until this time.
     previous: Option<(Arc<Feed>, Instant)>,
 }
 
@@ -75,8 +63,11 @@ impl Owner {
             commands,
             sender,
             changed: Arc::default(),
-            release_by: None,
+            hand_over_by: None,
+            close_by: None,
+            began_at: None,
             early_reset: None,
+            previous: None,
         }
     }
 
@@ -94,10 +85,14 @@ impl Owner {
         result
     }
 
+    fn is_leaving(&self) -> bool {
+        self.hand_over_by.is_some() || self.close_by.is_some()
+    }
+
     /// Waits for the lock and then for the stored offset, unless the queue is released first.
     async fn acquire(&mut self) -> Option<Reading> {
         let mut failures: u32 = 0;
-        while self.release_by.is_none() {
+        while !self.is_leaving() {
             self.lock.maintain().await;
             let mut wake_at: Option<Instant> = self.lock.lease.ask_at();
             if self.lock.lease.may_read(Instant::now()) {
@@ -113,14 +108,7 @@ impl Owner {
             }
             tokio::select! {
                 biased;
-                Some(command) = self.commands.recv() => match command {
-                    Command::Release { by } => self.release_by = Some(by),
-                    Command::Reset { offset, cause: ResetCause::Operator, .. } => {
-                        self.early_reset = Some(offset);
-                    }
-                    // Dropping a command tells its sender that the queue is not being read.
-                    _ => {}
-                },
+                Some(command) = self.commands.recv() => self.obey(command, None).await,
                 () = sleep_until(wake_at.unwrap_or_else(never)) => {}
             }
         }
@@ -135,18 +123,18 @@ impl Owner {
             Some(offset) => offset,
             None => self.context.brokers.find(&self.queue, Start::Earliest).await?,
         };
-        let mut reading = self.open(offset, None);
+        let reading = self.open(offset);
         reading.feed.state().committed = stored;
+        self.began_at = self.early_reset.is_none().then_some(offset);
         let queue = (*self.queue).clone();
         self.context.events.emit(Event::Assigned { queue: queue.clone(), offset });
         if self.early_reset.take().is_some() {
-            reading.start = None;
             self.context.events.emit(Event::Reset { queue, offset, cause: ResetCause::Operator });
         }
         Ok(reading)
     }
 
-    fn open(&self, offset: i64, previous: Option<(Arc<Feed>, Instant)>) -> Reading {
+    fn open(&mut self, offset: i64) -> Reading {
         let settings = &self.context.settings;
         let rules = Rules {
             ordered: settings.order.is_ordered(),
@@ -156,26 +144,17 @@ impl Owner {
         };
         let (queue, account) = (self.queue.clone(), self.account.clone());
         let feed = Feed::new(queue, offset, rules, account, self.sender(), self.changed.clone());
-        let mut reading = Reading {
-            feed,
-            start: Some(offset),
-            send_backs: FuturesUnordered::new(),
-            sweep_at: None,
-            metered_bytes: 0,
-            previous,
-        };
-        self.permit_delivery(&mut reading, Instant::now());
-        self.context.dispatcher.add(&reading.feed);
-        let _ = self.fetcher.send(Change::Add(reading.feed.clone()));
-        reading
+        self.permit_delivery(&feed, Instant::now());
+        Reading::start(self.context.clone(), self.fetcher.clone(), feed)
     }
 
-    fn end(&self, reading: &mut Reading) {
-        reading.send_backs.clear();
-        self.context.dispatcher.remove(&reading.feed);
-        let _ = self.fetcher.send(Change::Remove(reading.feed.clone()));
-        self.context.meters.lag(&self.queue, 0);
-        self.context.meters.buffered(-reading.metered_bytes);
+    /// Ends a feed that another will follow.
+    fn interrupt(&mut self, reading: &mut Reading) {
+        reading.end();
+        let settings = &self.context.settings;
+        if settings.order.is_ordered() && self.previous.is_none() {
+            self.previous = Some((reading.feed.clone(), Instant::now() + settings.drain_timeout));
+        }
     }
 
     /// Serves the queue until it is released or its lock is lost.
@@ -189,193 +168,140 @@ impl Owner {
             if !self.lock.lease.may_read(Instant::now()) {
                 return self.lose(reading);
             }
-            if reading.sweep_at.is_some_and(|due| due <= Instant::now()) {
-                self.sweep(&mut reading).await;
-            }
+            let recovery_due: Option<Instant> = self.recover(&mut reading).await;
+            self.permit_delivery(&reading.feed, Instant::now());
+            let upkeep_due: Option<Instant> = reading.tend().await;
+
             let now = Instant::now();
-            let wake_at = self.do_chores(&mut reading, now);
-            if self.release_by.is_some_and(|by| by <= now || reading.feed.state().is_drained()) {
+            if self.may_release(&reading.feed, now) {
                 return self.release(reading).await;
             }
+            let wake_at = earliest([
+                recovery_due,
+                upkeep_due,
+                self.lock.lease.ask_at(),
+                self.lock.lease.trusted_until(),
+                self.hand_over_by.filter(|by| *by > now),
+                self.close_by,
+                self.previous.as_ref().map(|(_, by)| *by),
+            ]);
             tokio::select! {
                 biased;
-                Some(command) = self.commands.recv() => self.obey(command, &mut reading).await,
-                Some(place) = reading.send_backs.next() => {
-                    self.context.dispatcher.update(&reading.feed, |state| {
-                        state.backlog.stored(place);
-                        state.is_active = true;
-                    });
-                }
-                () = self.changed.notified() => {}
-                () = sleep_until(wake_at) => {}
+                Some(command) = self.commands.recv() => self.obey(command, Some(&mut reading)).await,
+                () = reading.changed() => {}
+                () = sleep_until(wake_at.unwrap_or_else(never)) => {}
             }
         }
     }
 
-    /// Does what takes no waiting, and tells when there will be more to do.
-    fn do_chores(&self, reading: &mut Reading, now: Instant) -> Instant {
-        self.permit_delivery(reading, now);
-        let pause_ends = self.context.dispatcher.update(&reading.feed, |state| {
-            if self.release_by.is_some() {
+    /// Tells the feed what it may deliver, and until when.
+    fn permit_delivery(&mut self, feed: &Arc<Feed>, now: Instant) {
+        self.previous.take_if(|(feed, by)| *by <= now || feed.state().backlog.unsettled() == 0);
+        let until = match self.previous {
+            Some(_) => Some(now),
+            None => earliest([self.lock.lease.trusted_until(), self.hand_over_by]),
+        };
+        self.context.dispatcher.update(feed, |state| {
+            state.deliver_until = until;
+            if self.is_leaving() {
                 state.backlog.drain();
             }
-            if state.is_active {
-                reading.sweep_at = earliest([reading.sweep_at, Some(now + SWEEP_INTERVAL)]);
-            }
-            while reading.send_backs.len() < MAX_SEND_BACKS
-                && let Some(item) = state.backlog.next_send_back()
-            {
-                reading.send_backs.push(Box::pin(send_back(self.context.clone(), item)));
-            }
-            state.backlog.end_pauses(now)
         });
-        let lease = &self.lock.lease;
-        let previous_ends = reading.previous.as_ref().map(|(_, deadline)| *deadline);
-        let times = [pause_ends, reading.sweep_at, self.release_by, previous_ends];
-        earliest(times.into_iter().chain([lease.ask_at(), lease.trusted_until()]))
-            .unwrap_or_else(never)
     }
 
-    fn permit_delivery(&self, reading: &mut Reading, now: Instant) {
-        reading.previous.take_if(|(feed, by)| *by <= now || feed.state().backlog.unsettled() == 0);
-        let until =
-            if reading.previous.is_some() { Some(now) } else { self.lock.lease.trusted_until() };
-        self.context.dispatcher.update(&reading.feed, |state| state.deliver_until = until);
+    fn may_release(&self, feed: &Feed, now: Instant) -> bool {
+        let state = feed.state();
+        let has_passed = |time: Option<Instant>| time.is_some_and(|time| time <= now);
+        // The next owner of an ordered queue would overtake a handler that is still running. So a
+        // hand-over waits for it, which takes at most the ack timeout.
+        let is_held = self.context.settings.order.is_ordered() && state.backlog.unsettled() > 0;
+        self.is_leaving() && state.is_drained() && self.previous.is_none()
+            || has_passed(self.close_by)
+            || has_passed(self.hand_over_by) && !is_held
     }
 
-    /// Recovers from a truncation, retries overdue messages, and commits.
-    async fn sweep(&self, reading: &mut Reading) {
-        let truncation: Option<Truncation> = reading.feed.state().truncation;
-        if let Some(truncation) = truncation
-            && let Err(error) = self.recover(reading, truncation).await
-        {
-            self.context.events.error(error);
-        }
-        let (context, feed, now) = (&self.context, &reading.feed, Instant::now());
-        let (sweep, was_active) = context
-            .dispatcher
-            .update(feed, |state| (state.backlog.sweep(now), std::mem::take(&mut state.is_active)));
-        for offset in sweep.overdue {
-            context.events.emit(Event::Overdue { queue: (*self.queue).clone(), offset });
-        }
-        let mut next: Option<Instant> = sweep.next_due;
-        if let Err(error) = self.commit(feed).await {
-            context.events.error(error);
-            next = Some(now);
-        }
-        if feed.state().truncation.is_some() {
-            next = Some(now);
-        }
-        if cfg!(feature = "metrics") {
-            if !was_active && let Ok(end) = context.brokers.find(&self.queue, Start::Latest).await {
-                feed.state().queue_end = end;
-            }
-            let held = self.account.held() as isize;
-            context.meters.buffered(held - std::mem::replace(&mut reading.metered_bytes, held));
-            let state = feed.state();
-            context.meters.lag(&self.queue, state.lag());
-            if state.paused || state.lag() > 0 {
-                next = earliest([next, Some(now + LAG_INTERVAL)]);
-            }
-        }
-        reading.sweep_at = next.map(|due| due.max(Instant::now() + SWEEP_INTERVAL));
-    }
-
-    async fn commit(&self, feed: &Feed) -> Result<(), Error> {
-        let offset: i64 = {
-            let mut state = feed.state();
-            let offset = state.backlog.offset();
-            if state.committed == Some(offset) {
-                return Ok(());
-            }
-            // If no answer comes, nobody knows what is stored.
-            state.committed = None;
-            offset
-        };
-        let stored = self.context.store_offset(&self.queue, offset).await;
-        match stored {
-            Ok(()) => feed.state().committed = Some(offset),
-            Err(_) => self.context.brokers.suspect(&self.queue.topic),
-        }
-        stored
-    }
-
-    async fn obey(&mut self, command: Command, reading: &mut Reading) {
+    /// A command that is dropped tells its sender that the queue is not being read.
+    async fn obey(&mut self, command: Command, reading: Option<&mut Reading>) {
         let now = Instant::now();
-        match command {
-            Command::Release { by } => self.release_by = earliest([self.release_by, Some(by)]),
-            Command::Reconnected => {
+        // If the process was frozen, the queue may be another member's by now.
+        match (command, reading.filter(|_| self.lock.lease.may_read(now))) {
+            (Command::HandOver, _) => {
+                self.hand_over_by.get_or_insert(now + self.context.settings.drain_timeout);
+            }
+            (Command::Close { by }, _) => self.close_by = earliest([self.close_by, Some(by)]),
+            (Command::Reconnected, Some(reading)) => {
                 self.lock.lease.ask_now(now);
                 let mut state = reading.feed.state();
                 (state.committed, state.is_active) = (None, true);
             }
-            // The process was frozen, and the queue may be another member's by now.
-            _ if !self.lock.lease.may_read(now) => {}
-            Command::Commit { done } => drop(done.send(self.commit(&reading.feed).await)),
-            Command::Reset { offset, cause, done } => {
+            (Command::Commit { done }, Some(reading)) => drop(done.send(reading.commit().await)),
+            (Command::Reset { offset, cause, done }, Some(reading)) => {
                 let committed = self.reset(reading, offset, cause).await;
                 if let Some(done) = done {
                     let _ = done.send(committed);
                 }
             }
+            (Command::Reset { offset, cause: ResetCause::Operator, .. }, None) => {
+                self.early_reset = Some(offset);
+            }
+            (_, None) => {}
         }
     }
 
     /// Replaces the feed, and commits. If the commit fails, the next sweep tries again.
     async fn reset(
-        &self,
+        &mut self,
         reading: &mut Reading,
         offset: i64,
         cause: ResetCause,
     ) -> Result<(), Error> {
-        let settings = &self.context.settings;
-        self.end(reading);
-        let mut previous = reading.previous.take();
-        if settings.order.is_ordered() && previous.is_none() {
-            previous = Some((reading.feed.clone(), Instant::now() + settings.drain_timeout));
-        }
-        *reading = Reading { start: None, ..self.open(offset, previous) };
-        if self.release_by.is_some() {
-            reading.feed.state().backlog.drain();
-        }
+        self.interrupt(reading);
+        (*reading, self.began_at) = (self.open(offset), None);
         self.context.events.emit(Event::Reset { queue: (*self.queue).clone(), offset, cause });
-        self.commit(&reading.feed).await
+        reading.commit().await
     }
 
-    /// Goes back to the first message that is unfinished or that the broker stored after its loss.
-    async fn recover(&self, reading: &mut Reading, truncation: Truncation) -> Result<(), Error> {
-        let mut offset: i64 = truncation.end;
-        if let Some(stored_at) = truncation.last_stored_at {
+    /// If the broker has lost the end of the queue, goes back to the first message that is
+    /// unfinished or that was stored after the loss. After a failure, tells when to try again.
+    async fn recover(&mut self, reading: &mut Reading) -> Option<Instant> {
+        let Truncation { mut end, last_stored_at } = reading.feed.state().truncation?;
+        if let Some(stored_at) = last_stored_at {
             let after = UNIX_EPOCH + Duration::from_millis(stored_at.max(0) as u64 + 1);
-            offset = offset.min(self.context.brokers.find(&self.queue, Start::At(after)).await?);
+            match self.context.brokers.find(&self.queue, Start::At(after)).await {
+                Ok(first_new) => end = end.min(first_new),
+                Err(error) => {
+                    self.context.events.error(error);
+                    sleep(RECOVERY_PAUSE).await;
+                    return Some(Instant::now());
+                }
+            }
         }
-        offset = offset.min(reading.feed.state().backlog.offset());
-        self.reset(reading, offset, ResetCause::Truncated).await
+        let offset = end.min(reading.feed.state().backlog.offset());
+        let _ = self.reset(reading, offset, ResetCause::Truncated).await;
+        None
     }
 
     fn lose(&mut self, mut reading: Reading) -> Result<(), Error> {
-        self.end(&mut reading);
+        self.interrupt(&mut reading);
         self.lock.restart();
         self.context.events.emit(Event::Lost { queue: (*self.queue).clone() });
-        match self.release_by {
-            None => Ok(()),
-            Some(_) => {
-                let text = format!("the lock on {} was lost before the last commit", self.queue);
-                Err(Error::new(ErrorKind::Timeout, text))
-            }
+        if self.is_leaving() {
+            let text = format!("the lock on {} was lost before the last commit", self.queue);
+            return Err(Error::new(ErrorKind::Timeout, text));
         }
+        Ok(())
     }
 
     async fn release(&mut self, mut reading: Reading) -> Result<(), Error> {
         let is_drained = reading.feed.state().is_drained();
-        self.end(&mut reading);
+        reading.end();
         let offset: i64 = reading.feed.state().backlog.offset();
-        let mut result = self.commit(&reading.feed).await;
-        if result.is_err() && reading.start == Some(offset) {
+        let mut result = reading.commit().await;
+        if result.is_err() && self.began_at == Some(offset) {
             // Nothing was finished, so nothing will be repeated.
             result = Ok(());
         } else if result.is_err() {
-            result = self.commit(&reading.feed).await;
+            result = reading.commit().await;
         }
         // A reset that came meanwhile has just been overwritten, and will not be told again.
         while let Ok(command) = self.commands.try_recv() {
@@ -394,10 +320,6 @@ impl Owner {
         }
         result
     }
-}
-
-fn earliest(times: impl IntoIterator<Item = Option<Instant>>) -> Option<Instant> {
-    times.into_iter().flatten().min()
 }
 
 fn never() -> Instant {

@@ -27,7 +27,7 @@ async fn a_new_group_starts_at_the_oldest_message_that_is_left() {
 
 #[tokio::test(start_paused = true)]
 async fn latest_skips_a_young_topic_and_is_stored_before_the_build_returns() {
-    for cluster in [masters(2, 2), masters(2, 2).proxy()] {
+    for cluster in [masters(2, 2), masters(2, 2).version(VERSIONS[0]), masters(2, 2).proxy()] {
         let rig = Rig::start(cluster).await;
         rig.put(0..100);
         rig.member_with("a", latest).await.cut_off();
@@ -45,8 +45,6 @@ async fn a_start_time_is_exact_on_every_version() {
                 rig.put(100 * hundred..100 * (hundred + 1));
                 sleep(secs(1)).await;
             }
-            // A 4.9 broker claims offset 0 for as long as it has the first message.
-            rig.queues[0].expire_before(1);
             let stored_at = rig
                 .cluster
                 .messages(TOPIC)
@@ -67,6 +65,16 @@ async fn a_stored_offset_wins_and_a_queue_that_is_new_starts_at_its_beginning() 
     rig.put(0..8);
     rig.group.set_offset(rig.queue(0), 3);
     assert_eq!(sorted(rig.member_with("a", latest).await.drain().await), [1, 3, 5, 6, 7]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stored_zero_wins_too() {
+    for version in VERSIONS {
+        let rig = Rig::start(masters(1, 1).version(version)).await;
+        rig.member_with("a", latest).await.close().await.unwrap();
+        rig.put(0..3);
+        assert_eq!(rig.member_with("a", latest).await.drain().await, [0, 1, 2]);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -151,3 +151,16 @@ async fn the_queues_of_a_broker_without_a_master_wait_and_the_others_run() {
     sleep(secs(3)).await;
     assert_eq!(member.drain().await, [0, 2]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hand_over_never_overtakes_a_slow_handler() {
+    let rig = Rig::single().await;
+    rig.put(0..2);
+    let old = rig.member_with("b", by_queue).await;
+    let slow = old.next().await;
+    let new = rig.member_with("a", by_queue).await;
+    sleep(secs(300)).await;
+    assert!(new.take().await.is_empty());
+    slow.ack();
+    assert_eq!(new.drain().await, [1]);
+}

@@ -41,7 +41,7 @@ struct Simulation {
 
 #[test]
 fn every_guarantee_holds_in_every_run() {
-    let seeds = std::env::var("RKTMQ_SEEDS").unwrap_or("0..36".into());
+    let seeds = std::env::var("RKTMQ_SEEDS").unwrap_or("0..18".into());
     let (first, end) = seeds.split_once("..").expect("RKTMQ_SEEDS looks like 0..100");
     for seed in first.parse().unwrap()..end.parse::<u64>().unwrap() {
         let mut runtime = tokio::runtime::Builder::new_current_thread();

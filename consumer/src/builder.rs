@@ -1,7 +1,7 @@
 //! A consumer's settings.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rktmq_client::{Client, Error};
@@ -30,6 +30,7 @@ pub struct ConsumerBuilder {
     client: Client,
     settings: Settings,
     subscriptions: Vec<(String, Filter)>,
+    offset_store: Option<Arc<dyn OffsetStore>>,
     listener: Option<Listener>,
     trace_topic: Option<String>,
 }
@@ -44,6 +45,7 @@ impl Consumer {
             client: client.clone(),
             settings: Settings::new(group.into()),
             subscriptions: Vec::new(),
+            offset_store: None,
             listener: None,
             trace_topic: None,
         }
@@ -77,9 +79,9 @@ impl ConsumerBuilder {
     }
 
     /// Has every member read every message. Each keeps its offsets in a store of its own, and
-    /// retries failed messages in place.
+    /// retries failed messages in place. The store is dropped when the consumer closes.
     pub fn broadcast(mut self, store: impl OffsetStore) -> Self {
-        self.settings.offset_store = Some(Box::new(store));
+        self.offset_store = Some(Arc::new(store));
         self
     }
 
@@ -159,7 +161,9 @@ impl ConsumerBuilder {
     /// It fails if a topic does not exist, if a broker refuses a filter or the credentials, or if
     /// the group's running members have other subscriptions.
     pub async fn build(self) -> Result<Consumer, Error> {
-        let Self { client, mut settings, subscriptions, listener, trace_topic } = self;
+        let Self { client, mut settings, subscriptions, offset_store, listener, trace_topic } =
+            self;
+        settings.is_broadcast = offset_store.is_some();
         client.link().namespace().group(&settings.group)?;
         add_subscriptions(&mut settings, subscriptions)?;
         check_limits(&settings)?;
@@ -177,6 +181,7 @@ impl ConsumerBuilder {
             dispatcher: Dispatcher::default(),
             events: Events::new(&settings.group, listener),
             meters: Meters::new(&settings.group),
+            offset_store: Mutex::new(offset_store),
             settings,
         };
         let group: String = context.settings.group.clone();
@@ -203,7 +208,7 @@ fn add_subscriptions(
             return refuse(format!("topic {topic} has two; combine their filters"));
         }
     }
-    if !settings.is_broadcast() {
+    if !settings.is_broadcast {
         // An ordered group too: Java's members list it, and the members must agree.
         settings.filters.insert(settings.retry_topic(), Filter::all());
     }

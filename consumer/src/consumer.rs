@@ -65,6 +65,7 @@ impl Consumer {
         let (group, end) = (Group::new(context.clone()), EndDelivery(context.clone()));
         tokio::spawn(async move {
             let result = group.run(joined, deadlines).await;
+            end.0.drop_store();
             if let Some(task) = trace_task {
                 let _ = stop_trace.send(());
                 let _ = timeout(TRACE_FLUSH_TIME, task).await;

@@ -1,7 +1,7 @@
 //! What a consumer's handles and tasks share.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -11,13 +11,14 @@ use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::property::RETRY_TOPIC;
 use tokio::time::timeout;
 
-use crate::BoxError;
 use crate::brokers::Brokers;
 use crate::budget::Budget;
 use crate::delivery::Dispatcher;
 use crate::event::Events;
+use crate::offset_store::OffsetStore;
 use crate::settings::Settings;
 use crate::telemetry::Meters;
+use crate::{BoxError, lock};
 
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -27,6 +28,8 @@ pub(crate) struct Context {
     pub(crate) budget: Arc<Budget>,
     pub(crate) dispatcher: Dispatcher,
     pub(crate) events: Events,
+    /// Only a broadcasting consumer has one, and only until it has closed.
+    pub(crate) offset_store: Mutex<Option<Arc<dyn OffsetStore>>>,
     pub(crate) meters: Meters,
 }
 
@@ -41,9 +44,19 @@ impl Context {
         self.brokers.link().namespace().strip_message(message);
     }
 
+    fn store(&self) -> Option<Arc<dyn OffsetStore>> {
+        lock(&self.offset_store).clone()
+    }
+
+    /// Lets go of the store's file or connection, although handles to the consumer may remain.
+    pub(crate) fn drop_store(&self) {
+        let store = lock(&self.offset_store).take();
+        drop(store);
+    }
+
     /// The stored offset: the group's, or this member's if it is broadcasting.
     pub(crate) async fn load_offset(&self, queue: &TopicQueue) -> Result<Option<i64>, Error> {
-        let loaded = match &self.settings.offset_store {
+        let loaded = match self.store() {
             Some(store) => call_store(async { store.load(queue).await }).await,
             None => self.brokers.stored_offset(queue).await,
         };
@@ -51,7 +64,7 @@ impl Context {
     }
 
     pub(crate) async fn store_offset(&self, queue: &TopicQueue, offset: i64) -> Result<(), Error> {
-        let stored = match &self.settings.offset_store {
+        let stored = match self.store() {
             Some(store) => call_store(async { store.save(queue, offset).await }).await,
             None => self.brokers.commit(queue, offset).await,
         };

@@ -8,7 +8,6 @@ use rktmq_protocol::name::RETRY_PREFIX;
 use crate::allocation::Allocation;
 use crate::filter::Filter;
 use crate::interceptor::Interceptor;
-use crate::offset_store::OffsetStore;
 use crate::order::Order;
 use crate::position::Start;
 
@@ -22,8 +21,7 @@ pub(crate) struct Settings {
     pub(crate) start: Start,
     pub(crate) order: Order,
     pub(crate) allocation: Allocation,
-    /// Only a broadcasting consumer has one.
-    pub(crate) offset_store: Option<Box<dyn OffsetStore>>,
+    pub(crate) is_broadcast: bool,
     pub(crate) max_bytes: usize,
     pub(crate) max_attempts: Option<u32>,
     pub(crate) ack_timeout: Duration,
@@ -41,7 +39,7 @@ impl Settings {
             start: Start::default(),
             order: Order::default(),
             allocation: Allocation::default(),
-            offset_store: None,
+            is_broadcast: false,
             max_bytes: 32 << 20,
             max_attempts: None,
             ack_timeout: Duration::from_secs(15 * 60),
@@ -52,13 +50,9 @@ impl Settings {
         }
     }
 
-    pub(crate) fn is_broadcast(&self) -> bool {
-        self.offset_store.is_some()
-    }
-
     /// The retry topic would break an order, and would repeat a broadcast for every member.
     pub(crate) fn retries_in_place(&self) -> bool {
-        self.order.is_ordered() || self.is_broadcast()
+        self.order.is_ordered() || self.is_broadcast
     }
 
     pub(crate) fn attempt_limit(&self) -> Option<u32> {

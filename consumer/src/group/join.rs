@@ -29,6 +29,7 @@ pub(super) async fn join(
     let settings = &context.settings;
     find_topics(context).await?;
     check_sql_filters(context).await?;
+    check_offset_store(context).await?;
     if !settings.replace_subscriptions {
         compare_with_members(context).await?;
     }
@@ -80,7 +81,7 @@ fn heartbeat(context: &Context) -> ConsumerData {
 }
 
 fn message_model(context: &Context) -> MessageModel {
-    if context.settings.is_broadcast() {
+    if context.settings.is_broadcast {
         MessageModel::Broadcasting
     } else {
         MessageModel::Clustering
@@ -97,6 +98,18 @@ async fn find_topics(context: &Context) -> Result<(), Error> {
             }
             _ => {}
         }
+    }
+    Ok(())
+}
+
+/// A store that cannot be opened would otherwise leave the consumer running with nothing to read.
+async fn check_offset_store(context: &Context) -> Result<(), Error> {
+    let topics = context.settings.filters.keys();
+    let mut queues = topics.flat_map(|topic| context.brokers.queues(topic).unwrap_or_default());
+    if context.settings.is_broadcast
+        && let Some(queue) = queues.next()
+    {
+        context.load_offset(&queue).await?;
     }
     Ok(())
 }
@@ -201,7 +214,7 @@ async fn store_start_points(context: &Context, topic: &str) -> Result<(), Error>
     let queues: Vec<TopicQueue> = brokers.queues(topic).unwrap_or_default();
     let has_offset = |queue: TopicQueue| async move {
         Ok::<bool, Error>(match context.load_offset(&queue).await? {
-            Some(0) if !context.settings.is_broadcast() => brokers.may_have_offsets(&queue).await,
+            Some(0) if !context.settings.is_broadcast => brokers.may_have_offsets(&queue).await,
             stored => stored.is_some(),
         })
     };

@@ -109,7 +109,7 @@ impl<'a> Membership<'a> {
             };
             self.allocate();
             shares.send_replace(self.share.clone());
-            if let Some(before) = before.filter(|_| !context.settings.is_broadcast()) {
+            if let Some(before) = before.filter(|_| !context.settings.is_broadcast) {
                 let checks = async { tokio::join!(self.unlock_for(before), self.check_members()) };
                 let _ = timeout(PATIENCE, checks).await;
             }
@@ -132,7 +132,7 @@ impl<'a> Membership<'a> {
     /// `None` if no broker gives a list that can be trusted. The last one then stays in force.
     async fn ask_for_members(&mut self) -> Option<Vec<String>> {
         let context = self.context;
-        if context.settings.is_broadcast() {
+        if context.settings.is_broadcast {
             return Some(vec![context.brokers.client().id().into()]);
         }
         // Ask the server that has been well for longest.
@@ -196,7 +196,7 @@ impl<'a> Membership<'a> {
                 }
                 Vec::new()
             });
-            if settings.is_broadcast() {
+            if settings.is_broadcast {
                 share.extend(queues);
                 continue;
             }

@@ -75,7 +75,7 @@ fn member_offsets(context: &Context, asked: GetMemberOffsets) -> MemberOffsets {
 
 fn running_info(context: &Context, started_ms: i64) -> RunningInfo {
     let (settings, now_ms) = (&context.settings, epoch_ms(SystemTime::now()));
-    let is_locked = settings.order.is_ordered() && !settings.is_broadcast();
+    let is_locked = settings.order.is_ordered() && !settings.is_broadcast;
     let mut info = RunningInfo::new(ConsumeType::Push, is_locked, started_ms);
     info.subscriptions = subscriptions(context);
     for feed in context.dispatcher.feeds() {

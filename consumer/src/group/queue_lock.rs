@@ -38,7 +38,7 @@ impl QueueLock {
         let settings = &context.settings;
         let patience =
             if is_alone { Duration::ZERO } else { settings.drain_timeout + HANDOVER_MARGIN };
-        let (locking, group) = if settings.is_broadcast() {
+        let (locking, group) = if settings.is_broadcast {
             (Locking::None, String::new())
         } else if settings.order.is_ordered() {
             (Locking::Required, settings.group.clone())

@@ -33,16 +33,16 @@ async fn a_file_keeps_the_offsets_over_a_restart() {
     rig.put(5..10);
     assert_eq!(sorted(member.drain().await), range(5..10));
     member.close().await.unwrap();
-    drop(member);
 
     rig.put(10..15);
     let member = start().await.unwrap();
     assert_eq!(sorted(member.drain().await), range(10..15));
     member.close().await.unwrap();
-    drop(member);
 
     std::fs::write(&path, "half a file").unwrap();
-    assert_eq!(start().await.err().unwrap().kind(), ErrorKind::OffsetStore);
+    let broken =
+        rig.join("a", |it| it.subscribe(TOPIC, Filter::all()).broadcast(FileOffsets::new(&path)));
+    assert_eq!(broken.await.err().unwrap().kind(), ErrorKind::OffsetStore);
 }
 
 #[tokio::test(start_paused = true)]

@@ -134,6 +134,14 @@ impl Producer {
         self.pipeline().shared.intake.resume(topic, &key.into());
     }
 
+    /// Pauses an order key until [`resume`](Self::resume), as a failure of its next message would.
+    ///
+    /// Use it when you cannot produce a key's next message, so that no later one is stored after
+    /// the gap. Messages that were admitted before this call are still sent.
+    pub fn pause(&self, topic: &str, key: impl Into<OrderKey>) {
+        self.pipeline().shared.intake.pause_key(topic, &key.into());
+    }
+
     /// [Resumes](Self::resume) every paused order key.
     pub fn resume_all(&self) {
         self.pipeline().shared.intake.resume_all();

@@ -169,7 +169,7 @@ impl Intake {
         }
         let follows = |record: &mut Record| {
             *record.submission.message().topic() == **topic
-                && record.key().is_some_and(|key| paused.contains(topic, key))
+                && record.key().is_some_and(|key| paused.holds_back(topic, key, record.sequence))
         };
         let followers: Vec<Record> = handover.records.extract_if(.., follows).collect();
         for record in &followers {
@@ -189,6 +189,16 @@ impl Intake {
     /// Notes that an awaited send is returning the failure of the record with this sequence number.
     pub(crate) fn acknowledge(&self, topic: &str, key: &OrderKey, sequence: u64) {
         lock(&self.state).paused.acknowledge(topic, key, sequence);
+    }
+
+    /// Pauses a key at the user's request. Records that have been admitted go on.
+    pub(crate) fn pause_key(&self, topic: &str, key: &OrderKey) {
+        let mut state = lock(&self.state);
+        let next: u64 = state.handover.admitted;
+        state.paused.pause(&topic.into(), key, next, Call::Enqueued);
+        for (_, call) in &mut state.calls {
+            call.is_too_late |= call.topic == topic && call.key == *key;
+        }
     }
 
     pub(crate) fn resume(&self, topic: &str, key: &OrderKey) {

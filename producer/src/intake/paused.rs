@@ -51,6 +51,11 @@ impl PausedKeys {
         self.all || self.get(topic, key).is_some()
     }
 
+    /// Whether the pause began before the record with this sequence number.
+    pub(super) fn holds_back(&self, topic: &str, key: &OrderKey, sequence: u64) -> bool {
+        self.all || self.get(topic, key).is_some_and(|pause| pause.failed <= sequence)
+    }
+
     /// The error for a message of a key that is paused, or was when its call began.
     pub(super) fn error(&self, topic: &str, key: &OrderKey) -> Error {
         let needs_resume = self.get(topic, key).is_some_and(|pause| pause.needs_resume);

@@ -258,3 +258,20 @@ async fn input_that_is_refused_before_admission_pauses_nothing() {
     assert_eq!(rig.producer.enqueue(keyed("")).await.unwrap_err().kind(), ErrorKind::Invalid);
     rig.send_all([keyed("x")]).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_the_caller_pauses_sends_only_what_was_admitted_before() {
+    let rig = Rig::with(masters(1), |producer| producer.max_messages(4)).await;
+    rig.cluster.broker(0).script_sends(|_| Some(Fault::delay(secs(1))));
+    let admitted = rig.enqueue([keyed("0"), keyed("1"), keyed("2")]).await;
+    let pause = async { rig.producer.pause(TOPIC, "k") };
+    let (waiter, ()) = tokio::join!(biased; rig.fail(keyed("waits for room")), pause);
+    assert_eq!(verdict(&waiter), HELD_BACK);
+    assert_paused(&rig, keyed("later"));
+    for delivery in admitted {
+        delivery.await.unwrap();
+    }
+    rig.producer.resume(TOPIC, "k");
+    rig.send(keyed("3")).await;
+    assert_eq!(rig.bodies(), counted(4));
+}

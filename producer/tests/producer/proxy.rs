@@ -1,7 +1,10 @@
 //! Sending through the 5.x proxy.
 
+use rktmq_producer::ResponseCode;
 use rktmq_producer::protocol::property::SHARDING_KEY;
 use rktmq_producer::{DelayLevel, ErrorKind, Message, Outcome, Properties, RequestError, SendForm};
+use rktmq_testkit::{Fault, Frame, RequestCode};
+use tokio::time::{Instant, sleep};
 
 use crate::rig::*;
 
@@ -94,4 +97,56 @@ async fn a_request_is_refused_since_the_proxy_would_lose_its_reply() {
     };
     assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("proxy"));
     assert!(rig.bodies().is_empty());
+}
+
+/// Has the proxy meet every request for `broker-a` with this fault for some seconds.
+fn fail_broker_a(rig: &Rig, seconds: u64, fault: Fault) {
+    let end = Instant::now() + secs(seconds);
+    rig.cluster.proxy().unwrap().script(move |request: &Frame| {
+        let broker = request.fields.get("n").or(request.fields.get("bname"));
+        (broker == Some("broker-a") && Instant::now() < end).then(|| fault.clone())
+    });
+}
+
+/// The proxy gives up after 3 s, but the request stays in the frozen broker's socket.
+#[tokio::test(start_paused = true)]
+async fn a_broker_that_is_frozen_behind_the_proxy_gets_only_probes_until_it_answers() {
+    for is_ordered in [true, false] {
+        let rig = Rig::with(masters(1).proxy(), |producer| producer.timeout(secs(30))).await;
+        rig.send(order("hello").flag(-1)).await;
+        let remark = "wait response on the channel <127.0.0.1:10911> timeout, 3000(ms)";
+        let timeout = Fault::error(ResponseCode::SYSTEM_ERROR, remark).after_storing();
+        fail_broker_a(&rig, 15, timeout.after(secs(3)));
+        for (number, message) in numbered(150, 10).enumerate() {
+            let message = if is_ordered { message.order_key(number as i32) } else { message };
+            rig.enqueue([message]).await;
+            sleep(ms(100)).await;
+        }
+        rig.producer.flush().await.unwrap();
+        let flags = rig.flags();
+        for number in 0..150 {
+            let copies = flags.iter().filter(|&&flag| flag == number).count();
+            // Only what left in the first 3 s can have a second copy.
+            let most = if number <= 30 { 2 } else { 1 };
+            assert!((1..=most).contains(&copies), "{copies} copies of message {number}");
+        }
+        assert!(!rig.cluster.proxy().unwrap().requests_of(RequestCode::GET_MAX_OFFSET).is_empty());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_broker_that_the_proxy_cannot_reach_is_waited_for_and_has_stored_nothing() {
+    let no_address = "No topic route info in name server for the topic: broker-a\nSee the FAQ.";
+    for fault in [
+        Fault::error(ResponseCode::SYSTEM_ERROR, "connect to 127.0.0.1:10911 failed"),
+        Fault::error(ResponseCode::TOPIC_NOT_EXIST, no_address),
+    ] {
+        let rig = Rig::start(masters(2).proxy()).await;
+        fail_broker_a(&rig, 18, fault);
+        let (error, wait) = timed(rig.fail(order("x").order_key(0))).await;
+        assert!(error.outcome() == Outcome::NotStored && wait > secs(9), "{error} after {wait:?}");
+        assert_ne!(error.kind(), ErrorKind::TopicNotFound, "{error}");
+        assert_eq!(stored_on(&rig.trickle(10).await, "broker-b"), 10);
+        assert_eq!(rig.send(order("x").order_key(0)).await.queue(), &first_queue());
+    }
 }

@@ -6,7 +6,6 @@
 mod connection;
 mod dev;
 mod doctor;
-mod failed_keys;
 mod lines;
 mod output;
 mod read;
@@ -15,7 +14,6 @@ mod row;
 mod send;
 mod signal;
 mod topic;
-mod window;
 
 use std::process::ExitCode;
 

@@ -10,7 +10,7 @@ use std::time::Instant;
 use anyhow::{Error, Result};
 use futures_util::FutureExt;
 use indicatif::ProgressBar;
-use rktmq_producer::{Durability, Outcome, Receipt, SendError};
+use rktmq_producer::{Durability, ErrorKind, Outcome, Receipt, SendError};
 use serde::Serialize;
 use tokio::sync::Notify;
 use tokio::task::unconstrained;
@@ -21,6 +21,7 @@ use crate::output::{Output, note};
 const MAX_RUNS: usize = 20;
 /// How many results are printed together at most.
 const MAX_UNPRINTED: usize = 256;
+const HELD_BACK: &str = "an earlier line with its order key failed; send both again, in order";
 
 #[derive(Serialize)]
 struct LineResult {
@@ -109,7 +110,12 @@ impl Report {
                 }
             }
             Err(failure) => {
-                let (id, error) = (failure.id().to_string(), failure.cause().to_string());
+                let id: String = failure.id().to_string();
+                let error: String = match failure.kind() {
+                    // The producer's own remedy is a call that the command's user cannot make.
+                    ErrorKind::EarlierFailed => HELD_BACK.into(),
+                    _ => failure.cause().to_string(),
+                };
                 match failure.outcome() {
                     Outcome::NotStored => Status::NotStored { id: Some(id), error },
                     Outcome::MaybeStored => Status::MaybeStored { id, error },

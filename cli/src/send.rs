@@ -11,23 +11,25 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, bail};
 use clap::{Args, ValueEnum};
 use indicatif::{ProgressBar, ProgressStyle};
-use rktmq_producer::{Delivery, Message, Producer, Receipt, SendError};
+use rktmq_producer::{Delivery, Message, Producer, SendError};
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, mpsc};
-use tokio::task::JoinHandle;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::connection::Connection;
-use crate::failed_keys::FailedKeys;
 use crate::lines::Lines;
 use crate::output::{OutputOption, note};
 use crate::report::Report;
 use crate::row::{Keys, MAX_ROW_BYTES, Properties, Row};
 use crate::signal::Interrupts;
-use crate::window::{MAX_ROWS, Room, Window};
 
 /// Ctrl-C also ends the program that writes our input, maybe in mid-line. So a last line without
 /// a newline waits this long for the signal.
 const SIGNAL_TIME: Duration = Duration::from_millis(50);
+/// The most bytes between reading and reporting. The producer's own bound is not enough when the
+/// output is not read, since a failure holds its message until it is printed.
+const MAX_UNREPORTED_BYTES: usize = 16 << 20;
+/// The least that a row counts as.
+const ROW_BYTES: usize = 1 << 10;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Input {
@@ -82,16 +84,14 @@ pub(crate) struct Send {
 }
 
 enum Event {
-    Row(u64, Admission, Room),
+    Row(u64, Admission, OwnedSemaphorePermit),
     End(io::Result<()>),
 }
 
 enum Admission {
     Accepted(Delivery),
-    Ordered(JoinHandle<Result<Receipt, SendError>>),
     Refused(SendError),
-    /// Malformed, or behind a failure of its order key.
-    Unsent(Error),
+    Malformed(Error),
 }
 
 impl Send {
@@ -103,26 +103,18 @@ impl Send {
             Producer::builder(&client, &self.group).timeout(self.timeout).build().await?;
         producer.queues(&self.topic).await.context("nothing was sent")?;
 
-        let window = Arc::new(Window::new(self.timeout));
+        let room = Arc::new(Semaphore::new(MAX_UNREPORTED_BYTES));
         let stop = Arc::new(Notify::new());
-        let status = watch_interrupts(window.clone(), stop.clone())?;
-        let (events, results) = mpsc::channel(MAX_ROWS);
+        let status = watch_interrupts(room.clone(), stop.clone())?;
+        let (events, results) = mpsc::channel(MAX_UNREPORTED_BYTES / ROW_BYTES);
         let Self { topic, input: format, .. } = self;
-        let intake = Intake {
-            topic,
-            format,
-            defaults,
-            producer: producer.clone(),
-            window: window.clone(),
-            failed_keys: Arc::default(),
-            events,
-        };
+        let intake = Intake { topic, format, defaults, producer: producer.clone(), room, events };
         let (runtime, input) = (Handle::current(), bar.wrap_read(input));
         // It is never joined: nothing can end a read of standard input.
         std::thread::spawn(move || runtime.block_on(intake.run(input)));
 
         let mut report = Report::new(self.output.open(), bar, self.quiet, stop.clone());
-        let ending = collect(results, &window, &stop, &mut report).await;
+        let ending = collect(results, &stop, &mut report).await;
         // Every failure has been reported with its line.
         let _ = producer.close().await;
         let all_stored = report.finish(ending);
@@ -172,13 +164,13 @@ fn progress_bar(size: Option<u64>) -> ProgressBar {
 }
 
 /// The first interrupt stops the intake and sets the exit status. The second ends the process.
-fn watch_interrupts(window: Arc<Window>, stop: Arc<Notify>) -> Result<Arc<OnceLock<u8>>> {
+fn watch_interrupts(room: Arc<Semaphore>, stop: Arc<Notify>) -> Result<Arc<OnceLock<u8>>> {
     let (mut interrupts, status) = (Interrupts::new()?, Arc::new(OnceLock::new()));
     let first = status.clone();
     tokio::spawn(async move {
         let _ = first.set(interrupts.next().await);
         // The main thread may be stuck in a write, and must not be the one to stop the intake.
-        window.close();
+        room.close();
         stop.notify_one();
         let second = interrupts.next().await;
         // Standard error may be stuck too.
@@ -193,7 +185,6 @@ fn watch_interrupts(window: Arc<Window>, stop: Arc<Notify>) -> Result<Arc<OnceLo
 /// Reports every row that was taken in. Fails if that was not all of the input.
 async fn collect(
     mut results: mpsc::Receiver<Event>,
-    window: &Window,
     stop: &Notify,
     report: &mut Report,
 ) -> Result<()> {
@@ -209,19 +200,14 @@ async fn collect(
             }
         };
         match report.wait_for(next).await {
-            Some(Event::Row(line, admission, room)) => {
-                let result = match admission {
-                    Admission::Accepted(delivery) => Ok(report.wait_for(delivery).await),
-                    Admission::Ordered(task) => Ok(report.wait_for(task).await?),
-                    Admission::Refused(error) => Ok(Err(error)),
-                    Admission::Unsent(error) => Err(error),
-                };
-                window.give_back(room, matches!(result, Ok(Ok(_))));
-                match result {
-                    Ok(result) => report.sent(line, &result),
-                    Err(error) => report.unsent(line, &error),
+            Some(Event::Row(line, admission, _room)) => match admission {
+                Admission::Accepted(delivery) => {
+                    let result = report.wait_for(delivery).await;
+                    report.sent(line, &result);
                 }
-            }
+                Admission::Refused(error) => report.sent(line, &Err(error)),
+                Admission::Malformed(error) => report.unsent(line, &error),
+            },
             Some(Event::End(end)) => return end.context("cannot read the input"),
             None => bail!("stopped early"),
         }
@@ -233,8 +219,8 @@ struct Intake {
     format: Input,
     defaults: Row,
     producer: Producer,
-    window: Arc<Window>,
-    failed_keys: Arc<FailedKeys>,
+    /// One permit for each of [`MAX_UNREPORTED_BYTES`]. Closed to stop the intake.
+    room: Arc<Semaphore>,
     events: mpsc::Sender<Event>,
 }
 
@@ -261,7 +247,7 @@ impl Intake {
             let text = line.text.as_ref().ok().copied();
             let message = line.text.map_err(Error::msg).and_then(|text| self.message(text));
             if message.is_err() {
-                self.fail_key_of(line.number, text);
+                self.pause_key_of(text);
             }
             if self.admit(line.number, message).await.is_none() {
                 return Ok(None);
@@ -279,41 +265,35 @@ impl Intake {
     }
 
     /// A malformed row has the order key that it names, if that can be read, or else the option's.
-    fn fail_key_of(&self, line: u64, text: Option<&str>) {
+    fn pause_key_of(&self, text: Option<&str>) {
         let own = text.filter(|_| matches!(self.format, Input::Jsonl)).and_then(Row::order_key_in);
         if let Some(key) = own.as_ref().or(self.defaults.order_key.as_ref()) {
-            self.failed_keys.add(key, line);
+            self.producer.pause(&self.topic, key.as_str());
         }
     }
 
     async fn admit(&self, line: u64, message: Result<Message>) -> Option<()> {
-        let room = self.window.take(message.as_ref().ok()).await?;
+        let size = |message: &Message| message.body().len() + message.properties().as_str().len();
+        let bytes = message.as_ref().map_or(0, size).clamp(ROW_BYTES, MAX_UNREPORTED_BYTES);
+        let room = self.room.clone().acquire_many_owned(bytes as u32).await.ok()?;
         // A closed channel waits for its reserved slots, so no message is sent and not reported.
         let slot = self.events.reserve().await.ok()?;
         let admission = match message {
-            Ok(message) => self.enqueue(line, message).await,
-            Err(error) => Admission::Unsent(error),
+            Ok(message) => self.enqueue(message).await,
+            Err(error) => Admission::Malformed(error),
         };
         slot.send(Event::Row(line, admission, room));
         Some(())
     }
 
-    async fn enqueue(&self, line: u64, message: Message) -> Admission {
-        let key = message.ordered_by().cloned();
-        if let Some(Err(error)) = key.as_ref().map(|key| self.failed_keys.check(key.as_str())) {
-            return Admission::Unsent(error);
-        }
-        match (self.producer.enqueue(message).await, key) {
-            (Ok(delivery), None) => Admission::Accepted(delivery),
-            // The report comes to this row only after all before it, too late to stop its key.
-            (Ok(delivery), Some(key)) => {
-                let failed_keys = self.failed_keys.clone();
-                Admission::Ordered(tokio::spawn(async move {
-                    delivery.await.inspect_err(|_| failed_keys.add(key.as_str(), line))
-                }))
-            }
-            (Err(error), key) => {
-                key.iter().for_each(|key| self.failed_keys.add(key.as_str(), line));
+    async fn enqueue(&self, message: Message) -> Admission {
+        match self.producer.enqueue(message).await {
+            Ok(delivery) => Admission::Accepted(delivery),
+            Err(error) => {
+                // The producer pauses a key by itself only for a message that it has admitted.
+                if let Some(key) = error.messages().first().and_then(Message::ordered_by) {
+                    self.producer.pause(&self.topic, key.clone());
+                }
                 Admission::Refused(error)
             }
         }

@@ -10,6 +10,7 @@ use serde_json::json;
 use crate::support::{Site, until};
 
 const SEND: &str = "send --topic orders --output json";
+const HELD_BACK: &str = "an earlier line with its order key failed";
 
 #[test]
 fn receipts_appear_while_the_input_is_open() {
@@ -136,7 +137,7 @@ fn a_backlog_longer_than_the_timeout_does_not_expire() {
 }
 
 #[test]
-fn the_window_grows_on_a_fast_cluster() {
+fn lines_of_one_key_share_requests() {
     let site = Site::new();
     let send = site.rktmq(&format!("{SEND} --order-key one --timeout 1h"));
     site.broker(0).script_sends(|_| Some(Fault::delay(Duration::from_millis(20))));
@@ -154,7 +155,7 @@ fn a_failed_send_stops_its_order_key_and_no_other() {
         send.write(&format!("{}\n", json!({"body": key.unwrap_or("none"), "order_key": key})));
         send.row()
     });
-    assert!(rows[1]["error"].as_str().unwrap().starts_with("line 1 has the same order key"));
+    assert!(rows[1]["error"].as_str().unwrap().starts_with(HELD_BACK));
     drop(send.child.stdin.take());
     send.wait().exits(1).says("2 not stored (lines 1-2)");
     assert_eq!(site.bodies(), ["b", "none"]);
@@ -171,18 +172,39 @@ fn a_malformed_row_stops_its_order_key() {
         r#"{"body":"after"}"#,
     ];
     let send = site.rktmq("send --topic orders --input jsonl --order-key one");
-    let ended = send.feed(rows.join("\n")).exits(1).says("line 2: not stored: line 1 has the same");
-    ended.says("line 5: not stored: line 4 has the same");
+    let ended = send.feed(rows.join("\n")).exits(1);
+    ended.says(&format!("line 2: not stored: {HELD_BACK}")).says("line 5: not stored: an earlier");
     assert_eq!(site.bodies(), ["before"]);
 }
 
 #[test]
-fn too_many_failed_keys_stop_all_ordered_rows() {
+fn many_failed_keys_stop_only_their_own_rows() {
     let site = Site::new();
     let mut rows: String =
         (0..10_001).map(|key| format!("{{\"order_key\":\"{key}\"}}\n")).collect();
-    rows += "{\"body\":\"x\",\"order_key\":\"10000\"}\n{\"body\":\"free\"}\n";
+    rows += "{\"body\":\"x\",\"order_key\":\"10000\"}\n{\"body\":\"free\",\"order_key\":\"new\"}\n";
     let ended = site.rktmq(&format!("{SEND} --input jsonl")).feed(rows).exits(1);
-    assert!(ended.column("error")[10_001].contains("10000 order keys have failed"));
+    assert!(ended.column("error")[10_001].starts_with(HELD_BACK));
     assert_eq!(site.bodies(), ["free"]);
+}
+
+#[test]
+fn no_line_is_stored_after_a_refused_line_of_its_key() {
+    for refused in [300, 5000, 19_000] {
+        let site = Site::new();
+        site.broker(0).script_sends(|request| {
+            let is_refused = request.body.windows(6).any(|text| text == b"poison");
+            is_refused.then(|| Fault::error(ResponseCode::NO_PERMISSION, "no"))
+        });
+        let line = |n| if n == refused { "poison\n".into() } else { format!("{n}\n") };
+        let lines: String = (0..20_000).map(line).collect();
+        let ended = site.rktmq(&format!("{SEND} --order-key one")).feed(lines).exits(1);
+        // The whole request is refused, so some lines before the bad one fail with it.
+        let (stored, statuses) = (site.bodies(), ended.column("status"));
+        assert!(stored.len() <= refused, "{} lines after the gap", stored.len() - refused);
+        assert!(stored.iter().map(|body| body.parse::<usize>().unwrap()).eq(0..stored.len()));
+        assert!(statuses[..stored.len()].iter().all(|status| status == "stored"));
+        assert!(statuses[stored.len()..].iter().all(|status| status == "not_stored"));
+        assert_eq!(statuses.len(), 20_000);
+    }
 }

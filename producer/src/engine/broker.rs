@@ -60,7 +60,7 @@ pub(super) struct Broker {
     /// the broker wakes, so every retry would be a duplicate. It gets only probes until it answers.
     is_stalled: bool,
     /// When it last gave a request its result.
-    settled_at: Instant,
+    settled_at: Option<Instant>,
     /// Reused for each request's properties.
     scratch: String,
 }
@@ -79,7 +79,7 @@ impl Broker {
             buffer_is_full: false,
             is_probing: false,
             is_stalled: false,
-            settled_at: now,
+            settled_at: None,
             scratch: String::new(),
         }
     }
@@ -95,8 +95,8 @@ impl Broker {
     }
 
     /// When it was last seen to work through the producer's messages. An upload counts as work.
-    pub(super) fn progress_at(&self, now: Instant) -> Instant {
-        if self.is_uploading(now) { now } else { self.settled_at }
+    pub(super) fn progress_at(&self, now: Instant) -> Option<Instant> {
+        if self.is_uploading(now) { Some(now) } else { self.settled_at }
     }
 
     pub(super) fn is_uploading(&self, now: Instant) -> bool {
@@ -253,7 +253,7 @@ impl Broker {
         self.in_flight -= 1;
         self.window.remove(flight.bytes);
         if verdict.is_final() {
-            self.settled_at = now;
+            self.settled_at = Some(now);
         }
         // An attempt that had only the last of its message's time says nothing of the broker.
         let settings = &shared.settings;

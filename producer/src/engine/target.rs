@@ -50,7 +50,7 @@ pub(super) struct Target {
     /// The newest failure, which explains records that never got an attempt.
     pub(super) last_error: Option<(Instant, Error)>,
     /// When the broker last made progress without failing this topic.
-    pub(super) progress_at: Instant,
+    pub(super) progress_at: Option<Instant>,
     keyless: Keyless,
     /// Until then, other records wait for the answer to a trial instead of going alone too.
     trial_until: Option<Instant>,
@@ -68,7 +68,7 @@ impl Target {
             backoff_until: now,
             failures: 0,
             last_error: None,
-            progress_at: now,
+            progress_at: None,
             keyless: Keyless::Unknown,
             trial_until: None,
         }
@@ -107,7 +107,7 @@ impl Target {
 
     /// Notes that the broker has dealt with a request.
     pub(super) fn answered(&mut self, now: Instant) {
-        (self.failures, self.trial_until, self.progress_at) = (0, None, now);
+        (self.failures, self.trial_until, self.progress_at) = (0, None, Some(now));
     }
 
     /// Backs off, once for all the requests that one fault ends.
@@ -121,7 +121,7 @@ impl Target {
     }
 
     /// Counts the broker's progress, on any topic, unless it is failing this one.
-    pub(super) fn note_progress(&mut self, at: Instant) {
+    pub(super) fn note_progress(&mut self, at: Option<Instant>) {
         if self.failures == 0 {
             self.progress_at = self.progress_at.max(at);
         }

@@ -82,7 +82,8 @@ fn note_progress(lanes: &mut Lanes, routing: &mut Routing, context: &Context) {
         let is_stuck = entry.pin.is_some() && (entry.in_flight || has_failed);
         let counts = |target: &&Target| !is_stuck || brokers[target.broker].is_uploading(*now);
         let targets = routing.targets_of(entry, brokers).filter(counts);
-        entry.progress_at = targets.map(|target| target.progress_at).max().max(entry.progress_at);
+        entry.progress_at =
+            targets.filter_map(|target| target.progress_at).max().max(entry.progress_at);
     }
 }
 

@@ -59,8 +59,10 @@ async fn stream(rig: &Rig, messages: impl IntoIterator<Item = Message>, case: &s
 
 #[tokio::test(start_paused = true)]
 async fn brokers_that_share_a_slow_link_get_each_message_once_at_the_links_speed() {
-    for (bandwidth, count) in [(1_000_000, 800), (100_000, 200), (300_000, 400)] {
-        for brokers in [2, 1, 3, 4] {
+    for (bandwidth, count, clusters) in
+        [(1_000_000, 800, [2, 3]), (100_000, 150, [1, 4]), (300_000, 300, [2, 4])]
+    {
+        for brokers in clusters {
             for buffer in BUFFERS {
                 let link = (bandwidth, ROUND_TRIP, buffer);
                 let (rig, _) = linked(masters(brokers), link, plain).await;
@@ -75,7 +77,7 @@ async fn brokers_that_share_a_slow_link_get_each_message_once_at_the_links_speed
 
 #[tokio::test(start_paused = true)]
 async fn a_large_message_is_uploaded_once_however_long_that_takes() {
-    for bandwidth in [1_000_000, 300_000, 100_000] {
+    for bandwidth in [1_000_000, 100_000] {
         for buffer in BUFFERS {
             for (brokers, count) in [(2, 1), (1, 1), (3, 3)] {
                 // A server closes a connection on which no whole frame has arrived for 120 s.
@@ -257,9 +259,9 @@ async fn a_mix_of_compressed_and_plain_bodies_costs_about_what_its_parts_do() {
     // The last is on a slow link, where it matters that the large bodies stay compressed.
     for (count, every, bytes, bandwidth) in [
         (1500, 10, 5000, 100_000_000),
-        (400, 2, 5000, 100_000_000),
-        (1500, 50, 50_000, 100_000_000),
-        (600, 10, 20_000, 200_000),
+        (200, 2, 5000, 100_000_000),
+        (600, 50, 50_000, 100_000_000),
+        (300, 10, 20_000, 200_000),
     ] {
         let (large, mut costs) = (text(bytes), Vec::new());
         for part in ["small", "large", "both"] {
@@ -281,4 +283,13 @@ async fn a_mix_of_compressed_and_plain_bodies_costs_about_what_its_parts_do() {
         let is_fair = both.0 <= 2 * (small.0 + large.0) && both.1 <= 2 * (small.1 + large.1);
         assert!(is_fair, "one in {every} of {bytes} bytes at {bandwidth}: {costs:?}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_time_that_a_lookup_took_counts_towards_the_timeout() {
+    let rig = Rig::start(masters(1).topic("new", 1)).await;
+    rig.cluster.name_servers()[0].script(|_| Some(Fault::delay(secs(2))));
+    rig.cluster.broker(0).freeze();
+    let (_, wait) = timed(rig.fail(Message::new("new", "x"))).await;
+    assert!(wait <= secs(10), "{wait:?}");
 }

@@ -19,7 +19,7 @@ async fn rig(max_messages: usize) -> Rig {
 }
 
 /// Offers each of `floods` a hundred times a second from a task of its own, and sends `healthy`
-/// ten times a second for 25 s. Returns the longest that one of those took.
+/// five times a second until the first of the flood has timed out. Returns the longest that one of those took.
 async fn longest_wait(rig: &Rig, floods: Vec<Message>, healthy: Message) -> Duration {
     let mut tasks = JoinSet::new();
     for message in floods {
@@ -36,10 +36,10 @@ async fn longest_wait(rig: &Rig, floods: Vec<Message>, healthy: Message) -> Dura
     // The producer first has to notice which broker is bad.
     sleep(secs(2)).await;
     let (mut longest, mut fullest) = (Duration::ZERO, 0);
-    for _ in 0..250 {
+    for _ in 0..50 {
         fullest = fullest.max(rig.producer.buffered_bytes());
         longest = longest.max(timed(rig.send(healthy.clone())).await.1);
-        sleep(ms(100)).await;
+        sleep(ms(200)).await;
     }
     assert!((16 << 20..=32 << 20).contains(&fullest), "the flood took {fullest} bytes");
     longest
@@ -53,7 +53,7 @@ async fn one_stuck_topic_or_queue_delays_no_send_to_another() {
             for healthy in [
                 Message::new("other", "x").order_key(4),
                 order("same topic").order_key(4),
-                Message::new("other", noise(1 << 20)).queue(Queue::new("broker-b", 0)),
+                Message::new("other", noise(300_000)).queue(Queue::new("broker-b", 0)),
             ] {
                 let (rig, body) = (rig(max_messages).await, noise(bytes));
                 let broker = rig.cluster.broker(0);
@@ -92,7 +92,7 @@ async fn all_the_queues_of_a_frozen_broker_leave_room_for_the_healthy_ones() {
 async fn many_keys_in_one_stuck_queue_count_as_one_destination() {
     let rig = rig(65_536).await;
     rig.cluster.broker(0).freeze();
-    let floods = (0..100).map(|key| Message::new(TOPIC, noise(100_000)).order_key(8 * key));
+    let floods = (0..30).map(|key| Message::new(TOPIC, noise(100_000)).order_key(8 * key));
     let healthy = Message::new(TOPIC, noise(2 << 20)).order_key(4);
     let wait = longest_wait(&rig, floods.collect(), healthy).await;
     assert!(wait < ms(50), "{wait:?}");

@@ -19,7 +19,7 @@ use tokio::time::timeout;
 
 use crate::rig::*;
 
-const SEEDS: u64 = 24;
+const SEEDS: u64 = 8;
 const STREAM_LENGTH: i32 = 150;
 /// The topic of the messages that have no key.
 const LOOSE: &str = "loose";

@@ -1,6 +1,7 @@
 //! Holds each message's result against what the brokers have. A failure starts with the name of
 //! the guarantee that broke.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rktmq_producer::protocol::property::SHARDING_KEY;
@@ -39,11 +40,12 @@ pub(super) const KINDS: [&str; 25] = [
     "Closed",
 ];
 
-/// The fewest bytes a second that the producer allows for when it cannot see an upload.
-const SLOWEST_UPLOAD: f64 = 50_000.0;
+/// The longest that an answer spends on a link.
+const ANSWER_TIME: Duration = ms(110);
 
 pub(super) fn run(book: &Book, cluster: &Cluster) {
-    let Pages { settings, entries, seen, resumes, flushes, closed_at, .. } = &mut *book.lock();
+    let (mut pages, mut seen) = (book.lock(), BTreeSet::new());
+    let Pages { settings, entries, resumes, flushes, closed_at, .. } = &*pages;
     let mut saw = |kind: &str| _ = seen.insert(kind.into());
     let mut copies = vec![Vec::new(); entries.len()];
     for stored in TOPICS.iter().flat_map(|topic| cluster.messages(topic)).filter(|m| m.flag > 0) {
@@ -51,7 +53,7 @@ pub(super) fn run(book: &Book, cluster: &Cluster) {
     }
     for (entry, copies) in entries.iter().zip(&copies) {
         let Some(told) = one_result(entry, copies) else { continue };
-        check_deadline(entry, told, entries, settings);
+        check_deadline(entry, told, &pages);
         check_copies(entry, told, copies, settings);
         if settings.trouble == Trouble::Slowness {
             check_no_failure(entry, told);
@@ -90,6 +92,7 @@ pub(super) fn run(book: &Book, cluster: &Cluster) {
             saw("compression on the wire");
         }
     }
+    pages.seen.append(&mut seen);
 }
 
 /// There is none for a message whose caller gave up before admission.
@@ -103,22 +106,39 @@ fn one_result<'a>(entry: &'a Entry, copies: &[StoredMessage]) -> Option<&'a Told
     Some(told)
 }
 
-/// A message's time runs out unless earlier messages are being stored or requests uploaded.
-fn check_deadline(entry: &Entry, told: &Told, all: &[Entry], settings: &Settings) {
+/// A message's time runs out unless brokers are settling other requests, or taking uploads.
+fn check_deadline(entry: &Entry, told: &Told, pages: &Pages) {
     let Some(accepted) = entry.accepted else { return };
     let (mut progress, mut backlog) = (accepted.time, 0);
-    for other in all.iter().filter(|other| other.offered.step < told.at.step) {
+    for other in pages.entries.iter().filter(|other| other.offered.step < told.at.step) {
         let Some(its) = other.results.first().filter(|its| its.at.step > accepted.step) else {
             continue;
         };
-        backlog += other.message.body().len() + 300;
-        let is_earlier = other.offered.step < accepted.step && its.at.step < told.at.step;
-        if is_earlier && its.result.is_ok() {
+        backlog += other.message.body().len() + 200;
+        let is_expiry =
+            matches!(its.result, Err((ErrorKind::Timeout | ErrorKind::EarlierFailed, _)));
+        if its.at.time < told.at.time && !is_expiry {
             progress = progress.max(its.at.time);
         }
     }
-    let upload = Duration::from_secs_f64(backlog as f64 / SLOWEST_UPLOAD);
-    assert!(told.at.time - progress <= settings.timeout + upload + ms(5), "deadline: {entry:?}");
+    // These answers settle a request and give no message its result.
+    let answers = pages.repeats.iter().filter(|at| at.time < told.at.time);
+    progress = answers.map(|at| at.time + ANSWER_TIME).fold(progress, Duration::max);
+    let upload = upload_allowance(backlog);
+    let mut limit = progress + pages.settings.timeout + upload + ms(5);
+    // A request counts as having arrived when a later one overtakes it, and is timed from then.
+    let probes = pages.probes.iter().map(|at| at.time);
+    if !matches!(told.result, Err((_, Outcome::NotStored))) {
+        let overtaken = probes.filter(|at| (progress..limit).contains(at)).max();
+        limit += overtaken.map_or(Duration::ZERO, |at| at + ANSWER_TIME - progress);
+    }
+    assert!(told.at.time <= limit, "deadline: {limit:?} for {entry:?}");
+}
+
+/// The producer allows a request 16 KiB at once and at least 16 KiB a second, in each attempt.
+fn upload_allowance(bytes: usize) -> Duration {
+    const ATTEMPTS: u32 = 4;
+    ATTEMPTS * Duration::from_secs_f64(bytes.saturating_sub(16 << 10) as f64 / 16_384.0)
 }
 
 /// On a healthy cluster a message fails only if it cannot be sent at all, or at a close.

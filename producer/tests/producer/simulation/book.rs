@@ -22,6 +22,10 @@ pub(super) struct Pages {
     pub(super) resumes: Vec<Resume>,
     /// The flushes and closes that ran to their end.
     pub(super) flushes: Vec<Flush>,
+    /// When a broker gave an answer that splits a batch or has a message sent again at once.
+    pub(super) repeats: Vec<Moment>,
+    /// When a server got a probe.
+    pub(super) probes: Vec<Moment>,
     /// When the first close began.
     pub(super) closed_at: Option<Moment>,
     /// The accepted messages without a result, with their bodies' sizes.
@@ -75,13 +79,16 @@ pub(super) struct Told {
 
 impl Book {
     pub(super) fn new(settings: Settings) -> Self {
-        let (entries, seen, resumes, flushes, closed_at, open) = Default::default();
+        let (entries, seen, resumes, flushes, repeats, probes, closed_at, open) =
+            Default::default();
         Self(Arc::new(Mutex::new(Pages {
             settings,
             entries,
             seen,
             resumes,
             flushes,
+            repeats,
+            probes,
             closed_at,
             open,
             start: Instant::now(),
@@ -117,6 +124,18 @@ impl Book {
             results: Vec::new(),
         });
         (number, message)
+    }
+
+    pub(super) fn note_repeat(&self) {
+        let mut pages = self.lock();
+        let now = pages.now();
+        pages.repeats.push(now);
+    }
+
+    pub(super) fn note_probe(&self) {
+        let mut pages = self.lock();
+        let now = pages.now();
+        pages.probes.push(now);
     }
 
     pub(super) fn abandon(&self, number: usize) {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 use rktmq_producer::{Address, ResponseCode as Code, Stream, Transport, async_trait};
-use rktmq_testkit::{Broker, Cluster, Fault, Server, SlowLink};
+use rktmq_testkit::{Broker, Cluster, Fault, RequestCode, Server, SlowLink};
 use tokio::time::sleep;
 use tokio_util::io::InspectReader;
 
@@ -135,12 +135,23 @@ pub(super) async fn run(cluster: &Cluster, book: &Book, mut rng: Rng) {
     for server in servers(cluster) {
         let (book, mut rng) = (book.clone(), rng.fork());
         let (percent, latency) = (pick(&mut rng, &[0, 5, 20, 60]), pick(&mut rng, &[0, 2, 30]));
-        server.script_sends(move |_| {
+        server.script(move |request| {
+            match request.request_code() {
+                RequestCode::SEND_MESSAGE | RequestCode::SEND_MESSAGE_V2 => {}
+                RequestCode::GET_MAX_OFFSET => {
+                    book.note_probe();
+                    return None;
+                }
+                _ => return None,
+            }
             if rng.u8(..100) >= percent {
                 return Some(Fault::reorder(ms(rng.u64(..=latency))));
             }
             let (kind, draw) = pick(&mut rng, &REQUEST_FAULTS);
             book.saw(kind);
+            if matches!(kind, "illegal" | "weak durability") {
+                book.note_repeat();
+            }
             Some(draw(&mut rng))
         });
     }

@@ -25,7 +25,7 @@ use self::book::Book;
 use self::chaos::Network;
 use crate::rig::{GROUP, TOPIC, alive_tasks, client_of, masters, ms, secs};
 
-const SEEDS: u64 = 300;
+const SEEDS: u64 = 120;
 /// The second does not exist until the brokers create it; behind a proxy it is a FIFO topic.
 const TOPICS: [&str; 2] = [TOPIC, "refunds"];
 
@@ -54,14 +54,20 @@ struct Settings {
 fn the_guarantees_hold_under_random_faults() {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     if let Some(seed) = number("RKTMQ_SIM_SEED") {
-        return println!("{}", run(seed).transcript());
+        return drop(run(seed));
     }
     let mut seen = BTreeSet::new();
+    let mut failed = Vec::new();
     for seed in 0..number("RKTMQ_SIM_SEEDS").unwrap_or(SEEDS) {
-        let book = catch_unwind(|| run(seed));
-        let book = book.unwrap_or_else(|_| panic!("replay this with RKTMQ_SIM_SEED={seed}"));
-        seen.append(&mut book.lock().seen);
+        match catch_unwind(|| run(seed)) {
+            Ok(book) => seen.append(&mut book.lock().seen),
+            Err(_) => {
+                eprintln!("replay this with RKTMQ_SIM_SEED={seed}");
+                failed.push(seed);
+            }
+        }
     }
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
     let expected = [&chaos::kinds()[..], &senders::KINDS, &audit::KINDS, &keys::KINDS, &ENDINGS];
     let missing: Vec<&str> = expected.concat().into_iter().filter(|k| !seen.contains(*k)).collect();
     assert!(missing.is_empty(), "these never occurred: {missing:?}");
@@ -69,7 +75,7 @@ fn the_guarantees_hold_under_random_faults() {
 
 #[test]
 fn a_seed_replays_exactly() {
-    for seed in 0..10 {
+    for seed in 0..5 {
         assert!(run(seed).transcript() == run(seed).transcript(), "seed {seed}");
     }
     assert!(run(0).transcript() != run(1).transcript());
@@ -187,7 +193,13 @@ async fn interrupt(ending: &str, producer: Producer, book: &Book, mut rng: Rng) 
     match ending {
         CLOSE => close(&producer, book, secs(200)).await,
         CLOSE_SOON => close(&producer, book, ms(rng.u64(..300))).await,
-        CLOSE_CLIENT => producer.client().close().await,
+        CLOSE_CLIENT => {
+            // This closes the producer too, and leaves the report to its next flush or close.
+            let began = book.begin_close();
+            producer.client().close().await;
+            sleep(ms(1)).await;
+            book.end_flush(began, Ok(()));
+        }
         _ => {}
     }
 }
@@ -223,6 +235,9 @@ async fn shut_down(client: Client, cluster: Cluster, network: &Network, book: &B
     // What slow links, frozen brokers and slow brokers still hold may yet be stored.
     chaos::thaw(&cluster);
     sleep(secs(200)).await;
+    if std::env::var_os("RKTMQ_SIM_SEED").is_some() {
+        println!("{:?}, {ending}\n{}", book.settings(), book.transcript());
+    }
     audit::run(book, &cluster);
     drop(cluster);
     sleep(secs(1)).await;

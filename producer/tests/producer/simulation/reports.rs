@@ -16,7 +16,8 @@ pub(super) fn check(entries: &[Entry], flushes: &[Flush], closed_at: Option<Mome
             let has_result = entry.results.first().is_some_and(|told| told.at.step < ended);
             assert!(has_result || !was_accepted, "flush: it did not wait for {entry:?}");
             if entry.failure().is_some_and(|(at, _)| (began..ended).contains(&at.step)) {
-                possible += usize::from(entry.offered.step < began);
+                // A flush takes effect when the producer's task next runs, which takes no time.
+                possible += usize::from(entry.offered.time <= flush.began.time);
                 if was_accepted {
                     required.insert(number);
                     waited_for += 1;

@@ -54,10 +54,13 @@ macro_rules! cases {
 
 mod access;
 mod admin;
+mod consumer_operations;
+mod consuming;
 mod content;
 mod delays;
 mod group_rules;
 mod groups;
+mod mixed_groups;
 mod order;
 mod proxy;
 mod replies;

@@ -1,5 +1,6 @@
 //! What the tests share.
 
+mod reader;
 mod site;
 mod tap;
 mod wire;
@@ -15,6 +16,7 @@ use rktmq_producer::{ErrorKind, Message, Outcome, Producer, Receipt, SendError};
 use tokio::time::{Instant, sleep};
 use xtask::java::Received;
 
+pub(crate) use self::reader::{Reader, numbers};
 pub(crate) use self::site::{Profile, Site};
 pub(crate) use self::tap::Tap;
 pub(crate) use self::wire::Wire;

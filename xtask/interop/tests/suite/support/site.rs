@@ -1,9 +1,12 @@
 //! The cluster that a test runs on: a fresh testkit, or real servers that all tests share.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rktmq_consumer::{Consumer, ConsumerBuilder, Filter};
+use rktmq_producer::protocol::consumer::GetProgress;
 use rktmq_producer::{
     Client, ClientBuilder, Credentials, Message, MessageType, NewTopic, Producer,
 };
@@ -14,7 +17,7 @@ use xtask::interop::Target;
 use xtask::java::{Java, Received};
 use xtask::{ACCESS_KEY, Certificates, Deployment, Options, SECRET_KEY, Server};
 
-use super::{PATIENCE, Tap, until};
+use super::{PATIENCE, Tap, pipeline, until};
 
 /// The pinned releases, which the testkit acts as.
 const V4_9_7: Version = Version(407);
@@ -201,6 +204,39 @@ impl Site {
         let mut messages = until("messages", stored, |found| found.len() >= count).await?;
         messages.sort_by_key(|message| (message.broker.clone(), message.queue, message.offset));
         Ok(messages)
+    }
+
+    /// A consumer's settings, on a new client, for the whole of one topic.
+    pub(crate) async fn consumer(&self, group: &str, topic: &str) -> Result<ConsumerBuilder> {
+        Ok(Consumer::builder(&self.client().await?, group).subscribe(topic, Filter::all()))
+    }
+
+    /// Sends these bodies to a topic's queues in turn.
+    pub(crate) async fn send(&self, topic: &str, bodies: &[String]) -> Result<()> {
+        let (producer, queues) = (self.producer().await?, self.admin.read_queues(topic).await?);
+        let places = bodies.iter().zip(queues.into_iter().cycle());
+        let messages = places.map(|(body, queue)| Message::new(topic, body.clone()).queue(queue));
+        pipeline(&producer, messages).await.map(drop)
+    }
+
+    /// The offsets that the masters hold for a group, by broker and queue; 0 where there is none.
+    pub(crate) async fn stored_offsets(&self, group: &str, topic: &str) -> Result<Vec<i64>> {
+        let request = GetProgress { consumer_group: group.into(), topic: Some(topic.into()) };
+        let (route, mut queues) = (self.admin.fetch_route(topic).await?, BTreeMap::new());
+        for broker in &route.data().brokers {
+            let master = route.master(&broker.broker_name).context("a broker has no master")?;
+            queues.extend(self.admin.call(master, &request).await?.queues);
+        }
+        Ok(queues.values().map(|queue| queue.consumer_offset).collect())
+    }
+
+    /// Waits until a group has `count` dead letters, and returns their bodies, sorted.
+    pub(crate) async fn dead_letters(&self, group: &str, count: usize) -> Result<Vec<String>> {
+        let letters = self.read(&format!("%DLQ%{group}"), count).await?.into_iter();
+        let mut bodies: Vec<String> =
+            letters.map(|letter| String::from_utf8(letter.body)).collect::<Result<_, _>>()?;
+        bodies.sort();
+        Ok(bodies)
     }
 
     /// Uses the official Java client, which is on the name server itself, off this thread.

@@ -25,6 +25,18 @@ impl Figure {
         Self { name, value, limit: Some((format!("under {} s", limit.as_secs()), is_met)) }
     }
 
+    pub(crate) fn at_least(name: &'static str, value: u64, least: u64) -> Self {
+        Self {
+            limit: Some((format!("at least {least}"), value >= least)),
+            ..Self::shown(name, value)
+        }
+    }
+
+    /// For a figure that is shown only for comparison.
+    pub(crate) fn without_limit(self) -> Self {
+        Self { limit: None, ..self }
+    }
+
     pub(crate) fn is_met(&self) -> bool {
         self.limit.as_ref().is_none_or(|limit| limit.1)
     }

@@ -1,6 +1,8 @@
-//! `cargo xtask chaos`: fails real servers under a default producer's load, then audits the result.
+//! `cargo xtask chaos`: fails real servers under a default producer's load, and consumers under
+//! theirs, then audits the results.
 
 mod audit;
+mod consumers;
 mod faults;
 mod figure;
 mod load;
@@ -11,8 +13,8 @@ use std::process::ExitCode;
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::Result;
-use clap::Parser;
+use anyhow::{Result, ensure};
+use clap::{Parser, ValueEnum};
 use tracing_subscriber::filter::LevelFilter;
 use xtask::{Cluster, Deployment, Options};
 
@@ -28,7 +30,8 @@ const DEPLOYMENTS: [Deployment; 5] = [
 ];
 
 /// Kills a master, freezes one and restarts the name server under load, then reads everything
-/// back with the Java client. Exits with 1 if a figure misses its limit.
+/// back with the Java client. Then restarts, kills and freezes the members of a consumer group.
+/// Exits with 1 if a figure misses its limit.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask chaos")]
 struct Args {
@@ -41,28 +44,61 @@ struct Args {
     /// Keep the producer's and the servers' logs in this folder
     #[arg(long, value_name = "FOLDER")]
     logs: Option<PathBuf>,
+    /// Run only this part. The consumers' runs on 4.9, 5 and the proxy
+    #[arg(long)]
+    only: Option<Part>,
+    #[command(flatten)]
+    consumers: consumers::Settings,
+    /// Be a member that reads this topic; the consumers' part starts these
+    #[arg(long, hide = true)]
+    member: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Producer,
+    Consumers,
 }
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
+    if let Some(topic) = &args.member {
+        return consumers::member::run(topic).map(|()| ExitCode::SUCCESS);
+    }
     if let Some(folder) = &args.logs {
         fs::create_dir_all(folder)?;
         let file = File::create(folder.join("producer.log"))?;
         tracing_subscriber::fmt().with_max_level(LevelFilter::DEBUG).with_writer(file).init();
     }
-    let mut all_met = true;
+    let (mut all_met, mut ran_any) = (true, false);
     for &deployment in &args.server {
-        println!("RocketMQ {} (--server {deployment})", deployment.version());
-        // Brokers give 32 messages to a pull by default, which makes reading them back slow.
-        let options = Options::new(deployment).property("maxTransferCountOnMessageInMemory", 1024);
-        let mut cluster = Cluster::start(options.brokers(faults::BROKERS))?;
-        let is_met = run(&mut cluster, args.rate);
-        if let Some(folder) = &args.logs {
-            copy_logs(&cluster, &folder.join(deployment.to_string()))?;
+        let has_producer = args.only != Some(Part::Consumers);
+        let has_consumers =
+            args.only != Some(Part::Producer) && consumers::DEPLOYMENTS.contains(&deployment);
+        if has_producer || has_consumers {
+            println!("RocketMQ {} (--server {deployment})", deployment.version());
+            ran_any = true;
         }
-        all_met &= is_met?;
+        if has_producer {
+            all_met &= run_producer(deployment, &args)?;
+        }
+        if has_consumers {
+            all_met &= consumers::run(deployment, &args.consumers)?;
+        }
     }
+    ensure!(ran_any, "the consumers' part runs only on the servers 4.9, 5 and proxy");
     Ok(if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn run_producer(deployment: Deployment, args: &Args) -> Result<bool> {
+    // Brokers give 32 messages to a pull by default, which makes reading them back slow.
+    let options = Options::new(deployment).property("maxTransferCountOnMessageInMemory", 1024);
+    let mut cluster = Cluster::start(options.brokers(faults::BROKERS))?;
+    let is_met = run(&mut cluster, args.rate);
+    if let Some(folder) = &args.logs {
+        copy_logs(&cluster, &folder.join(deployment.to_string()))?;
+    }
+    is_met
 }
 
 fn run(cluster: &mut Cluster, rate: u32) -> Result<bool> {

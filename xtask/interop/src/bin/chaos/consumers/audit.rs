@@ -1,0 +1,115 @@
+//! What one group's deliveries show.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use super::delivery::Delivery;
+use super::load::Sent;
+use crate::figure::Figure;
+
+const MIN_RATE: u64 = 1000;
+
+/// Moments of the schedule, in epoch microseconds.
+#[derive(Clone, Copy)]
+pub(super) struct Marks {
+    /// Members join and leave in a planned way from here.
+    pub(super) planned_from: i64,
+    pub(super) planned_until: i64,
+    /// Until here nothing has failed.
+    pub(super) faults_from: i64,
+}
+
+pub(super) fn rate(sent: &Sent) -> Figure {
+    let total: u32 = sent.counts.iter().sum();
+    let rate = f64::from(total) / sent.elapsed.as_secs_f64();
+    Figure::at_least("messages sent in a second", rate as u64, MIN_RATE)
+}
+
+/// How many acknowledged messages have not been delivered.
+pub(super) fn missing(counts: &[u32], deliveries: &[Delivery]) -> usize {
+    let acknowledged = deliveries.iter().filter(|d| d.number < counts[d.key as usize]);
+    let delivered: HashSet<(u32, u32)> = acknowledged.map(|d| (d.key, d.number)).collect();
+    counts.iter().sum::<u32>() as usize - delivered.len()
+}
+
+/// `deliveries` are in the order in which they were handled.
+pub(super) fn figures(
+    sent: &Sent,
+    deliveries: &[Delivery],
+    ordered: bool,
+    marks: Marks,
+    pause_limit: Duration,
+) -> Vec<Figure> {
+    let mut seen: HashSet<&str> = HashSet::new();
+    let (mut planned_repeats, mut later_repeats) = (0, 0);
+    // Every queue gets a message about every 13 ms, so the longest wait is the longest pause.
+    let (mut planned_wait, mut later_wait) = (Duration::ZERO, Duration::ZERO);
+    for delivery in deliveries {
+        let stored = delivery.stored_millis * 1000;
+        let wait = Duration::from_micros((delivery.handled_micros - stored).max(0) as u64);
+        let is_first = seen.insert(&delivery.record);
+        if !is_first && delivery.handled_micros < marks.faults_from {
+            planned_repeats += 1;
+        } else if !is_first {
+            later_repeats += 1;
+        } else if (marks.planned_from..marks.planned_until).contains(&stored) {
+            planned_wait = planned_wait.max(wait);
+        } else if stored >= marks.planned_until {
+            later_wait = later_wait.max(wait);
+        }
+    }
+    let mut figures = vec![
+        Figure::shown("delivered", seen.len()),
+        Figure::zero("lost", missing(&sent.counts, deliveries)),
+        Figure::zero("duplicates from planned restarts", planned_repeats),
+        Figure::under("longest pause in a planned hand-over", Some(planned_wait), pause_limit),
+        Figure::shown("duplicates from the faults", later_repeats),
+        Figure::shown("longest pause in the faults", format!("{:.1} s", later_wait.as_secs_f64())),
+    ];
+    if ordered {
+        figures.push(Figure::zero("first deliveries out of order", out_of_order(deliveries)));
+    }
+    figures
+}
+
+/// Counts the first deliveries that came after a later message of their key.
+fn out_of_order(deliveries: &[Delivery]) -> usize {
+    let mut seen: HashSet<(u32, u32)> = HashSet::new();
+    let mut highest: HashMap<u32, u32> = HashMap::new();
+    let mut count = 0;
+    for &Delivery { key, number, .. } in deliveries {
+        let highest = highest.entry(key).or_default();
+        if seen.insert((key, number)) && number < *highest {
+            count += 1;
+        }
+        *highest = number.max(*highest);
+    }
+    count
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The names of the figures that miss their limits. Faults begin at second 10.
+    fn missed(deliveries: &[(u32, i64)]) -> Vec<&'static str> {
+        let line = |(number, second): &(u32, i64)| {
+            format!("ordered 0 {number} {} {} b/0/{number}", number * 1000, second * 1_000_000)
+        };
+        let deliveries: Vec<Delivery> =
+            deliveries.iter().map(|d| line(d).parse().unwrap()).collect();
+        let sent = Sent { counts: vec![2], elapsed: Duration::ZERO };
+        let marks = Marks { planned_from: 0, planned_until: 9_000_000, faults_from: 10_000_000 };
+        let figures = figures(&sent, &deliveries, true, marks, Duration::from_secs(3));
+        figures.iter().filter(|figure| !figure.is_met()).map(|figure| figure.name).collect()
+    }
+
+    #[test]
+    fn each_broken_rule_is_caught_and_a_replay_after_a_fault_is_allowed() {
+        assert_eq!(missed(&[(0, 0), (1, 1), (0, 11), (1, 11)]), [""; 0]);
+        assert_eq!(missed(&[(0, 0)]), ["lost"]);
+        assert_eq!(missed(&[(0, 0), (1, 1), (1, 2)]), ["duplicates from planned restarts"]);
+        assert_eq!(missed(&[(0, 0), (1, 5)]), ["longest pause in a planned hand-over"]);
+        assert_eq!(missed(&[(1, 1), (0, 2)]), ["first deliveries out of order"]);
+    }
+}

@@ -138,25 +138,27 @@ impl Replay {
 }
 
 /// Frames from a blocking socket.
-pub(crate) struct Frames<'a> {
+pub struct Frames<'a> {
     socket: &'a TcpStream,
     chunk: Vec<u8>,
     unread: BytesMut,
 }
 
 impl<'a> Frames<'a> {
-    pub(crate) fn new(socket: &'a TcpStream) -> Self {
+    /// Reads from `socket`.
+    pub fn new(socket: &'a TcpStream) -> Self {
         Self { socket, chunk: vec![0; 128 << 10], unread: BytesMut::new() }
     }
 
     /// Waits for more bytes. False at the end of the stream.
-    pub(crate) fn fill(&mut self) -> Result<bool> {
+    pub fn fill(&mut self) -> Result<bool> {
         let count = self.socket.read(&mut self.chunk)?;
         self.unread.extend_from_slice(&self.chunk[..count]);
         Ok(count > 0)
     }
 
-    pub(crate) fn take(&mut self) -> Result<Option<Frame>> {
+    /// The next frame that has come whole.
+    pub fn take(&mut self) -> Result<Option<Frame>> {
         Ok(Frame::decode(&mut self.unread)?)
     }
 }

@@ -21,7 +21,7 @@ pub(crate) fn draw(table: &Table) -> Option<String> {
     let mut y = 30;
     for mode in rows.chunk_by(|a, b| a.mode == b.mode) {
         y += LINE / 2;
-        body += &text(12.0, y + LINE, bold, &mode[0].mode.to_string());
+        body += &text(12.0, y + LINE, bold, &mode[0].mode);
         let most = mode.iter().map(|row| row.rate.median).fold(0.0, f64::max);
         for row in mode {
             y += LINE;

@@ -1,6 +1,7 @@
 //! `cargo xtask bench` and `cargo xtask million`. They need Linux.
 
 mod chart;
+mod consume;
 mod process;
 mod programs;
 mod relay;
@@ -16,10 +17,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bench::Mode;
 use bench::load::Flavor;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use bench::read_job::ReadMode;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, ValueEnum};
 use xtask::Server;
 
+use crate::consume::ConsumePlan;
 use crate::programs::{Kind, Program};
 use crate::stage::{Network, Stage};
 use crate::table::{Plan, Table};
@@ -51,7 +54,7 @@ struct On {
 struct Bench {
     #[command(flatten)]
     on: On,
-    /// Only rktmq, java, java-autobatch and replay, at 128 B
+    /// Only 128 B, without go, and with a shorter backlog
     #[arg(long)]
     quick: bool,
     /// Print the table as one object a line; the targets then go to standard error
@@ -64,8 +67,8 @@ struct Bench {
     #[arg(long, value_delimiter = ',')]
     clients: Option<Vec<Kind>>,
     /// [default: all]
-    #[arg(long, value_delimiter = ',')]
-    modes: Option<Vec<Mode>>,
+    #[arg(long, value_delimiter = ',', value_parser = mode_names())]
+    modes: Option<Vec<String>>,
     /// Bodies, in bytes [default: 128,1024,65536]
     #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     sizes: Option<Vec<u32>>,
@@ -81,6 +84,9 @@ struct Bench {
     /// The seconds of a warm-up run; a JVM repeats it in each mode until its compiler rests
     #[arg(long, default_value = "2", value_parser = millis)]
     warm_up: u64,
+    /// The messages in the consumers' backlog [default: 2,000,000; 600,000 with --quick]
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1000..=20_000_000))]
+    backlog: Option<u64>,
     /// rktmq's tokio runtime; a second one joins the table as a further client
     #[arg(long, value_delimiter = ',', default_value = "multi")]
     runtime: Vec<Flavor>,
@@ -110,6 +116,15 @@ enum Scenario {
     Counts,
     /// 10,000 tasks, ten times the messages, and 1,000 topics
     Scale,
+    /// Every consumer, in the modes drain, drain-one-queue, drain-by-key and tail
+    Consume,
+}
+
+/// The producers' modes and the consumers'.
+fn mode_names() -> PossibleValuesParser {
+    let sending = Mode::COMPARED.iter().map(Mode::to_possible_value);
+    let reading = ReadMode::value_variants().iter().map(ReadMode::to_possible_value);
+    PossibleValuesParser::new(sending.chain(reading).flatten().collect::<Vec<PossibleValue>>())
 }
 
 fn millis(seconds: &str) -> Result<u64> {
@@ -131,9 +146,35 @@ impl Bench {
         let mut sizes = self.sizes.clone().unwrap_or(sizes);
         // Processes keep the memory that large bodies took.
         sizes.sort();
-        let modes = self.modes.clone().unwrap_or(Mode::COMPARED.into());
-        ensure!(!modes.contains(&Mode::Enqueue), "only rktmq has the mode `enqueue`");
+        let modes = self.modes_among(&Mode::COMPARED);
         Ok(Plan { modes, sizes, rounds: self.rounds, millis: self.seconds, warm_up: self.warm_up })
+    }
+
+    fn modes_among<M: Copy + ToString>(&self, all: &[M]) -> Vec<M> {
+        let is_chosen =
+            |mode: &M| self.modes.as_ref().is_none_or(|m| m.contains(&mode.to_string()));
+        all.iter().copied().filter(is_chosen).collect()
+    }
+
+    fn consume(&self, plan: &Plan, table: &mut Table) -> Result<()> {
+        let is_plain = !self.tls && !self.sink && self.round_trip.is_none();
+        ensure!(is_plain, "consumers are measured without --tls, --sink and --round-trip");
+        let plan = ConsumePlan {
+            modes: self.modes_among(ReadMode::value_variants()),
+            sizes: plan.sizes.clone(),
+            backlog: self.backlog.unwrap_or(if self.quick { 600_000 } else { 2_000_000 }),
+            rounds: plan.rounds,
+            millis: plan.millis,
+            max_warm_ups: if self.quick { 2 } else { 4 },
+        };
+        ensure!(!plan.modes.is_empty(), "--modes names no mode of consumers");
+        let mut usual = vec![Kind::Rktmq, Kind::Java, Kind::JavaTuned, Kind::Go, Kind::Replay];
+        usual.retain(|&kind| !(self.quick && kind == Kind::Go));
+        let mut programs = Vec::new();
+        for &kind in self.clients.as_ref().unwrap_or(&usual) {
+            programs.extend(Program::consumers(kind, self.on.server, self.runtime[0], self.quick)?);
+        }
+        consume::measure(self.on.server, &programs, &plan, table)
     }
 
     fn programs(&self) -> Result<Vec<Program>> {
@@ -170,11 +211,15 @@ impl Bench {
             || self.clients.is_some()
             || self.modes.is_some()
             || self.sizes.is_some();
-        let wants = |scenario| match &self.scenarios {
-            Some(chosen) => chosen.contains(&scenario),
-            None => scenario == Scenario::Table || !is_narrowed,
-        };
         let (plan, runtime) = (self.plan()?, self.runtime[0]);
+        let names_read_mode =
+            self.modes.is_some() && !self.modes_among(ReadMode::value_variants()).is_empty();
+        let wants = |scenario| match (&self.scenarios, scenario) {
+            (Some(chosen), _) => chosen.contains(&scenario),
+            (None, Scenario::Table) => !plan.modes.is_empty(),
+            (None, Scenario::Consume) => names_read_mode || !is_narrowed,
+            (None, _) => !is_narrowed,
+        };
         let compares = wants(Scenario::Table) || wants(Scenario::Start);
         let programs = if compares { self.programs()? } else { Vec::new() };
         let ours = Program::build(Kind::Rktmq, self.on.server, runtime)?;
@@ -191,12 +236,10 @@ impl Bench {
             };
         take(Scenario::Sink, &mut || scenarios::sink(&ours, &plan));
         take(Scenario::Counts, &mut || scenarios::counts(runtime));
-        let mut servers = "A sink".to_owned();
         if compares || wants(Scenario::Scale) {
             let stage = if self.sink {
                 Stage::sink(network)?
             } else {
-                servers = format!("Two RocketMQ {} brokers", self.on.server.version());
                 Stage::cluster(self.on.server, network, 2 * plan.warm_up)?
             };
             take(Scenario::Table, &mut || {
@@ -207,7 +250,17 @@ impl Bench {
             take(Scenario::Start, &mut || scenarios::start(&stage, &programs, &plan));
             take(Scenario::Scale, &mut || scenarios::scale(&stage, &ours, &plan));
         }
+        let mut consumers = Table::default();
+        take(Scenario::Consume, &mut || {
+            self.consume(&plan, &mut consumers).map(|()| consume::checks(&consumers))
+        });
 
+        let on_brokers = compares || wants(Scenario::Scale) || wants(Scenario::Consume);
+        let servers = if on_brokers && !self.sink {
+            format!("Two RocketMQ {} brokers", self.on.server.version())
+        } else {
+            "A sink".to_owned()
+        };
         let cores = std::thread::available_parallelism()?;
         let setting = format!(
             "{servers} and the client on {cores} cores, over {network}; tokio runtime: \
@@ -215,9 +268,10 @@ impl Bench {
             plan.rounds
         );
         let targets = targets::markdown(&checks);
-        let markdown = format!("{setting}{}{targets}", table.markdown());
+        let markdown =
+            format!("{setting}{}{}{targets}", table.markdown(""), consumers.markdown("Consuming "));
         if self.json {
-            print!("{}", table.json_lines()?);
+            print!("{}{}", table.json_lines()?, consumers.json_lines()?);
             eprint!("{targets}");
         } else {
             print!("{markdown}");

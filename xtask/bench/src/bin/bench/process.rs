@@ -1,5 +1,6 @@
 //! A client's process, measured from outside in the same way for every language.
 
+use std::fmt::Display;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
@@ -7,7 +8,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use bench::{Job, Outcome};
+use bench::Outcome;
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
@@ -61,15 +62,20 @@ impl Process {
         line.with_context(|| format!("{} ended or hangs", self.name))
     }
 
-    pub(crate) fn run(&mut self, job: &Job) -> Result<Sample> {
+    pub(crate) fn say(&mut self, line: &impl Display) -> Result<()> {
+        let input = self.child.stdin.as_mut().expect("standard input is piped");
+        let sent = input.write_all(format!("{line}\n").as_bytes());
+        sent.with_context(|| format!("{} has ended", self.name))
+    }
+
+    /// Has the client do a producer's or a consumer's job.
+    pub(crate) fn run(&mut self, job: &impl Display) -> Result<Sample> {
         let id = self.child.id();
         let clock = clock_getcpuclockid(Pid::from_raw(id as i32))?;
         // Resets the peak, VmHWM, to the present size.
         fs::write(format!("/proc/{id}/clear_refs"), "5")?;
         let before = Duration::from(clock.now()?);
-        let input = self.child.stdin.as_mut().expect("standard input is piped");
-        let sent = input.write_all(format!("{job}\n").as_bytes());
-        sent.with_context(|| format!("{} has ended", self.name))?;
+        self.say(job)?;
         let (line, ended) = self.line()?;
         let cpu = Duration::from(clock.now()?) - before;
 

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bench::Mode;
 use bench::load::Flavor;
+use bench::read_job::ReadMode;
 use clap::ValueEnum;
 use xtask::{Certificates, Server};
 
@@ -32,6 +33,8 @@ pub(crate) enum Kind {
     Java,
     /// The official 5.x client with its accumulator
     JavaAutobatch,
+    /// As a consumer only: the better of its push and pull consumers, set for speed
+    JavaTuned,
     /// apache/rocketmq-client-go
     Go,
     /// Only on 5.x
@@ -45,12 +48,25 @@ impl Kind {
         !(self == Self::JavaAutobatch && mode == Mode::Unbatched)
     }
 
+    /// Java's and Go's order is one message at a time for each queue, which no setting changes.
+    pub(crate) fn reads(self, mode: ReadMode) -> bool {
+        match self {
+            Self::JavaTuned => mode != ReadMode::DrainByKey,
+            Self::Replay => matches!(mode, ReadMode::Drain | ReadMode::DrainOneQueue),
+            _ => true,
+        }
+    }
+
+    pub(crate) fn name(self) -> String {
+        self.to_possible_value().expect("no client is hidden").get_name().into()
+    }
+
     pub(crate) fn has_tls(self) -> bool {
         self == Self::Rktmq || self.is_java()
     }
 
     pub(crate) fn is_java(self) -> bool {
-        matches!(self, Self::Java | Self::JavaAutobatch)
+        matches!(self, Self::Java | Self::JavaAutobatch | Self::JavaTuned)
     }
 }
 
@@ -64,19 +80,14 @@ pub(crate) struct Program {
 
 impl Program {
     pub(crate) fn build(kind: Kind, server: Server, runtime: Flavor) -> Result<Self> {
-        let name = kind.to_possible_value().context("a client has no name")?.get_name().to_owned();
+        let name = kind.name();
         let words = match kind {
             Kind::Rktmq => return Ok(Self::ours(&name, load()?, runtime)),
             Kind::Replay => vec![load()?.into(), "replay".into()],
-            Kind::Java => java(server, false)?,
-            Kind::JavaAutobatch => java(Server::V5, true)?,
-            Kind::Go => {
-                let file = cache()?.join("go");
-                run(Command::new("go")
-                    .args(["build", "-C", &format!("{PEERS}/go"), "-o"])
-                    .arg(&file))?;
-                vec![file.into()]
-            }
+            Kind::Java => java(server, "Load", &["Load"])?,
+            Kind::JavaAutobatch => java(Server::V5, "Load", &["-Dautobatch=true", "Load"])?,
+            Kind::JavaTuned => bail!("{name} is only a consumer; add --scenarios consume"),
+            Kind::Go => vec![go(".", "go")?.into()],
             Kind::RocketmqClientRust => {
                 ensure!(server == Server::V5, "{name} cannot read the routes of a 4.9 name server");
                 vec![rust_peer()?.into()]
@@ -85,13 +96,53 @@ impl Program {
         Ok(Self { name, kind, words })
     }
 
+    /// A client's consumers. `java-tuned` has two, unless `quick` leaves out the one that pulls.
+    pub(crate) fn consumers(
+        kind: Kind,
+        server: Server,
+        runtime: Flavor,
+        quick: bool,
+    ) -> Result<Vec<Self>> {
+        let of_java = |form: &str| -> Result<Self> {
+            let words = java(server, "Read", &["Read", form])?;
+            Ok(Self { name: format!("java-{form}"), kind, words })
+        };
+        let words = match kind {
+            Kind::Rktmq => vec![sibling("read")?.into(), format!("--runtime={runtime}").into()],
+            Kind::Replay => vec![sibling("read")?.into(), "--replay".into()],
+            Kind::Go => vec![go("./read", "go-read")?.into()],
+            Kind::Java => return Ok(vec![of_java("push")?]),
+            Kind::JavaTuned if quick => return Ok(vec![of_java("tuned-push")?]),
+            Kind::JavaTuned => return Ok(vec![of_java("tuned-push")?, of_java("tuned-pull")?]),
+            Kind::JavaAutobatch | Kind::RocketmqClientRust => {
+                bail!("{} is measured only as a producer", kind.name())
+            }
+        };
+        Ok(vec![Self { name: kind.name(), kind, words }])
+    }
+
     pub(crate) fn ours(name: &str, load: &Path, runtime: Flavor) -> Self {
         let words = vec![load.into(), "serve".into(), format!("--runtime={runtime}").into()];
         Self { name: name.into(), kind: Kind::Rktmq, words }
     }
 
-    /// Logs and other files of the client's own go into `home`.
+    /// The command of a producer.
     pub(crate) fn command(
+        &self,
+        name_server: &str,
+        home: &Path,
+        tls: Option<&Certificates>,
+    ) -> Command {
+        let mut command = self.bare_command(name_server, home, tls);
+        command.arg(name_server);
+        if let (Kind::Rktmq, Some(certificates)) = (self.kind, tls) {
+            command.arg("--tls-ca").arg(&certificates.ca);
+        }
+        command
+    }
+
+    /// What producers and consumers share. Logs and other files of the client's own go into `home`.
+    pub(crate) fn bare_command(
         &self,
         name_server: &str,
         home: &Path,
@@ -102,10 +153,7 @@ impl Program {
             command.arg(format!("-Duser.home={}", home.display()));
             command.args(tls.map(Certificates::client_flags).unwrap_or_default());
         }
-        command.args(&self.words[1..]).arg(name_server);
-        if let (Kind::Rktmq, Some(certificates)) = (self.kind, tls) {
-            command.arg("--tls-ca").arg(&certificates.ca);
-        }
+        command.args(&self.words[1..]);
         command.current_dir(home).env("HOME", home).env("NAMESRV_ADDR", name_server);
         // Binary headers for rocketmq-client-rust. The Go client has no such switch.
         command.env("ROCKETMQ_SERIALIZE_TYPE", "ROCKETMQ");
@@ -143,7 +191,14 @@ fn rust_peer() -> Result<PathBuf> {
     Ok(file)
 }
 
-fn java(server: Server, autobatch: bool) -> Result<Vec<OsString>> {
+fn go(package: &str, name: &str) -> Result<PathBuf> {
+    let (file, folder) = (cache()?.join(name), format!("{PEERS}/go"));
+    run(Command::new("go").args(["build", "-C", &folder, "-o"]).arg(&file).arg(package))?;
+    Ok(file)
+}
+
+/// Compiles one class, and returns a command line that ends in `last_words`.
+fn java(server: Server, class: &str, last_words: &[&str]) -> Result<Vec<OsString>> {
     let classes = cache()?.join(format!("java-{}", server.version()));
     let listing = classes.join("classpath");
     let is_whole = |jars: String| jars.split(':').all(|jar| Path::new(jar).is_file());
@@ -155,9 +210,9 @@ fn java(server: Server, autobatch: bool) -> Result<Vec<OsString>> {
             .arg(format!("-Dmdep.outputFile={}", listing.display())))?;
     }
     let path = format!("{}:{}", classes.display(), fs::read_to_string(listing)?);
-    let source = format!("{PEERS}/java/Load.java");
+    let source = format!("{PEERS}/java/{class}.java");
     run(Command::new("javac").args(["-proc:none", "-cp", &path, &source, "-d"]).arg(classes))?;
-    let rest = [&format!("-Dautobatch={autobatch}"), "-cp", &path, "Load"];
+    let rest = ["-cp", &path].into_iter().chain(last_words.iter().copied());
     Ok(["java"].into_iter().chain(JAVA_FLAGS).chain(rest).map(OsString::from).collect())
 }
 

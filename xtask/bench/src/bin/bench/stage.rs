@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use bench::load::Flavor;
 use bench::{Job, Mode, QUEUES};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use rktmq_producer::{Address, Client, NewTopic, Tls};
+use rktmq_producer::{Address, Client, NewTopic, Producer, Tls};
 use tempfile::TempDir;
-use tokio::runtime::Runtime;
+use tokio::runtime::{Handle, Runtime};
 use xtask::{Certificates, Cluster, Options, Server};
 
 use crate::process::{Process, Sample};
@@ -143,6 +143,16 @@ impl Stage {
             Servers::Real(cluster) => cluster.folder(),
             Servers::Sink { home, .. } => home.path(),
         }
+    }
+
+    pub(crate) fn runtime(&self) -> &Handle {
+        self.runtime.handle()
+    }
+
+    /// A producer in the harness's own process, which goes round any relay.
+    pub(crate) fn producer(&self) -> Result<Producer> {
+        let builder = Producer::builder(&self.client, "harness").timeout(CATCH_UP_LIMIT);
+        Ok(self.runtime.block_on(builder.build())?)
     }
 
     pub(crate) fn create(&self, topics: &[String], queues: u32) -> Result<()> {

@@ -41,6 +41,10 @@ impl Figure {
 
 impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A mode without latencies reports them as next to nothing.
+        if self.median < 1e-9 {
+            return f.write_str("-");
+        }
         write!(f, "{} ±{:.0}%", number(self.median), self.spread * 100.0)
     }
 }
@@ -66,7 +70,7 @@ pub(crate) fn size_name(bytes: u32) -> String {
 pub(crate) struct Row {
     pub(crate) client: String,
     pub(crate) kind: Kind,
-    pub(crate) mode: Mode,
+    pub(crate) mode: String,
     pub(crate) size: u32,
     pub(crate) rate: Figure,
     pub(crate) readable: Figure,
@@ -74,6 +78,29 @@ pub(crate) struct Row {
     pub(crate) p50: Figure,
     pub(crate) p99: Figure,
     pub(crate) rss: Figure,
+}
+
+impl Row {
+    pub(crate) fn of(
+        client: &str,
+        kind: Kind,
+        mode: impl fmt::Display,
+        size: u32,
+        rounds: &[Sample],
+    ) -> Self {
+        Self {
+            client: client.into(),
+            kind,
+            mode: mode.to_string(),
+            size,
+            rate: Figure::of(rounds, |sample| sample.outcome.rate()),
+            readable: Figure::of(rounds, Sample::readable_rate),
+            cpu: Figure::of(rounds, |sample| sample.cpu_us_per_msg),
+            p50: Figure::of(rounds, |sample| sample.outcome.latency_us(0.5)),
+            p99: Figure::of(rounds, |sample| sample.outcome.latency_us(0.99)),
+            rss: Figure::of(rounds, |sample| sample.rss_mib),
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -139,25 +166,16 @@ impl Table {
                     samples[index].push(sample);
                 }
             }
-            let rows = cells.iter().zip(&samples).map(|(&(mode, at), rounds)| Row {
-                client: all[at].name.clone(),
-                kind: all[at].kind,
-                mode,
-                size,
-                rate: Figure::of(rounds, |sample| sample.outcome.rate()),
-                readable: Figure::of(rounds, Sample::readable_rate),
-                cpu: Figure::of(rounds, |sample| sample.cpu_us_per_msg),
-                p50: Figure::of(rounds, |sample| sample.outcome.latency_us(0.5)),
-                p99: Figure::of(rounds, |sample| sample.outcome.latency_us(0.99)),
-                rss: Figure::of(rounds, |sample| sample.rss_mib),
-            });
-            self.rows.extend(rows);
+            for (&(mode, at), rounds) in cells.iter().zip(&samples) {
+                self.rows.push(Row::of(&all[at].name, all[at].kind, mode, size, rounds));
+            }
         }
         Ok(())
     }
 
-    pub(crate) fn get(&self, client: &str, mode: Mode, size: u32) -> Option<&Row> {
-        self.rows.iter().find(|row| (&*row.client, row.mode, row.size) == (client, mode, size))
+    pub(crate) fn get(&self, client: &str, mode: impl fmt::Display, size: u32) -> Option<&Row> {
+        let mode = mode.to_string();
+        self.rows.iter().find(|row| (&*row.client, &row.mode, row.size) == (client, &mode, size))
     }
 
     pub(crate) fn json_lines(&self) -> Result<String> {
@@ -165,7 +183,7 @@ impl Table {
         let line = |row: &Row| {
             let object = JsonRow {
                 client: &row.client,
-                mode: row.mode.to_string(),
+                mode: row.mode.clone(),
                 body_bytes: row.size,
                 msgs_per_s: row.rate.median.round() as u64,
                 readable_per_s: row.readable.median.round() as u64,
@@ -179,7 +197,8 @@ impl Table {
         self.rows.iter().map(line).collect()
     }
 
-    pub(crate) fn markdown(&self) -> String {
+    /// One section for each size, whose heading begins with `title`.
+    pub(crate) fn markdown(&self, title: &str) -> String {
         let mut text = String::new();
         for rows in self.rows.chunk_by(|a, b| a.size == b.size) {
             let head = [
@@ -196,7 +215,7 @@ impl Table {
                 let [rate, readable, cpu, p50, p99] =
                     [row.rate, row.readable, row.cpu, row.p50, row.p99].map(|f| f.to_string());
                 [
-                    row.mode.to_string(),
+                    row.mode.clone(),
                     row.client.clone(),
                     rate,
                     readable,
@@ -206,7 +225,12 @@ impl Table {
                     number(row.rss.median),
                 ]
             });
-            let _ = write!(text, "\n### {}\n\n{}", size_name(rows[0].size), grid(head, 2, cells));
+            let _ = write!(
+                text,
+                "\n### {title}{}\n\n{}",
+                size_name(rows[0].size),
+                grid(head, 2, cells)
+            );
         }
         text
     }
@@ -214,7 +238,7 @@ impl Table {
 
 /// Whether the JIT compiler worked for over a twentieth of the job. It takes longer on a slow or
 /// busy machine, where a fixed warm-up would flatter us.
-fn is_cold(sample: &Sample) -> bool {
+pub(crate) fn is_cold(sample: &Sample) -> bool {
     sample.outcome.jit_nanos * 20 > sample.outcome.nanos
 }
 

@@ -6,12 +6,12 @@ use crate::programs::Kind;
 use crate::table::{Figure, Row, Table, grid, number, size_name};
 
 /// A figure of the table, with its name.
-type Column = (&'static str, fn(&Row) -> Figure);
+pub(crate) type Column = (&'static str, fn(&Row) -> Figure);
 
-const RATE: Column = ("throughput", |row| row.rate);
+pub(crate) const RATE: Column = ("throughput", |row| row.rate);
 const READABLE: Column = ("readable", |row| row.readable);
-const CPU: Column = ("CPU", |row| row.cpu);
-const P99: Column = ("p99", |row| row.p99);
+pub(crate) const CPU: Column = ("CPU", |row| row.cpu);
+pub(crate) const P99: Column = ("p99", |row| row.p99);
 
 /// rktmq's figure as a ratio to another client's, at 128 B on real brokers over plain loopback.
 const AGAINST_PEERS: [(Mode, Column, &str, Goal); 14] = [
@@ -94,8 +94,13 @@ pub(crate) fn of_table(table: &Table, is_standard: bool) -> Vec<Check> {
 }
 
 /// rktmq's figure in the same mode and size, divided by theirs.
-fn ratio(table: &Table, theirs: &Row, (name, column): Column, goal: Goal) -> Option<Check> {
-    let ours = table.get("rktmq", theirs.mode, theirs.size)?;
+pub(crate) fn ratio(
+    table: &Table,
+    theirs: &Row,
+    (name, column): Column,
+    goal: Goal,
+) -> Option<Check> {
+    let ours = table.get("rktmq", &theirs.mode, theirs.size)?;
     let what = format!("{}, {}: {name} ÷ {}", ours.mode, size_name(ours.size), theirs.client);
     Some(Check::new(what, column(ours).median / column(theirs).median, goal))
 }

@@ -1,0 +1,45 @@
+//! What rktmq's consumer aims for.
+
+use bench::read_job::ReadMode;
+
+use super::SMALL;
+use crate::programs::Kind;
+use crate::table::Table;
+use crate::targets::{CPU, Check, Column, Goal, P99, RATE, ratio};
+
+/// rktmq's figure as a ratio to another client's, at 128 B.
+const AGAINST_PEERS: [(ReadMode, Column, &str, Goal); 7] = [
+    (ReadMode::Drain, RATE, "java-tuned", Goal::AtLeast(2.0)),
+    (ReadMode::Drain, CPU, "java-tuned", Goal::AtMost(0.25)),
+    (ReadMode::Drain, RATE, "replay", Goal::None),
+    (ReadMode::DrainOneQueue, RATE, "java-tuned", Goal::AtLeast(4.0)),
+    (ReadMode::DrainByKey, RATE, "java", Goal::AtLeast(10.0)),
+    (ReadMode::Tail, P99, "java", Goal::AtMost(1.0)),
+    (ReadMode::Tail, P99, "java-tuned", Goal::None),
+];
+
+/// The consumer's default budget of 32 MiB, and as much again for the rest of the process.
+const MAX_RSS_MIB: f64 = 64.0;
+
+/// The targets that the table has the figures for.
+pub(crate) fn checks(table: &Table) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for (mode, column, peer, goal) in AGAINST_PEERS {
+        if let Some(theirs) = table.get(peer, mode, SMALL) {
+            checks.extend(ratio(table, theirs, column, goal));
+        }
+    }
+    if let Some(ours) = table.get("rktmq", ReadMode::Drain, SMALL) {
+        checks.push(Check::new(
+            "drain, 128 B: RSS, MiB",
+            ours.rss.median,
+            Goal::AtMost(MAX_RSS_MIB),
+        ));
+    }
+    for theirs in &table.rows {
+        if theirs.size != SMALL && !matches!(theirs.kind, Kind::Rktmq | Kind::Replay) {
+            checks.extend(ratio(table, theirs, RATE, Goal::AtLeast(1.0)));
+        }
+    }
+    checks
+}

@@ -46,6 +46,7 @@ impl Records {
         Self { rest: body, batch: None }
     }
 
+    #[inline(always)]
     fn next_record(&mut self) -> Result<StoredMessage, DamagedRecord> {
         let error = match RawRecord::read(&self.rest) {
             Ok(record) if record.is_consistent() && has_magic(&self.rest) => {
@@ -88,6 +89,8 @@ impl Records {
 impl Iterator for Records {
     type Item = Result<StoredMessage, DamagedRecord>;
 
+    // A message is large, and each call that is not inlined would copy it once more.
+    #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         if let Some(batch) = self.batch.take() {
             return Some(self.next_member(batch));
@@ -148,6 +151,7 @@ struct RawRecord<'a> {
 
 impl<'a> RawRecord<'a> {
     /// Reads from the start of `bytes`, by the lengths of the fields and not by the stated size.
+    #[inline(always)]
     fn read(bytes: &'a [u8]) -> Result<Self, DecodeError> {
         let mut reader = Reader::new(bytes, "a stored message");
         let (size, magic, crc) = (reader.u32()? as usize, reader.u32()?, reader.u32()?);
@@ -189,6 +193,7 @@ impl<'a> RawRecord<'a> {
     }
 
     /// `source` is what the record was read from.
+    #[inline(always)]
     fn into_message(self, source: &Bytes) -> Result<StoredMessage, DamagedRecord> {
         let (mut message, mut is_utf8) = (self.message, true);
         message.body = source.slice_ref(self.body);

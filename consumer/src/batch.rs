@@ -29,9 +29,9 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    /// The number of an attempt, from 1: the brokers' count plus the deliveries made here.
-    pub(crate) fn attempt(&self, deliveries: u32) -> u32 {
-        (self.message.reconsume_times.max(0) as u32).saturating_add(deliveries)
+    /// How often the message has failed, by the brokers' count.
+    pub(crate) fn earlier_attempts(&self) -> u32 {
+        self.message.reconsume_times.max(0) as u32
     }
 }
 

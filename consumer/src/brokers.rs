@@ -3,6 +3,7 @@
 //! Everything here takes the user's names. The namespace goes on as a request leaves.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -13,10 +14,10 @@ use rktmq_protocol::consumer::pull_flag::INLINE_FILTER;
 use rktmq_protocol::consumer::{
     CommitOffset, GetTopicGroups, LockQueues, QueryOffset, TopicQueue, UnlockQueues,
 };
-use rktmq_protocol::header::{GetMaxOffset, GetMinOffset, PullMessage, SearchOffset};
+use rktmq_protocol::header::{GetMaxOffset, GetMinOffset, PullMessage, PullResponse};
 use rktmq_protocol::route::TopicRoute;
+use rktmq_protocol::{DecodeError, SendRequest, StoredMessage, reply_to};
 use rktmq_protocol::{Frame, IdGenerator, Prepared, Queue, Records, Request, ResponseCode};
-use rktmq_protocol::{SendRequest, StoredMessage, reply_to};
 
 use crate::epoch_ms;
 use crate::position::Start;
@@ -198,53 +199,61 @@ impl Brokers {
         self.call(to, request).await
     }
 
-    /// The offset that a start point stands for now.
+    /// The offset that a start point stands for now. With ACL 2.0 this needs more than the right to
+    /// subscribe, so a consumer with default settings must work without it.
     pub(crate) async fn find(&self, queue: &TopicQueue, start: Start) -> Result<i64, Error> {
         let to = self.locate(queue)?;
         let (topic, queue_id, broker_name) = (queue.topic.clone(), queue.queue_id, to.name());
-        let found = match start {
-            Start::Earliest => {
-                self.call(&to, GetMinOffset { topic, queue_id, broker_name }).await?
-            }
-            Start::Latest => self.call(&to, GetMaxOffset { topic, queue_id, broker_name }).await?,
+        let first = self.call(&to, GetMinOffset { topic: topic.clone(), queue_id, broker_name });
+        let end = self.call(&to, GetMaxOffset { topic, queue_id, broker_name: to.name() });
+        match start {
+            Start::Earliest => Ok(first.await?.offset.max(0)),
+            Start::Latest => Ok(end.await?.offset.max(0)),
             Start::At(time) => {
-                // A 4.9 broker finds any message near the time, on either side of it. So aim just
-                // before the time, and step over what is too old.
-                let timestamp = epoch_ms(time) - 1;
-                let search =
-                    SearchOffset { topic, queue_id, timestamp, boundary: None, broker_name };
-                let near = self.call(&to, search).await?.offset.max(0);
-                return self.first_after(queue, near, timestamp).await;
-            }
-        };
-        Ok(found.offset.max(0))
-    }
-
-    async fn first_after(&self, queue: &TopicQueue, from: i64, time: i64) -> Result<i64, Error> {
-        let mut offset: i64 = from;
-        loop {
-            let before = offset;
-            for record in self.peek(queue, offset).await? {
-                match record {
-                    Ok(message) if message.store_timestamp <= time => offset += 1,
-                    _ => return Ok(offset),
-                }
-            }
-            if offset == before {
-                return Ok(offset);
+                let offsets = first.await?.offset.max(0)..end.await?.offset;
+                self.first_stored_after(queue, offsets, epoch_ms(time) - 1).await
             }
         }
     }
 
-    /// A few records from `offset` on, without a filter. This also makes the broker create the group.
-    pub(crate) async fn peek(&self, queue: &TopicQueue, offset: i64) -> Result<Records, Error> {
+    /// The first of these offsets whose message was stored after `time`, or else their end.
+    ///
+    /// This is a binary search by pulls. A 4.9 broker's own search finds any message near the time,
+    /// on either side of it.
+    pub(crate) async fn first_stored_after(
+        &self,
+        queue: &TopicQueue,
+        offsets: Range<i64>,
+        time: i64,
+    ) -> Result<i64, Error> {
+        let Range { start: mut low, end: mut high } = offsets;
+        while low < high {
+            let middle = low + (high - low) / 2;
+            let (header, mut records) = self.peek(queue, middle).await?;
+            let is_older = match records.next() {
+                Some(Ok(message)) => message.store_timestamp <= time,
+                // When in doubt, start earlier.
+                Some(Err(damaged)) => damaged.salvaged.is_some_and(|it| it.store_timestamp <= time),
+                None => middle < header.min_offset,
+            };
+            if is_older { low = middle + 1 } else { high = middle }
+        }
+        Ok(low)
+    }
+
+    /// Pulls one record, without a filter. This also makes the broker create the group.
+    pub(crate) async fn peek(
+        &self,
+        queue: &TopicQueue,
+        offset: i64,
+    ) -> Result<(PullResponse, Records), Error> {
         let (to, link) = (self.locate(queue)?, self.link());
         let request = PullMessage {
             consumer_group: self.wire_name(&self.group),
             topic: self.wire_name(&queue.topic),
             queue_id: queue.queue_id,
             queue_offset: offset,
-            max_messages: 32,
+            max_messages: 1,
             sys_flag: INLINE_FILTER,
             subscription: Some("*".into()),
             expression_type: Some("TAG".into()),
@@ -252,10 +261,7 @@ impl Brokers {
             ..PullMessage::default()
         };
         let response = link.request(&to.address, Frame::request(&request), link.deadline()).await?;
-        if !is_pull_answer(response.response_code()) {
-            return Err(Error::from_response(&to.address, &response));
-        }
-        Ok(Records::new(response.body))
+        Ok((pull_header(&to, &response)?, Records::new(response.body)))
     }
 
     /// Every broker of the cluster knows the requester, so the request's own broker will do.
@@ -303,9 +309,20 @@ fn no_master(broker: &str) -> Error {
     Error::new(ErrorKind::NoMaster, text)
 }
 
-/// Whether a pull's response with this code tells about the queue. Any other is an error.
-pub(crate) fn is_pull_answer(code: ResponseCode) -> bool {
+/// The header of a pull's response, if its code is one that tells about the queue.
+pub(crate) fn pull_header(from: &Location, response: &Frame) -> Result<PullResponse, Error> {
     use ResponseCode as Code;
-    [Code::SUCCESS, Code::PULL_NOT_FOUND, Code::PULL_RETRY_IMMEDIATELY, Code::PULL_OFFSET_MOVED]
-        .contains(&code)
+    const ANSWERS: [Code; 4] = [
+        Code::SUCCESS,
+        Code::PULL_NOT_FOUND,
+        Code::PULL_RETRY_IMMEDIATELY,
+        Code::PULL_OFFSET_MOVED,
+    ];
+    if !ANSWERS.contains(&response.response_code()) {
+        return Err(Error::from_response(&from.address, response));
+    }
+    response.parse().map_err(|error: DecodeError| {
+        let text = format!("cannot read the answer of {}: {error}", from.address);
+        Error::new(ErrorKind::BrokenResponse, text).with_source(error)
+    })
 }

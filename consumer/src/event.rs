@@ -25,7 +25,7 @@ pub enum Event {
     Assigned {
         /// The queue.
         queue: TopicQueue,
-        /// The first offset that it reads.
+        /// The first offset that it asks for, which is 0 if the group has never read the queue.
         offset: i64,
     },
     /// This member has given a queue up, because of a rebalance or because it is closing.

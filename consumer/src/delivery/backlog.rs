@@ -29,14 +29,13 @@ pub(crate) struct Rules {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ticket {
     pub(crate) place: Place,
-    delivery: u32,
+    pub(crate) attempt: u32,
 }
 
 /// A message on its way to the application.
 pub(crate) struct Taken {
     pub(crate) batch: Arc<Batch>,
     pub(crate) ticket: Ticket,
-    pub(crate) attempt: u32,
 }
 
 /// A message that is finished only once a broker has stored its copy.
@@ -150,23 +149,19 @@ impl Backlog {
         loop {
             let place = self.next_place()?;
             let (batch, entry) = self.window.get(place)?;
-            let record = &batch.records[place.index];
-            if self.phase == Phase::Draining && record.message.queue_offset >= self.highest {
+            if self.phase == Phase::Draining && entry.offset >= self.highest {
                 continue;
             }
-            self.highest = self.highest.max(record.message.queue_offset);
-            if record.damage.is_some() {
+            self.highest = self.highest.max(entry.offset);
+            if entry.is_damaged {
                 self.send_back(place, Target::DeadLetters);
                 continue;
             }
             entry.state = State::Unsettled { since: None };
-            entry.deliveries = entry.deliveries.saturating_add(1);
+            entry.attempts = entry.attempts.saturating_add(1);
             self.unsettled += 1;
-            return Some(Taken {
-                batch: batch.clone(),
-                ticket: Ticket { place, delivery: entry.deliveries },
-                attempt: record.attempt(entry.deliveries),
-            });
+            let ticket = Ticket { place, attempt: entry.attempts };
+            return Some(Taken { batch: batch.clone(), ticket });
         }
     }
 
@@ -180,7 +175,7 @@ impl Backlog {
             if !self.rules.ordered {
                 return Some(place);
             }
-            let key = self.window.get(place)?.0.records[place.index].key;
+            let key = self.window.get(place)?.1.key;
             if self.keys.claim(key, place) {
                 return Some(place);
             }
@@ -195,8 +190,8 @@ impl Backlog {
             self.unsettled = self.unsettled.saturating_sub(1);
             return;
         }
-        let Some((batch, entry)) = self.window.get(place) else { return };
-        if !matches!(entry.state, State::Unsettled { .. }) || entry.deliveries != ticket.delivery {
+        let Some((_, entry)) = self.window.get(place) else { return };
+        if !matches!(entry.state, State::Unsettled { .. }) || entry.attempts != ticket.attempt {
             return;
         }
         self.unsettled -= 1;
@@ -206,8 +201,7 @@ impl Backlog {
             Outcome::Retry => None,
             Outcome::RetryAfter(delay) => Some(delay),
         };
-        let attempt = batch.records[place.index].attempt(entry.deliveries);
-        if self.rules.max_attempts.is_some_and(|limit| attempt >= limit) {
+        if self.rules.max_attempts.is_some_and(|limit| ticket.attempt >= limit) {
             self.send_back(place, Target::DeadLetters);
         } else if self.rules.retry_in_place {
             entry.state = State::Waiting;
@@ -244,9 +238,9 @@ impl Backlog {
 
     fn finish(&mut self, place: Place) {
         if self.rules.ordered
-            && let Some((batch, _)) = self.window.get(place)
+            && let Some((_, entry)) = self.window.get(place)
         {
-            self.ready.extend(self.keys.release(batch.records[place.index].key));
+            self.ready.extend(self.keys.release(entry.key));
         }
         self.window.finish(place);
     }
@@ -271,15 +265,13 @@ impl Backlog {
             let State::Unsettled { since } = &mut entry.state else { continue };
             let due = *since.get_or_insert(now) + self.rules.ack_timeout;
             if due <= now {
-                overdue.push(Ticket { place, delivery: entry.deliveries });
+                overdue.push(Ticket { place, attempt: entry.attempts });
+                sweep.overdue.push(entry.offset);
             } else if sweep.next_due.is_none_or(|next| due < next) {
                 sweep.next_due = Some(due);
             }
         }
         for ticket in overdue {
-            if let Some((batch, _)) = self.window.get(ticket.place) {
-                sweep.overdue.push(batch.records[ticket.place.index].message.queue_offset);
-            }
             self.settle(ticket, Outcome::Retry, || now);
         }
 

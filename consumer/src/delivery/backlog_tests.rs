@@ -58,7 +58,7 @@ fn an_ordered_message_is_retried_in_place_and_then_keeps_its_key_until_it_is_a_d
     assert_eq!(backlog.end_pauses(now + RETRY_PAUSE), None);
 
     let second = take_all(&mut backlog);
-    assert_eq!((offsets(&second), second[0].attempt), (vec![0], 2));
+    assert_eq!((offsets(&second), second[0].ticket.attempt), (vec![0], 2));
     settle(&mut backlog, &second[0], Outcome::Retry);
     let send_back = backlog.next_send_back().unwrap();
     assert_eq!(send_back.target, Target::DeadLetters);

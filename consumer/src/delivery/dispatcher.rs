@@ -194,7 +194,8 @@ impl State {
         while let Some((batch, report)) = self.direct.pop_front() {
             // An operator who was told that nothing happened must not be proved wrong later.
             if !report.is_closed() {
-                let (attempt, origin) = (batch.records[0].attempt(1), Origin::Operator(report));
+                let (attempt, origin) =
+                    (batch.records[0].earlier_attempts() + 1, Origin::Operator(report));
                 return Some(Handout { batch: Arc::new(batch), index: 0, attempt, number, origin });
             }
         }
@@ -215,7 +216,7 @@ impl State {
                 return Some(Handout {
                     batch: taken.batch,
                     index: taken.ticket.place.index,
-                    attempt: taken.attempt,
+                    attempt: taken.ticket.attempt,
                     number,
                     origin: Origin::Queue(feed, taken.ticket),
                 });

@@ -63,6 +63,8 @@ pub(crate) struct FeedState {
     pub(crate) is_active: bool,
     pub(crate) committed: Option<i64>,
     pub(crate) queue_end: i64,
+    /// No offset was stored, so messages that had expired before are no loss.
+    pub(crate) is_first_reading: bool,
     pub(crate) truncation: Option<Truncation>,
     /// The feed is in the dispatcher's list of turns.
     pub(super) has_turn: bool,
@@ -101,6 +103,7 @@ impl Feed {
             is_active: true,
             committed: None,
             queue_end: offset,
+            is_first_reading: false,
             truncation: None,
             has_turn: false,
         };

@@ -28,11 +28,16 @@ pub(crate) enum State {
     Finished,
 }
 
+/// All that delivery needs to know of a message. The record itself is far larger, and is seldom in
+/// this core's cache.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry {
     pub(crate) state: State,
-    /// How often this window has delivered the message.
-    pub(crate) deliveries: u32,
+    pub(crate) offset: i64,
+    pub(crate) key: u64,
+    /// How often the message has been delivered: by the brokers' count, and by this window.
+    pub(crate) attempts: u32,
+    pub(crate) is_damaged: bool,
 }
 
 struct Chunk {
@@ -62,9 +67,8 @@ impl Window {
     /// The offset to commit: every message below it is finished.
     pub(crate) fn offset(&self) -> i64 {
         let Some(chunk) = self.chunks.front() else { return self.end };
-        let index = chunk.entries.iter().position(|entry| entry.state != State::Finished);
-        let index = index.expect("a finished chunk leaves the window");
-        chunk.batch.records[index].message.queue_offset
+        let first = chunk.entries.iter().find(|entry| entry.state != State::Finished);
+        first.expect("a finished chunk leaves the window").offset
     }
 
     pub(crate) fn end(&self) -> i64 {
@@ -77,8 +81,14 @@ impl Window {
         debug_assert_eq!(offsets.start, self.end);
         self.end = offsets.end;
         let entry = |record: &Record| {
-            let is_new = offsets.contains(&record.message.queue_offset);
-            Entry { state: if is_new { State::Waiting } else { State::Finished }, deliveries: 0 }
+            let offset: i64 = record.message.queue_offset;
+            Entry {
+                state: if offsets.contains(&offset) { State::Waiting } else { State::Finished },
+                offset,
+                key: record.key,
+                attempts: record.earlier_attempts(),
+                is_damaged: record.damage.is_some(),
+            }
         };
         let entries: Vec<Entry> = batch.records.iter().map(entry).collect();
         let unfinished = entries.iter().filter(|entry| entry.state == State::Waiting).count();

@@ -17,7 +17,7 @@ use crate::shielded;
 /// One record of a batch topic can hold far more messages than were asked for.
 const MAX_RECORDS: usize = 4096;
 /// What a record costs beyond its bytes on the wire, with its entry in the window.
-const RECORD_OVERHEAD: usize = size_of::<Record>() + 32;
+const RECORD_OVERHEAD: usize = size_of::<Record>() + 40;
 /// What a batch costs beyond its records.
 const BATCH_OVERHEAD: usize = 256;
 
@@ -43,31 +43,30 @@ impl Decoded {
         // The lowest offset that the next record can have.
         let mut floor: i64 = offsets.start;
         for found in Records::new(body) {
-            let (mut record, is_unbounded) = match found {
-                Ok(message) => (Record::intact(message), false),
-                Err(damaged) => {
-                    let is_unbounded = damaged.salvaged.is_none();
-                    (Record::damaged(damaged), is_unbounded)
-                }
-            };
+            let is_unbounded = found.as_ref().is_err_and(|damaged| damaged.salvaged.is_none());
+            if floor > offsets.start && (is_unbounded || decoded.records.len() == MAX_RECORDS) {
+                decoded.next = floor;
+                break;
+            }
+            // A record is large, so it goes to its place first and is examined there.
+            let record: &mut Record = decoded.records.push_mut(match found {
+                Ok(message) => Record::intact(message),
+                Err(damaged) => Record::damaged(damaged),
+            });
             let message: &mut StoredMessage = &mut record.message;
             let stated = message.queue_offset.saturating_add(delta);
             if message.batch_index.is_some() && stated < offsets.start {
                 // A batch that was stored whole comes back whole.
+                decoded.records.pop();
                 continue;
-            }
-            if floor > offsets.start && (is_unbounded || decoded.records.len() == MAX_RECORDS) {
-                decoded.next = floor;
-                break;
             }
             // No checksum covers the offset, and a wrong one must not make the message vanish.
             let is_possible = (floor..offsets.end).contains(&stated);
             message.queue_offset = if is_possible { stated } else { floor.min(offsets.end - 1) };
             floor = message.queue_offset + 1;
 
-            if record.damage.is_some() || filter.accepts(|| record.message.properties().tag()) {
-                decoded.records.push(record);
-            } else {
+            if record.damage.is_none() && !filter.accepts(|| message.properties().tag()) {
+                decoded.records.pop();
                 decoded.filtered += 1;
             }
             if is_unbounded {

@@ -16,18 +16,17 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use rktmq_client::Error;
 use rktmq_client::link::{Connection, Event};
-use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::Frame;
 use rktmq_protocol::consumer::TopicQueue;
-use rktmq_protocol::header::PullResponse;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Sleep, sleep};
 
 use self::planner::Pull;
 use self::reader::{Answer, Next, Reader};
 use self::verdict::{Verdict, judge};
-use crate::brokers::{Location, is_pull_answer};
+use crate::brokers::{Location, pull_header};
 use crate::budget::{Charge, Room};
 use crate::context::Context;
 use crate::delivery::{Command, Feed};
@@ -252,7 +251,7 @@ impl Fetcher {
     fn on_result(&mut self, from: &Location, token: Token, result: Result<&mut Frame, Error>) {
         let Token { reader: id, queue, pull, charge } = token;
         let result = result.and_then(|frame| {
-            let (header, body) = (read_header(from, frame)?, std::mem::take(&mut frame.body));
+            let (header, body) = (pull_header(from, frame)?, std::mem::take(&mut frame.body));
             Ok((judge(frame.response_code(), &frame.remark, pull.offset, &header), header, body))
         });
         // The broker tells of a reset once, so it counts even on a pull that is out of date.
@@ -312,14 +311,4 @@ impl Fetcher {
             self.on_answer(id, answer);
         }
     }
-}
-
-fn read_header(from: &Location, response: &Frame) -> Result<PullResponse, Error> {
-    if !is_pull_answer(response.response_code()) {
-        return Err(Error::from_response(&from.address, response));
-    }
-    response.parse().map_err(|error| {
-        let text = format!("cannot read the answer of {}: {error}", from.address);
-        Error::new(ErrorKind::BrokenResponse, text).with_source(error)
-    })
 }

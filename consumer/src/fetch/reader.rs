@@ -219,6 +219,7 @@ impl Reader {
                 self.planner.rewind();
                 return None;
             }
+            Verdict::Expired if pull.offset == 0 && self.feed.state().is_first_reading => {}
             Verdict::Expired => {
                 let (queue, offsets) = ((*self.feed.queue).clone(), pull.offset..next);
                 self.context.events.emit(Event::Expired { queue, offsets });

@@ -5,7 +5,7 @@
 //! answered before the unlock is sent, and nothing is committed or sent back after that.
 
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::TopicQueue;
@@ -19,7 +19,6 @@ use crate::context::Context;
 use crate::delivery::{Command, Feed, Rules, Truncation};
 use crate::event::{Event, ResetCause};
 use crate::fetch::Change;
-use crate::position::Start;
 use crate::{MAX_WAIT, backoff};
 
 /// The pause after a failure to find out where a truncated queue goes on.
@@ -118,13 +117,12 @@ impl Owner {
     async fn open_at_stored_offset(&mut self) -> Result<Reading, Error> {
         let stored: Option<i64> = self.context.load_offset(&self.queue).await?;
         // A new group's start points were stored before it joined. So a queue without an offset is
-        // either new or to be read from its beginning, and nothing in it may be skipped.
-        let offset = match self.early_reset.or(stored) {
-            Some(offset) => offset,
-            None => self.context.brokers.find(&self.queue, Start::Earliest).await?,
-        };
+        // either new or to be read from its beginning, and nothing in it may be skipped. If offset 0
+        // is gone, the first pull is told where the queue begins.
+        let offset = self.early_reset.or(stored).unwrap_or(0);
         let reading = self.open(offset);
         reading.feed.state().committed = stored;
+        reading.feed.state().is_first_reading = stored.is_none();
         self.began_at = self.early_reset.is_none().then_some(offset);
         let queue = (*self.queue).clone();
         self.context.events.emit(Event::Assigned { queue: queue.clone(), offset });
@@ -266,9 +264,8 @@ impl Owner {
     async fn recover(&mut self, reading: &mut Reading) -> Option<Instant> {
         let Truncation { mut end, last_stored_at } = reading.feed.state().truncation?;
         if let Some(stored_at) = last_stored_at {
-            let after = UNIX_EPOCH + Duration::from_millis(stored_at.max(0) as u64 + 1);
-            match self.context.brokers.find(&self.queue, Start::At(after)).await {
-                Ok(first_new) => end = end.min(first_new),
+            match self.context.brokers.first_stored_after(&self.queue, 0..end, stored_at).await {
+                Ok(first_new) => end = first_new,
                 Err(error) => {
                     self.context.events.error(error);
                     sleep(RECOVERY_PAUSE).await;

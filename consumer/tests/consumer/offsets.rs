@@ -207,3 +207,23 @@ async fn a_seek_is_committed_and_an_ordered_queue_first_finishes_its_message() {
     let other = rktmq_consumer::TopicQueue::default();
     assert_eq!(member.seek(&other, 0).await.unwrap_err().kind(), ErrorKind::Invalid);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_right_to_subscribe_is_enough_to_start_and_to_recover() {
+    use RequestCode as Code;
+    let rig = Rig::single().await;
+    rig.cluster.broker(0).script(|request| {
+        let needs_get =
+            [Code::GET_MIN_OFFSET, Code::GET_MAX_OFFSET, Code::SEARCH_OFFSET_BY_TIMESTAMP];
+        let denial = Fault::error(ResponseCode::NO_PERMISSION, "no matched policies");
+        needs_get.contains(&request.request_code()).then_some(denial)
+    });
+    rig.put(0..10);
+    rig.queues[0].expire_before(6);
+    let member = rig.member("a").await;
+    assert_eq!(member.drain().await, range(6..10));
+    rig.cluster.broker(0).disconnect();
+    rig.queues[0].truncate(8);
+    rig.put(100..103);
+    assert_eq!(member.drain().await, range(100..103));
+}

@@ -12,7 +12,7 @@ use super::book::{Book, Entry, Pages, Told};
 use super::{Settings, TOPICS, Trouble, keys, reports};
 use crate::rig::{ms, sends};
 
-pub(super) const KINDS: [&str; 25] = [
+pub(super) const KINDS: [&str; 24] = [
     "Ok",
     "FlushDiskTimeout",
     "FlushSlaveTimeout",
@@ -28,7 +28,6 @@ pub(super) const KINDS: [&str; 25] = [
     "Invalid",
     "NameServerUnreachable",
     "TopicReadOnly",
-    "NoMaster",
     "BrokenResponse",
     "BrokerUnreachable",
     "ConnectionLost",
@@ -122,14 +121,14 @@ fn check_deadline(entry: &Entry, told: &Told, pages: &Pages) {
         }
     }
     // These answers settle a request and give no message its result.
-    let answers = pages.repeats.iter().filter(|at| at.time < told.at.time);
-    progress = answers.map(|at| at.time + ANSWER_TIME).fold(progress, Duration::max);
+    let repeats = pages.repeats.iter().filter(|at| at.time < told.at.time);
+    progress = repeats.map(|at| at.time + ANSWER_TIME).fold(progress, Duration::max);
     let upload = upload_allowance(backlog);
     let mut limit = progress + pages.settings.timeout + upload + ms(5);
-    // A request counts as having arrived when a later one overtakes it, and is timed from then.
-    let probes = pages.probes.iter().map(|at| at.time);
+    // A request counts as having arrived when another on its connection is answered.
+    let answers = pages.answers.iter().map(|at| at.time);
     if !matches!(told.result, Err((_, Outcome::NotStored))) {
-        let overtaken = probes.filter(|at| (progress..limit).contains(at)).max();
+        let overtaken = answers.filter(|at| (progress..limit).contains(at)).max();
         limit += overtaken.map_or(Duration::ZERO, |at| at + ANSWER_TIME - progress);
     }
     assert!(told.at.time <= limit, "deadline: {limit:?} for {entry:?}");

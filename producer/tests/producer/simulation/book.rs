@@ -24,8 +24,8 @@ pub(super) struct Pages {
     pub(super) flushes: Vec<Flush>,
     /// When a broker gave an answer that splits a batch or has a message sent again at once.
     pub(super) repeats: Vec<Moment>,
-    /// When a server got a probe.
-    pub(super) probes: Vec<Moment>,
+    /// When a server got a probe, or a send that it would fail.
+    pub(super) answers: Vec<Moment>,
     /// When the first close began.
     pub(super) closed_at: Option<Moment>,
     /// The accepted messages without a result, with their bodies' sizes.
@@ -60,7 +60,9 @@ pub(super) struct Resume {
 pub(super) struct Flush {
     pub(super) began: Moment,
     pub(super) ended: Moment,
-    pub(super) reported: usize,
+    /// `None` for the close of the client, which ends the producer at a moment of its own and
+    /// leaves the report to the next flush or close.
+    pub(super) reported: Option<usize>,
 }
 
 /// `step` orders what happens at one time.
@@ -79,7 +81,7 @@ pub(super) struct Told {
 
 impl Book {
     pub(super) fn new(settings: Settings) -> Self {
-        let (entries, seen, resumes, flushes, repeats, probes, closed_at, open) =
+        let (entries, seen, resumes, flushes, repeats, answers, closed_at, open) =
             Default::default();
         Self(Arc::new(Mutex::new(Pages {
             settings,
@@ -88,7 +90,7 @@ impl Book {
             resumes,
             flushes,
             repeats,
-            probes,
+            answers,
             closed_at,
             open,
             start: Instant::now(),
@@ -132,10 +134,10 @@ impl Book {
         pages.repeats.push(now);
     }
 
-    pub(super) fn note_probe(&self) {
+    pub(super) fn note_answer(&self) {
         let mut pages = self.lock();
         let now = pages.now();
-        pages.probes.push(now);
+        pages.answers.push(now);
     }
 
     pub(super) fn abandon(&self, number: usize) {
@@ -188,9 +190,10 @@ impl Book {
         now
     }
 
-    pub(super) fn end_flush(&self, began: Moment, report: Result<(), Undelivered>) {
+    pub(super) fn end_flush(&self, began: Moment, report: Option<Result<(), Undelivered>>) {
         let mut pages = self.lock();
-        let reported = report.map_or_else(|r| r.not_stored + r.maybe_stored, |()| 0);
+        let count = |report: Undelivered| report.not_stored + report.maybe_stored;
+        let reported = report.map(|report| report.map_or_else(count, |()| 0));
         let ended = pages.now();
         pages.flushes.push(Flush { began, ended, reported });
     }
@@ -212,7 +215,7 @@ impl Book {
             writeln!(text, "resume of {of:?} {at:?}").unwrap();
         }
         for Flush { began, ended, reported } in &pages.flushes {
-            writeln!(text, "flush from {began:?} to {ended:?} reported {reported}").unwrap();
+            writeln!(text, "flush from {began:?} to {ended:?} reported {reported:?}").unwrap();
         }
         text
     }

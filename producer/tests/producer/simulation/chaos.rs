@@ -139,7 +139,7 @@ pub(super) async fn run(cluster: &Cluster, book: &Book, mut rng: Rng) {
             match request.request_code() {
                 RequestCode::SEND_MESSAGE | RequestCode::SEND_MESSAGE_V2 => {}
                 RequestCode::GET_MAX_OFFSET => {
-                    book.note_probe();
+                    book.note_answer();
                     return None;
                 }
                 _ => return None,
@@ -149,6 +149,7 @@ pub(super) async fn run(cluster: &Cluster, book: &Book, mut rng: Rng) {
             }
             let (kind, draw) = pick(&mut rng, &REQUEST_FAULTS);
             book.saw(kind);
+            book.note_answer();
             if matches!(kind, "illegal" | "weak durability") {
                 book.note_repeat();
             }

@@ -194,11 +194,10 @@ async fn interrupt(ending: &str, producer: Producer, book: &Book, mut rng: Rng) 
         CLOSE => close(&producer, book, secs(200)).await,
         CLOSE_SOON => close(&producer, book, ms(rng.u64(..300))).await,
         CLOSE_CLIENT => {
-            // This closes the producer too, and leaves the report to its next flush or close.
             let began = book.begin_close();
             producer.client().close().await;
             sleep(ms(1)).await;
-            book.end_flush(began, Ok(()));
+            book.end_flush(began, None);
         }
         _ => {}
     }
@@ -207,12 +206,16 @@ async fn interrupt(ending: &str, producer: Producer, book: &Book, mut rng: Rng) 
 async fn close(producer: &Producer, book: &Book, limit: Duration) {
     let flush = book.begin_close();
     let report = timeout(limit + ms(5), producer.close_within(limit)).await;
-    book.end_flush(flush, report.expect("close: it outlasted its limit"));
+    book.end_flush(flush, Some(report.expect("close: it outlasted its limit")));
 }
 
 /// Once all servers are well, so is the producer.
 async fn recover(producer: &Producer) {
     sleep(secs(45)).await;
+    // Only a request can find out that a server has stopped reading one connection.
+    for _ in 0..3 {
+        join_all((0..28).map(|key| producer.send(Message::new(TOPIC, "x").order_key(key)))).await;
+    }
     for topic in TOPICS {
         let message = Message::new(topic, "well");
         for message in [message.clone().order_key("well"), message] {

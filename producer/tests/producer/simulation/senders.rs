@@ -201,7 +201,7 @@ impl Sender {
         let (began, patience) = (self.book.begin_flush(), self.patience());
         match timeout(patience, self.producer.flush()).await {
             Ok(report) => {
-                self.book.end_flush(began, report);
+                self.book.end_flush(began, Some(report));
                 self.book.saw("flush");
             }
             Err(_) => self.book.saw("flush cancelled"),

@@ -177,6 +177,14 @@ impl<T> Connection<T> {
         Some(socket.pending.first_arrival()?.max(socket.read_at))
     }
 
+    /// Lowers the speed in the [`Timeout::AfterUpload`] of each request that has been sent, as
+    /// when another connection starts to use the same link.
+    pub fn limit_speed(&mut self, bytes_per_second: u32) {
+        for socket in &mut self.sockets {
+            socket.pending.limit_speed(bytes_per_second);
+        }
+    }
+
     /// Closes the stream once its requests have ended. A later request dials a new one.
     pub fn drain(&mut self) {
         self.dial = None;

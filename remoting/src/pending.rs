@@ -120,6 +120,15 @@ impl<T> Pending<T> {
         self.written = written;
     }
 
+    /// Lowers the speed that is assumed for the requests so far.
+    pub(crate) fn limit_speed(&mut self, limit: u32) {
+        for request in self.requests.values_mut() {
+            if let Timeout::AfterUpload { bytes_per_second, .. } = &mut request.timeout {
+                *bytes_per_second = limit.min(*bytes_per_second);
+            }
+        }
+    }
+
     /// When the oldest unanswered request reached the server, or is expected to.
     pub(crate) fn first_arrival(&self) -> Option<Instant> {
         let (&opaque, request) = self.foremost().or_else(|| self.requests.last_key_value())?;

@@ -8,6 +8,7 @@ use rktmq_client::link::{Connection, Event, Link, Timeout};
 use rktmq_client::{Address, Error};
 use rktmq_protocol::header::GetMaxOffset;
 use rktmq_protocol::{Encode, Envelope, Frame, Queue, Shipment, Version};
+use slab::Slab;
 use tokio::time::Instant;
 
 use super::flight::Flight;
@@ -276,6 +277,18 @@ impl Broker {
         Timeout::AfterUpload {
             patience,
             bytes_per_second: self.window.limit().min(MAX_TRUSTED_SPEED) as u32,
+        }
+    }
+}
+
+/// Allows for uploads to several brokers that slow each other down. A window may have been
+/// measured while its broker had the link to itself, or not at all.
+pub(super) fn share_link(brokers: &mut Slab<Broker>) {
+    let sharers: usize = brokers.iter().filter(|(_, broker)| broker.window.is_loaded()).count();
+    for (_, broker) in brokers.iter_mut().filter(|(_, broker)| broker.window.is_loaded()) {
+        let speed: usize = broker.window.limit() / sharers;
+        if sharers > 1 && speed < MAX_TRUSTED_SPEED {
+            broker.connection.limit_speed(speed as u32);
         }
     }
 }

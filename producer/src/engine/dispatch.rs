@@ -8,6 +8,7 @@ use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::Queue;
 use tokio::time::Instant;
 
+use super::broker::share_link;
 use super::context::Context;
 use super::flight::Flight;
 use super::lane::BatchRules;
@@ -20,6 +21,8 @@ use crate::record::Record;
 /// The longest that a record waits for a batch to grow, so that a distant or slow broker does not
 /// double its latency.
 pub(super) const MAX_BATCH_WAIT: Duration = Duration::from_millis(10);
+/// A message of this size takes a noticeable time on a slow link.
+const LARGE_BYTES: u32 = 16 << 10;
 
 /// The lanes that may send, by the sequence number of their heads.
 pub(super) type Turns = BinaryHeap<Reverse<(u64, usize)>>;
@@ -160,6 +163,7 @@ impl Dispatch<'_> {
             patience = patience.min(settings.attempt_timeout).min(settings.timeout / 2);
         }
         shared.meters.request(records.len() + records[0].submission.rest.len());
+        let is_large: bool = records.len() > 1 || records[0].submission.size >= LARGE_BYTES;
         let is_open_batch = rules.is_some() && !is_pinned;
         let flight = Flight {
             records,
@@ -175,10 +179,15 @@ impl Dispatch<'_> {
             load: 0,
             upload_time: Duration::ZERO,
         };
+        let was_loaded: bool = broker.window.is_loaded();
         match broker.send(flight, &self.routing.wire_name, shared) {
             None => {
                 entry.in_flight = is_pinned;
                 target.open_batches += usize::from(is_open_batch);
+                // Small requests that follow each other on a loaded link change nothing.
+                if broker.window.is_loaded() && (!was_loaded || is_large) {
+                    share_link(brokers);
+                }
             }
             Some((unsent, error)) => {
                 self.rejected

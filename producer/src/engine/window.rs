@@ -33,6 +33,11 @@ impl Window {
         self.in_flight < self.limit
     }
 
+    /// Whether enough is in flight to take a noticeable share of a slow link.
+    pub(super) fn is_loaded(&self) -> bool {
+        self.in_flight > LIMITS.0
+    }
+
     /// Counts a request, and returns the bytes in flight with it.
     pub(super) fn add(&mut self, bytes: usize) -> usize {
         self.in_flight += bytes;

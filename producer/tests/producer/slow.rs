@@ -94,6 +94,14 @@ async fn a_large_message_is_uploaded_once_however_long_that_takes() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn large_messages_to_several_brokers_share_a_slow_link_and_are_uploaded_once() {
+    for brokers in [2, 3, 4] {
+        let (rig, _) = linked(masters(brokers), (100_000, ROUND_TRIP, 4 << 20), plain).await;
+        stream(&rig, numbered(brokers, 1 << 20), &format!("{brokers} brokers")).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn every_kind_of_stream_survives_a_slow_link() {
     for kind in ["one key", "many keys", "one queue", "unbatched", "mixed sizes", "topics", "proxy"]
     {

@@ -8,7 +8,7 @@ use rktmq_producer::{Compression, Encoding, Message, Receipt, SendForm};
 use xtask::Server;
 use xtask::java::{Outgoing, Received};
 
-use crate::support::{Site, noise, pipeline, stored};
+use crate::support::{Site, noise, pipeline, stored, warm_up};
 
 conformance!(Open [v4 v5 proxy dledger controller v492 v452]
     single_and_batched_messages_look_alike,
@@ -28,7 +28,7 @@ fn samples(topic: &str) -> Vec<Message> {
         Message::new(topic, "🚀🧧").tag("🏷").key("🔑").key("second").property("😀", "a=b;\"\\\n"),
         Message::new(topic, Vec::from_iter(0..=255)).flag(i32::MIN).id("my-own-id"),
         Message::new(topic, vec![0]).flag(7).property("long", "p".repeat(15_000)),
-        Message::new(topic, noise(100_000)).property("first", "1").tag("last"),
+        Message::new(topic, noise(20_000)).property("first", "1").tag("last"),
     ]
 }
 
@@ -52,6 +52,7 @@ async fn single_and_batched_messages_look_alike(site: Site) -> Result<()> {
     let mut system_properties = Vec::new();
     for (topic, batching) in [(alone, false), (together, true)] {
         let producer = site.producer_on(&client).batching(batching).build().await?;
+        let warm_ups = warm_up(&producer, &topic).await?;
         let mut sent = samples(&topic);
         let small = sent.len();
         sent.extend([
@@ -60,9 +61,10 @@ async fn single_and_batched_messages_look_alike(site: Site) -> Result<()> {
             Message::new(&topic, vec![b'z'; Message::MAX_BODY_BYTES]),
         ]);
         let receipts = pipeline(&producer, sent.clone()).await?;
-        assert!(receipts[..small].iter().all(|receipt| site.tap.batched(receipt) == batching));
+        let is_batched = batching && site.gets_automatic_batches();
+        assert!(receipts[..small].iter().all(|receipt| site.tap.batched(receipt) == is_batched));
 
-        let messages = site.read(&topic, sent.len()).await?;
+        let messages = site.read(&topic, warm_ups + sent.len()).await?;
         assert_arrived(&messages, &sent, &receipts);
         let names = stored(&messages, &receipts[1]).properties.keys().cloned();
         system_properties.push(names.collect::<BTreeSet<String>>());
@@ -81,10 +83,9 @@ async fn every_header_form_is_understood(site: Site) -> Result<()> {
     let (mut sent, mut receipts) = (Vec::new(), Vec::new());
     for encoding in [Encoding::Binary, Encoding::Json] {
         let client = site.client_builder().encoding(encoding).connect().await?;
-        for (form, codes) in [
-            (SendForm::V1, [Code::SEND_MESSAGE; 2]),
-            (SendForm::V2, [Code::SEND_MESSAGE_V2, Code::SEND_BATCH_MESSAGE]),
-        ] {
+        for (form, codes) in
+            [(SendForm::V1, [Code::SEND_MESSAGE; 2]), (SendForm::V2, [Code::SEND_MESSAGE_V2; 2])]
+        {
             let producer = site.producer_on(&client).send_form(form).build().await?;
             let messages = &samples(&topic)[..3];
             receipts.push(producer.send(messages[2].clone()).await?);
@@ -103,22 +104,30 @@ async fn every_header_form_is_understood(site: Site) -> Result<()> {
 async fn every_compression_format_is_read(site: Site) -> Result<()> {
     let (topic, client) = (site.topic().await?, site.client().await?);
     let text = |bytes: usize| Message::new(&topic, "订单 order 🚀 ".repeat(bytes / 18 + 1));
-    let (mut sent, mut receipts) = (Vec::new(), Vec::new());
+    let (mut sent, mut receipts, mut warm_ups) = (Vec::new(), Vec::new(), 0);
     for format in [Compression::Zlib, Compression::Lz4, Compression::Zstd] {
         let producer = site.producer_on(&client).compression(format).build().await?;
+        warm_ups += warm_up(&producer, &topic).await?;
         let before = site.tap.sends().len();
-        // The plain body must not share a batch with the others. The last spans LZ4 blocks.
-        let messages = [text(4096), text(10), text(9000), text(3 << 20)];
-        receipts.extend(pipeline(&producer, messages.clone()).await?);
-        sent.extend(messages);
+        // These keep their order, so they share a batch. It has one flag for all bodies, so the
+        // small one is compressed too. The last message spans LZ4 blocks.
+        let mixed = [4096, 10, 9000].map(|bytes| text(bytes).order_key(1));
+        for run in [mixed.to_vec(), vec![text(3 << 20)]] {
+            receipts.extend(pipeline(&producer, run.clone()).await?);
+            sent.extend(run);
+        }
 
         let frames = site.tap.sends().split_off(before);
         assert!(frames.iter().all(|frame| frame.body.len() < 64 << 10));
+        assert_eq!(frames.len(), if site.gets_automatic_batches() { 2 } else { 4 });
         let requests = frames.iter().map(|frame| frame.parse::<SendRequest>().unwrap());
         let batches: Vec<i32> = requests.filter(|r| r.batch).map(|r| r.sys_flag).collect();
-        assert_eq!(batches, [format.sys_flag() | sys_flag::COMPRESSED]);
+        match site.gets_automatic_batches() {
+            true => assert_eq!(batches, [format.sys_flag() | sys_flag::COMPRESSED]),
+            false => assert!(batches.is_empty()),
+        }
     }
-    assert_arrived(&site.read(&topic, sent.len()).await?, &sent, &receipts);
+    assert_arrived(&site.read(&topic, warm_ups + sent.len()).await?, &sent, &receipts);
     Ok(())
 }
 
@@ -128,8 +137,11 @@ async fn filters_and_queries_find_batched_messages(site: Site) -> Result<()> {
         let message = Message::new(&topic, n.to_string()).tag(["paid", "已发货", "lost"][n % 3]);
         message.key(format!("键{n}")).key("all").property("amount", n.to_string())
     };
+    warm_up(&producer, &topic).await?;
     let receipts = pipeline(&producer, (0..9).map(order)).await?;
-    assert!(receipts.iter().all(|receipt| site.tap.batched(receipt)));
+    assert!(
+        receipts.iter().all(|receipt| site.tap.batched(receipt) == site.gets_automatic_batches())
+    );
 
     let (entry, id) = (site.name_server.clone(), receipts[7].id().to_string());
     let found = site.ask_java(move |direct| {

@@ -36,7 +36,8 @@ async fn order_holds(site: &Site, kind: MessageType, has_sharding_keys: bool) ->
         if n.is_multiple_of(61) { message.property("_alone", "yes") } else { message }
     };
     pipeline(&producer, (0..COUNT).map(numbered)).await?;
-    assert!(site.tap.batches().concat().len() as u32 > COUNT / 2);
+    let batched = site.tap.batches().concat().len() as u32;
+    assert_eq!(batched > COUNT / 2, site.gets_automatic_batches(), "{batched} were batched");
 
     let mut last = BTreeMap::new();
     for message in site.read(&topic, COUNT as usize).await? {

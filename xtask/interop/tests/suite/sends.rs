@@ -7,7 +7,7 @@ use anyhow::Result;
 use rktmq_producer::{Durability, ErrorKind, Message, MessageType, Outcome, Queue};
 use xtask::Server;
 
-use crate::support::{Site, noise, pipeline, refusal, stored};
+use crate::support::{Site, noise, pipeline, refusal, stored, warm_up};
 
 conformance!(Open [v4 v5 proxy dledger controller v492 v452]
     sends_rotate_over_all_queues,
@@ -44,7 +44,7 @@ async fn a_burst_is_stored_once(site: Site) -> Result<()> {
     let messages = (0..COUNT).map(|n| Message::new(&topic, format!("{n:128}")));
     let receipts = pipeline(&producer, messages).await?;
     producer.close().await?;
-    assert!(site.tap.sends().len() < COUNT / 10);
+    assert_eq!(site.tap.sends().len() < COUNT / 10, site.gets_automatic_batches());
 
     let messages = site.read(&topic, COUNT).await?;
     for (n, receipt) in receipts.iter().enumerate().step_by(7) {
@@ -120,8 +120,13 @@ async fn a_missing_slave_weakens_durability(site: Site) -> Result<()> {
 async fn batches_shrink_to_a_brokers_limit(site: Site) -> Result<()> {
     let (topic, producer) = (site.topic().await?, site.producer().await?);
     let message = |bytes: usize| Message::new(&topic, noise(bytes));
+    let warm_ups = warm_up(&producer, &topic).await?;
+    // Batches start no larger than this broker's limit, and grow as large messages get through.
+    producer.send(message(60_000)).await?;
     let receipts = pipeline(&producer, vec![message(20_000); 5]).await?;
     assert!(site.tap.batched(&receipts[0]));
+    let was_too_large = |batch: &Vec<String>| batch.len() > 3;
+    assert!(site.tap.batches().iter().any(was_too_large));
 
     refusal(&producer, message(70_000), ErrorKind::Illegal).await;
     let error = producer.send_batch(vec![message(20_000); 5]).await.unwrap_err();
@@ -130,7 +135,7 @@ async fn batches_shrink_to_a_brokers_limit(site: Site) -> Result<()> {
         (ErrorKind::Illegal, Outcome::NotStored),
         "{error}"
     );
-    site.read(&topic, 5).await.map(drop)
+    site.read(&topic, warm_ups + 6).await.map(drop)
 }
 
 async fn a_broker_without_timers_refuses_them(site: Site) -> Result<()> {

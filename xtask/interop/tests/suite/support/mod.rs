@@ -58,6 +58,17 @@ pub(crate) async fn pipeline(
     Ok(receipts)
 }
 
+/// Stores one message on each broker, and returns their number. A producer batches only after
+/// that, since it must first learn the broker's version and that the topic takes such messages.
+pub(crate) async fn warm_up(producer: &Producer, topic: &str) -> Result<usize> {
+    let mut queues = producer.queues(topic).await?;
+    queues.retain(|queue| queue.id == 0);
+    for queue in &queues {
+        producer.send(Message::new(topic, "warm-up").queue(queue.clone())).await?;
+    }
+    Ok(queues.len())
+}
+
 /// Sends a message that must be refused for this reason.
 pub(crate) async fn refusal(producer: &Producer, message: Message, kind: ErrorKind) -> SendError {
     let error = producer.send(message).await.expect_err("the message must be refused");

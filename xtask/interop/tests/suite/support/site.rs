@@ -165,6 +165,11 @@ impl Site {
         }
     }
 
+    /// Whether a producer batches on its own here. It does not for brokers before 4.9.0.
+    pub(crate) fn gets_automatic_batches(&self) -> bool {
+        self.deployment != Deployment::V452
+    }
+
     /// A name that no other test uses.
     pub(crate) fn name(&self, prefix: &str) -> String {
         format!("{prefix}-{:012x}", fastrand::u64(..1 << 48))

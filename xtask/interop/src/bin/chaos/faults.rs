@@ -57,11 +57,21 @@ pub(crate) fn break_things(cluster: &mut Cluster) -> Result<Timeline> {
     eprintln!("Killing {}", Node::NameServer);
     cluster.kill(Node::NameServer)?;
     sleep(DOWN_TIME);
-    // It comes back empty, and stays so until the brokers next register.
-    cluster.restart(Node::NameServer)?;
-    cluster.wait_registered()?;
-    sleep(CALM);
+    // It comes back empty, and stays so until the brokers next register. The proxy would believe
+    // it and refuse every client's sends, so there it stays down until the load has stopped.
+    if cluster.server() != Server::Proxy {
+        mend_name_server(cluster)?;
+        sleep(CALM);
+    }
     Ok(Timeline { killed, frozen, return_limit })
+}
+
+/// Starts the name server if it is down, and waits for the brokers to register.
+pub(crate) fn mend_name_server(cluster: &mut Cluster) -> Result<()> {
+    if cluster.pid(Node::NameServer).is_none() {
+        cluster.restart(Node::NameServer)?;
+    }
+    cluster.wait_registered()
 }
 
 fn outage(cluster: &mut Cluster, master: Node, fail: Action, mend: Action) -> Result<Outage> {

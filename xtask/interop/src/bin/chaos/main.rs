@@ -107,6 +107,7 @@ fn run(cluster: &mut Cluster, rate: u32) -> Result<bool> {
     load.start(rate);
     let timeline = faults::break_things(cluster)?;
     let sends = load.stop()?;
+    faults::mend_name_server(cluster)?;
     // The last messages become readable a moment after they are acknowledged.
     sleep(Duration::from_secs(2));
     let stored = cluster.java().read(TOPIC, 0)?;

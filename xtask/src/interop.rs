@@ -131,7 +131,8 @@ fn run_on(deployment: Deployment, tests: &mut Command) -> Result<()> {
 /// Returns the test binary's path.
 fn build_suite() -> Result<String> {
     let mut cargo = cargo();
-    cargo.args(["test", "-p", "interop", "--test", "suite", "--no-run"]);
+    // With the whole workspace's features, so that this reuses what `cargo test --workspace` built.
+    cargo.args(["test", "--workspace", "--test", "suite", "--no-run"]);
     let output =
         cargo.arg("--message-format=json-render-diagnostics").stderr(Stdio::inherit()).output()?;
     ensure!(output.status.success(), "the interop suite does not build");

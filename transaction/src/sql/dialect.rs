@@ -47,6 +47,8 @@ mod sealed {
         /// The beginnings of statements that change rows by primary key.
         pub update: &'static str,
         pub delete: &'static str,
+        /// Ends a transaction that a connection from the pool may still be in.
+        pub end_stray_transaction: Option<&'static str>,
         /// Makes `CREATE TABLE IF NOT EXISTS` safe for processes that start together.
         pub before_create: &'static str,
         pub table_options: &'static str,
@@ -157,6 +159,7 @@ dialect!(
         without_flush: "",
         update: "UPDATE <table>",
         delete: "DELETE FROM <table>",
+        end_stray_transaction: None,
         before_create: "",
         table_options: "",
         after_read: "",
@@ -185,6 +188,10 @@ dialect!(
         // On a small table the optimizer would scan, and wait for every row that is being written.
         update: "UPDATE <table> FORCE INDEX (PRIMARY)",
         delete: "DELETE <table> FROM <table> FORCE INDEX (PRIMARY)",
+        // If `begin` is cancelled, sqlx returns the connection to the pool with its transaction
+        // open. Our statements would then read an old snapshot, and keep their locks. Whatever ran
+        // in that transaction was meant to commit by itself, and the next `BEGIN` would commit it.
+        end_stray_transaction: Some("COMMIT"),
         before_create: "",
         table_options: " ENGINE = InnoDB CHARACTER SET ascii COLLATE ascii_bin",
         after_read: " FOR UPDATE NOWAIT",
@@ -212,6 +219,7 @@ dialect!(
         without_flush: "SET LOCAL synchronous_commit = off;",
         update: "UPDATE <table>",
         delete: "DELETE FROM <table>",
+        end_stray_transaction: None,
         before_create: "SELECT pg_advisory_xact_lock(hashtext('rktmq'));",
         table_options: "",
         after_read: "",

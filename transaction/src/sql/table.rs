@@ -128,7 +128,11 @@ impl<DB: Dialect> Table<DB> {
     pub(crate) async fn execute(&self, template: &str, values: &[Value<'_>]) -> Result<u64> {
         let mut busy = BusyConnection(None);
         let db = busy.0.insert(self.pool.acquire().await?);
-        let answer = timeout(self.limit, self.execute_in(db, template, values)).await;
+        let statement = async {
+            end_stray_transaction::<DB>(db).await?;
+            self.execute_in(db, template, values).await
+        };
+        let answer = timeout(self.limit, statement).await;
         busy.finish(answer.map_err(|_| self.timed_out())?)
     }
 
@@ -136,7 +140,11 @@ impl<DB: Dialect> Table<DB> {
     pub(crate) async fn fetch(&self, template: &str, values: &[Value<'_>]) -> Result<Vec<Row<DB>>> {
         let mut busy = BusyConnection(None);
         let db = busy.0.insert(self.pool.acquire().await?);
-        let answer = timeout(self.limit, self.fetch_in(db, template, values)).await;
+        let statement = async {
+            end_stray_transaction::<DB>(db).await?;
+            self.fetch_in(db, template, values).await
+        };
+        let answer = timeout(self.limit, statement).await;
         busy.finish(answer.map_err(|_| self.timed_out())?)
     }
 
@@ -267,6 +275,13 @@ impl<DB: Dialect> Drop for BusyConnection<DB> {
     fn drop(&mut self) {
         drop(self.0.take().map(PoolConnection::detach));
     }
+}
+
+async fn end_stray_transaction<DB: Dialect>(db: &mut DB::Connection) -> Result<()> {
+    if let Some(statement) = DB::SYNTAX.end_stray_transaction {
+        DB::execute(db, statement.into(), &[]).await?;
+    }
+    Ok(())
 }
 
 /// False if the user's transaction has ended, so that a statement would commit by itself.

@@ -36,8 +36,8 @@ pub enum Event {
         /// The first offset that it did not finish.
         offset: i64,
     },
-    /// An ordered consumer could not keep a queue's lock, so another member may be reading the
-    /// queue already. Acks since the last commit no longer count.
+    /// This member could not keep a queue's lock, so another member may be reading the queue
+    /// already. Acks since the last commit no longer count.
     #[non_exhaustive]
     Lost {
         /// The queue.

@@ -31,7 +31,7 @@ pub(crate) enum Command {
         done: Option<oneshot::Sender<Result<(), Error>>>,
     },
     /// A broker may have restarted, and so forgotten its locks and the latest commits.
-    Reconnected,
+    BrokerInterrupted,
 }
 
 /// Every pull and every delivered message refers to its feed, and a reset or a new assignment makes

@@ -216,7 +216,7 @@ impl Fetcher {
                         continue;
                     }
                     Event::Closed => {
-                        self.doubt_readers_at(location);
+                        self.interrupt_readers_at(location);
                         continue;
                     }
                     _ => continue,
@@ -238,12 +238,12 @@ impl Fetcher {
         }
     }
 
-    fn doubt_readers_at(&mut self, location: &Location) {
+    fn interrupt_readers_at(&mut self, location: &Location) {
         for id in Vec::from_iter(self.readers.keys().copied()) {
             if let Some(reader) =
                 self.list(id).filter(|one| one.location.as_ref() == Some(location))
             {
-                reader.start_over();
+                reader.interrupted();
             }
         }
     }

@@ -19,7 +19,7 @@ use crate::batch::Batch;
 use crate::brokers::Location;
 use crate::budget::{Charge, Room};
 use crate::context::Context;
-use crate::delivery::Feed;
+use crate::delivery::{Command, Feed};
 use crate::event::Event;
 use crate::filter::Filter;
 
@@ -166,14 +166,22 @@ impl Reader {
         if pull.is_probe() { self.continuity.is_waiting() } else { self.planner.awaits(pull) }
     }
 
-    /// Forgets the pulls in flight, after a break in the connection to the broker.
-    pub(super) fn start_over(&mut self) {
+    /// The connection to the broker has ended, or a pull on it has failed.
+    pub(super) fn interrupted(&mut self) {
+        self.start_over();
+        if self.failures == 0 {
+            let _ = self.feed.owner.send(Command::BrokerInterrupted);
+        }
+    }
+
+    /// Forgets the pulls in flight.
+    fn start_over(&mut self) {
         self.planner.rewind();
         self.continuity.doubt();
     }
 
     pub(super) fn fail(&mut self, error: Error) {
-        self.start_over();
+        self.interrupted();
         self.failures += 1;
         self.sleeps_until = Some(Instant::now() + backoff(self.failures));
         let topic: &str = &self.feed.queue.topic;

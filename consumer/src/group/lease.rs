@@ -43,6 +43,8 @@ pub(super) struct Lease {
     wanted_since: Instant,
     /// When the last request that was granted was sent. The broker's 60 s began no earlier.
     granted_at: Option<Instant>,
+    /// The last request got no answer from the broker, which may be restarting.
+    is_in_doubt: bool,
     wait_is_over: bool,
     ask_at: Option<Instant>,
 }
@@ -50,7 +52,14 @@ pub(super) struct Lease {
 impl Lease {
     pub(super) fn new(locking: Locking, now: Instant) -> Self {
         let ask_at = (locking != Locking::None).then_some(now);
-        Self { locking, wanted_since: now, granted_at: None, wait_is_over: false, ask_at }
+        Self {
+            locking,
+            wanted_since: now,
+            granted_at: None,
+            is_in_doubt: false,
+            wait_is_over: false,
+            ask_at,
+        }
     }
 
     /// When to ask for the lock, or to renew it.
@@ -71,6 +80,8 @@ impl Lease {
             _ => PAUSE,
         };
         self.ask_at = Some(now + pause);
+        self.is_in_doubt = matches!(answer, Answer::Failed | Answer::Unavailable);
+        let was_taken = answer == Answer::Refused && self.granted_at.is_some();
         match answer {
             Answer::Granted => self.granted_at = Some(asked_at),
             Answer::Refused => self.granted_at = None,
@@ -79,6 +90,8 @@ impl Lease {
         if let Locking::Advisory(patience) = self.locking {
             self.wait_is_over |=
                 matches!(answer, Answer::Granted | Answer::Unavailable) || waited >= patience;
+            // The group has gone on without us, so our offset is out of date.
+            self.wait_is_over &= !was_taken;
         }
     }
 
@@ -94,6 +107,12 @@ impl Lease {
     pub(super) fn trusted_until(&self) -> Option<Instant> {
         let granted_at = self.granted_at.filter(|_| self.locking == Locking::Required)?;
         Some(granted_at + TRUSTED_FOR)
+    }
+
+    /// A broker that restarts forgets its locks, and would give this one to the next member who
+    /// asks. So an ordered queue delivers nothing until the broker has confirmed it again.
+    pub(super) fn is_suspended(&self) -> bool {
+        self.locking == Locking::Required && self.is_in_doubt
     }
 
     /// Whether the wait is long enough to tell the user about.
@@ -126,18 +145,18 @@ mod tests {
         let mut lease = Lease::new(Locking::Required, start);
         lease.answered(Answer::Granted, start, start + 20 * SECOND);
         lease.answered(Answer::Failed, start + 25 * SECOND, start + 28 * SECOND);
-        assert!(lease.may_read(start + 29 * SECOND));
+        assert!(lease.may_read(start + 29 * SECOND) && lease.is_suspended());
         assert!(!lease.may_read(start + 30 * SECOND));
     }
 
     #[test]
-    fn a_refused_renewal_stops_only_an_ordered_consumer() {
+    fn a_refused_renewal_stops_the_reading() {
         let now = Instant::now();
-        for (locking, goes_on) in [(Locking::Required, false), (Locking::Advisory(SECOND), true)] {
+        for locking in [Locking::Required, Locking::Advisory(Duration::ZERO)] {
             let mut lease = Lease::new(locking, now);
             lease.answered(Answer::Granted, now, now);
             lease.answered(Answer::Refused, now, now);
-            assert_eq!(lease.may_read(now), goes_on);
+            assert!(!lease.may_read(now));
         }
     }
 

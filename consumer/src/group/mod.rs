@@ -169,7 +169,7 @@ impl Group {
             GroupEvent::Joined(server) => {
                 for (queue, owner) in &self.owners {
                     if self.context.brokers.master(queue).is_ok_and(|to| to.address == server) {
-                        let _ = owner.commands.send(Command::Reconnected);
+                        let _ = owner.commands.send(Command::BrokerInterrupted);
                     }
                 }
             }

@@ -195,9 +195,10 @@ impl Owner {
     /// Tells the feed what it may deliver, and until when.
     fn permit_delivery(&mut self, feed: &Arc<Feed>, now: Instant) {
         self.previous.take_if(|(feed, by)| *by <= now || feed.state().backlog.unsettled() == 0);
-        let until = match self.previous {
-            Some(_) => Some(now),
-            None => earliest([self.lock.lease.trusted_until(), self.hand_over_by]),
+        let until = if self.previous.is_some() || self.lock.lease.is_suspended() {
+            Some(now)
+        } else {
+            earliest([self.lock.lease.trusted_until(), self.hand_over_by])
         };
         self.context.dispatcher.update(feed, |state| {
             state.deliver_until = until;
@@ -227,7 +228,7 @@ impl Owner {
                 self.hand_over_by.get_or_insert(now + self.context.settings.drain_timeout);
             }
             (Command::Close { by }, _) => self.close_by = earliest([self.close_by, Some(by)]),
-            (Command::Reconnected, Some(reading)) => {
+            (Command::BrokerInterrupted, Some(reading)) => {
                 self.lock.lease.ask_now(now);
                 let mut state = reading.feed.state();
                 (state.committed, state.is_active) = (None, true);

@@ -1,6 +1,7 @@
 //! Queues that go from one member to another.
 
 use rktmq_consumer::{Event, Order};
+use rktmq_testkit::protocol::consumer::Locked;
 use rktmq_testkit::{Fault, RequestCode, ResponseCode};
 use tokio::time::{Instant, sleep};
 
@@ -154,4 +155,23 @@ async fn many_rebalances_leave_no_tasks_and_no_traffic_behind() {
     assert!(tasks_after <= tasks_before && requests_after <= requests_before + 10);
     assert_eq!(member.queues().await.len(), 4);
     assert!(member.status().await.iter().all(|status| status.buffered_bytes == 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unordered_member_whose_lock_was_taken_does_not_commit_over_the_new_owner() {
+    let rig = Rig::start(masters(1, 2)).await;
+    rig.put(0..20);
+    let (_other, member) = (rig.member("b").await, rig.member("a").await);
+    let held = member.take().await;
+
+    // This is what a member finds when it wakes from a long freeze.
+    let broker = rig.cluster.broker(0);
+    let refusal = Fault::answer(ResponseCode::SUCCESS, "", &Locked::default());
+    broker.fail_requests(RequestCode::LOCK_BATCH_MQ, vec![refusal; 1000]);
+    rig.group.set_offset(rig.queue(0), 8);
+    sleep(secs(10)).await;
+    ack_all(held);
+    broker.clear_faults();
+    assert!(member.saw(|event| matches!(event, Event::Lost { .. })));
+    assert_eq!(member.drain().await, [16, 18]);
 }

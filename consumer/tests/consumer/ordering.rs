@@ -164,3 +164,17 @@ async fn a_hand_over_never_overtakes_a_slow_handler() {
     slow.ack();
     assert_eq!(new.drain().await, [1]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_delivered_while_the_broker_that_holds_the_lock_is_down() {
+    let rig = Rig::start(masters(1, 1).slaves()).await;
+    rig.put(0..3);
+    let member = rig.member_with("a", by_queue).await;
+    let running = member.next().await;
+    rig.cluster.broker(0).stop();
+    sleep(ms(100)).await;
+    running.ack();
+    assert!(member.take().await.is_empty());
+    rig.cluster.broker(0).restart().unwrap();
+    assert_eq!((member.next_number().await, member.next_number().await), (1, 2));
+}

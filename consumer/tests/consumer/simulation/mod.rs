@@ -1,7 +1,7 @@
 //! Seeded runs of a whole group under paused time, audited against every guarantee.
 //!
 //! Even seeds are planned: members join and leave, and answers are late, short or refused.
-//! Odd seeds add crashes, resets, lost answers and broken connections. `RKTMQ_SEEDS=100..200`
+//! Odd seeds add crashes, restarts of brokers, resets, lost answers and broken connections. `RKTMQ_SEEDS=100..200`
 //! chooses other seeds.
 
 mod audit;
@@ -144,7 +144,7 @@ impl Simulation {
 
     async fn disturb(&mut self) {
         let chosen = self.random.choice(Vec::from_iter(self.members.keys().copied()));
-        match (self.random.u32(..if self.is_planned { 5 } else { 9 }), chosen) {
+        match (self.random.u32(..if self.is_planned { 5 } else { 10 }), chosen) {
             (0 | 1, _) | (_, None) if self.members.len() < 4 => self.join().await,
             (2 | 3, Some(number)) => {
                 let (member, receiver) = self.members.remove(&number).unwrap();
@@ -166,6 +166,12 @@ impl Simulation {
                 self.rig.group.reset_queue(queue.name(), offset);
             }
             (7, _) => self.rig.cluster.broker(self.random.usize(..2)).disconnect(),
+            (8, _) => {
+                let broker = self.rig.cluster.broker(self.random.usize(..2));
+                broker.stop();
+                self.pass(self.random.clone().u64(1000..8000)).await;
+                broker.restart().unwrap();
+            }
             _ => {}
         }
     }

@@ -11,13 +11,15 @@ import org.apache.rocketmq.common.consumer.ConsumeFromWhere;
 import org.apache.rocketmq.common.message.MessageExt;
 
 /**
- * Java's member in the consumers' chaos run, with default settings. It reads the topic in two
- * groups, prints a line for each delivery, and shuts down when its input closes.
+ * Java's member in the consumers' chaos run, with default settings but for longer time limits.
+ * It reads the topic in two groups, prints each delivery, and shuts down when its input closes.
  *
  * <p>Arguments: the topic, and the handler's time in milliseconds.
  */
 public final class ChaosMember {
     public static void main(String[] args) throws Exception {
+        // A cold JVM on a busy machine needs more than the usual 3 s, and its start would fail.
+        System.setProperty("com.rocketmq.remoting.client.connect.timeout", "20000");
         String topic = args[0];
         long workNanos = Long.parseLong(args[1]) * 1_000_000;
         var unordered = new DefaultMQPushConsumer(topic + "-unordered");
@@ -33,6 +35,7 @@ public final class ChaosMember {
         for (var consumer : List.of(unordered, ordered)) {
             consumer.setNamesrvAddr(System.getenv("NAMESRV_ADDR"));
             consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
+            consumer.setMqClientApiTimeout(20_000);
             consumer.subscribe(topic, "*");
             consumer.start();
         }

@@ -14,7 +14,6 @@ const MIN_RATE: u64 = 1000;
 pub(super) struct Marks {
     /// Members join and leave in a planned way from here.
     pub(super) planned_from: i64,
-    pub(super) planned_until: i64,
     /// Until here nothing has failed.
     pub(super) faults_from: i64,
 }
@@ -42,29 +41,31 @@ pub(super) fn figures(
 ) -> Vec<Figure> {
     let mut seen: HashSet<&str> = HashSet::new();
     let (mut planned_repeats, mut later_repeats) = (0, 0);
-    // Every queue gets a message about every 13 ms, so the longest wait is the longest pause.
-    let (mut planned_wait, mut later_wait) = (Duration::ZERO, Duration::ZERO);
+    let mut last_of_queue: HashMap<&str, i64> = HashMap::new();
+    let (mut planned_pause, mut later_pause) = (Duration::ZERO, Duration::ZERO);
     for delivery in deliveries {
-        let stored = delivery.stored_millis * 1000;
-        let wait = Duration::from_micros((delivery.handled_micros - stored).max(0) as u64);
+        // A queue is paused while it has a message waiting and delivers none.
+        let (stored, handled) = (delivery.stored_millis * 1000, delivery.handled_micros);
+        let before = last_of_queue.insert(delivery.queue(), handled).unwrap_or(0);
+        let pause = Duration::from_micros((handled - stored.max(before)).max(0) as u64);
         let is_first = seen.insert(&delivery.record);
-        if !is_first && delivery.handled_micros < marks.faults_from {
-            planned_repeats += 1;
-        } else if !is_first {
-            later_repeats += 1;
-        } else if (marks.planned_from..marks.planned_until).contains(&stored) {
-            planned_wait = planned_wait.max(wait);
-        } else if stored >= marks.planned_until {
-            later_wait = later_wait.max(wait);
+        if handled >= marks.faults_from {
+            later_repeats += usize::from(!is_first);
+            later_pause = later_pause.max(pause);
+            continue;
+        }
+        planned_repeats += usize::from(!is_first);
+        if handled >= marks.planned_from {
+            planned_pause = planned_pause.max(pause);
         }
     }
     let mut figures = vec![
         Figure::shown("delivered", seen.len()),
         Figure::zero("lost", missing(&sent.counts, deliveries)),
         Figure::zero("duplicates from planned restarts", planned_repeats),
-        Figure::under("longest pause in a planned hand-over", Some(planned_wait), pause_limit),
+        Figure::under("longest pause in a planned hand-over", Some(planned_pause), pause_limit),
         Figure::shown("duplicates from the faults", later_repeats),
-        Figure::shown("longest pause in the faults", format!("{:.1} s", later_wait.as_secs_f64())),
+        Figure::shown("longest pause in the faults", format!("{:.1} s", later_pause.as_secs_f64())),
     ];
     if ordered {
         figures.push(Figure::zero("first deliveries out of order", out_of_order(deliveries)));
@@ -99,7 +100,7 @@ mod tests {
         let deliveries: Vec<Delivery> =
             deliveries.iter().map(|d| line(d).parse().unwrap()).collect();
         let sent = Sent { counts: vec![2], elapsed: Duration::ZERO };
-        let marks = Marks { planned_from: 0, planned_until: 9_000_000, faults_from: 10_000_000 };
+        let marks = Marks { planned_from: 0, faults_from: 10_000_000 };
         let figures = figures(&sent, &deliveries, true, marks, Duration::from_secs(3));
         figures.iter().filter(|figure| !figure.is_met()).map(|figure| figure.name).collect()
     }

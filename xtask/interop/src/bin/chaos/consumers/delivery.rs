@@ -25,6 +25,13 @@ pub(super) struct Delivery {
     pub(super) record: Arc<str>,
 }
 
+impl Delivery {
+    /// The broker and the queue.
+    pub(super) fn queue(&self) -> &str {
+        self.record.rsplit_once('/').map_or(&self.record, |(queue, _)| queue)
+    }
+}
+
 impl fmt::Display for Delivery {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { key, number, stored_millis, handled_micros, record, .. } = self;

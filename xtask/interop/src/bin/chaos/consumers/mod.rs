@@ -112,7 +112,6 @@ impl<'a> Run<'a> {
             self.start_member()?;
             sleep(STEP);
         }
-        let planned_until = epoch_micros();
         // What the planned restarts delay or repeat must not be put down to the faults.
         self.catch_up(&load.counts());
 
@@ -127,10 +126,12 @@ impl<'a> Run<'a> {
         self.members[0].set_frozen(false)?;
         sleep(STEP);
 
+        let killed = Instant::now();
         self.cluster.kill(Node::Broker(0))?;
         self.cluster.restart(Node::Broker(0))?;
+        eprintln!("The broker took {:.0?} to restart", killed.elapsed());
         sleep(2 * STEP);
-        Ok(Marks { planned_from, planned_until, faults_from })
+        Ok(Marks { planned_from, faults_from })
     }
 
     fn start_member(&mut self) -> Result<()> {

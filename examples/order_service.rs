@@ -1,76 +1,149 @@
-//! An order service whose events follow its database, also when it crashes in between.
+//! An order service with an outbox and an inbox.
+//!
+//! Creating an order also sets a timer that closes it if it stays unpaid. Paying cancels that
+//! timer, and a paid order is shipped once. Every handler is one SQL transaction, so it may be
+//! cancelled at any await, and the process may die at any moment: all of it happens, or none.
 
 use std::time::Duration;
 
-use rktmq_testkit::{Cluster, Fault, RequestCode};
+use anyhow::{Context, Result, ensure};
+use rktmq_consumer::{Consumer, Envelope, Filter, Order};
+use rktmq_transaction::sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
 use rktmq_transaction::sqlx::{self, Sqlite, SqlitePool};
-use rktmq_transaction::{Client, LoggedProducer, Message, TransactionLog};
+use rktmq_transaction::{Client, Inbox, Message, Outbox, Producer, StoredMessage};
+use tokio::time::{sleep, timeout};
 
-const TOPIC: &str = "orders";
+const TOPIC: &str = "order-events";
+const GROUP: &str = "order-service";
+/// A shop would allow half an hour.
+const TIME_TO_PAY: Duration = Duration::from_secs(2);
 
+const SCHEMA: &str = "
+    CREATE TABLE orders (id TEXT PRIMARY KEY, state TEXT NOT NULL, timer TEXT NOT NULL);
+    CREATE TABLE shipments (order_id TEXT NOT NULL)";
+
+#[derive(Clone)]
 struct Service {
     pool: SqlitePool,
-    producer: LoggedProducer<Sqlite>,
+    outbox: Outbox<Sqlite>,
+    inbox: Inbox<Sqlite>,
 }
 
 impl Service {
-    async fn start(database: &str, name_servers: &str) -> anyhow::Result<Self> {
-        let pool = SqlitePool::connect(database).await?;
-        let orders =
-            "CREATE TABLE IF NOT EXISTS orders (id INT PRIMARY KEY, cents INT CHECK (cents > 0))";
-        sqlx::query(orders).execute(&pool).await?;
-        let log = TransactionLog::new(&pool);
-        log.create_table().await?;
-
-        let client = Client::connect(name_servers).await?;
-        let builder = LoggedProducer::builder(&client, "order-service", log);
-        Ok(Self { pool, producer: builder.topics([TOPIC]).build().await? })
+    async fn open(pool: SqlitePool) -> Result<Self> {
+        let (outbox, inbox) = (Outbox::new(&pool), Inbox::new(&pool, GROUP));
+        outbox.create_table().await?;
+        inbox.create_table().await?;
+        sqlx::raw_sql(SCHEMA).execute(&pool).await?;
+        Ok(Self { pool, outbox, inbox })
     }
 
-    /// An early return rolls back the SQL, and the broker's check then drops the message.
-    async fn place(&self, id: i64, cents: i64) -> anyhow::Result<()> {
-        let event = Message::new(TOPIC, format!("order {id} is placed")).key(format!("order-{id}"));
-        let transaction = self.producer.begin(event).await?;
+    async fn create(&self, order: &str) -> Result<()> {
         let mut sql = self.pool.begin().await?;
-        let insert = sqlx::query("INSERT INTO orders VALUES (?, ?)").bind(id).bind(cents);
-        insert.execute(&mut *sql).await?;
-        transaction.commit(sql).await?;
+        self.outbox.add(&mut sql, event("created", order)).await?;
+        let timer =
+            self.outbox.add(&mut sql, event("overdue", order).deliver_after(TIME_TO_PAY)).await?;
+        let insert = sqlx::query("INSERT INTO orders VALUES (?, 'unpaid', ?)");
+        insert.bind(order).bind(timer.as_str()).execute(&mut *sql).await?;
+        Ok(self.outbox.commit(sql).await?)
+    }
+
+    async fn pay(&self, order: &str) -> Result<()> {
+        let mut sql = self.pool.begin().await?;
+        let update =
+            "UPDATE orders SET state = 'paid' WHERE id = ? AND state = 'unpaid' RETURNING timer";
+        let timer: Option<String> =
+            sqlx::query_scalar(update).bind(order).fetch_optional(&mut *sql).await?;
+        let timer = timer.with_context(|| format!("{order} cannot be paid"))?;
+        // If it is too late for this, `handle` finds the order paid and leaves it alone.
+        self.outbox.cancel(&mut sql, &timer).await?;
+        self.outbox.add(&mut sql, event("paid", order)).await?;
+        Ok(self.outbox.commit(sql).await?)
+    }
+
+    /// The claim, the effects and the events that follow from them commit together.
+    async fn handle(&self, message: &StoredMessage) -> Result<()> {
+        let (kind, order) = (message.properties().tag(), str::from_utf8(&message.body)?);
+        let mut sql = self.pool.begin().await?;
+        if !self.inbox.claim(&mut sql, message).await? {
+            println!("{order}: a duplicate is dropped");
+            return Ok(());
+        }
+        match kind {
+            Some("paid") => {
+                sqlx::query("INSERT INTO shipments VALUES (?)")
+                    .bind(order)
+                    .execute(&mut *sql)
+                    .await?;
+                self.outbox.add(&mut sql, event("shipped", order)).await?;
+            }
+            Some("overdue") => {
+                let close = "UPDATE orders SET state = 'closed' WHERE id = ? AND state = 'unpaid'";
+                if sqlx::query(close).bind(order).execute(&mut *sql).await?.rows_affected() > 0 {
+                    self.outbox.add(&mut sql, event("closed", order)).await?;
+                }
+            }
+            _ => {}
+        }
+        self.outbox.commit(sql).await?;
+        println!("{order}: {}", kind.unwrap_or("an event without a tag"));
         Ok(())
     }
+
+    async fn count(&self, query: &'static str) -> Result<i64> {
+        Ok(sqlx::query_scalar(query).fetch_one(&self.pool).await?)
+    }
+}
+
+/// The events of one order arrive in the order in which they were added.
+fn event(kind: &str, order: &str) -> Message {
+    Message::new(TOPIC, order.to_owned()).tag(kind).order_key(order)
 }
 
 #[tokio::main]
-async fn main() -> anyhow::Result<()> {
-    let cluster = Cluster::builder().brokers(1).topic(TOPIC, 4).start().await?;
+async fn main() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let database = format!("sqlite://{}/shop.db?mode=rwc", folder.path().display());
-    let service = Service::start(&database, cluster.name_server()).await?;
+    let database = SqliteConnectOptions::new().filename(folder.path().join("shop.db"));
+    let database = database.create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
+    let service = Service::open(SqlitePool::connect_with(database).await?).await?;
 
-    service.place(1, 1999).await?;
-    if let Err(error) = service.place(2, -5).await {
-        println!("order 2 is refused: {error}");
+    // Taking orders needs no broker.
+    service.create("order-1").await?;
+    service.create("order-2").await?;
+    service.pay("order-1").await?;
+
+    let (name_servers, _testkit) = examples::name_servers().await?;
+    let client = Client::connect(name_servers).await?;
+    client.create_topic(TOPIC).await?;
+    let producer = Producer::builder(&client, GROUP).build().await?;
+    let relay = service.outbox.relay(&producer).await?;
+    let consumer = Consumer::builder(&client, GROUP).subscribe(TOPIC, Filter::all());
+    let consumer = consumer.order(Order::Key).build().await?;
+
+    let handler = service.clone();
+    let handling = consumer.run(4, async move |message: Envelope| {
+        handler.handle(&message).await?;
+        // Brokers may deliver a message twice. This shows what happens then.
+        if message.properties().tag() == Some("paid") {
+            handler.handle(&message).await?;
+        }
+        Ok(())
+    });
+    let watching = async {
+        // Three events for each order.
+        while service.count("SELECT COUNT(*) FROM rktmq_inbox").await? < 6 {
+            sleep(Duration::from_millis(50)).await;
+        }
+        relay.close().await;
+        anyhow::Ok(consumer.close().await?)
+    };
+    let finishing = async { tokio::try_join!(async { Ok(handling.await) }, watching) };
+    timeout(Duration::from_secs(60), finishing).await.context("the events did not arrive")??;
+    producer.close().await?;
+
+    if let Err(error) = service.pay("order-2").await {
+        println!("{error}: it is closed");
     }
-    // Order 3 commits, but the broker does not hear of it, and then the service goes down.
-    cluster.broker(0).fail_requests(RequestCode::END_TRANSACTION, [Fault::busy()]);
-    service.place(3, 450).await?;
-    service.producer.close().await;
-    show("before the restart", &service, &cluster).await?;
-
-    let service = Service::start(&database, cluster.name_server()).await?;
-    // A real broker asks by itself, within about a minute.
-    cluster.check_transactions();
-    while !cluster.half_messages().is_empty() {
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
-    show("after the broker's check", &service, &cluster).await?;
-    service.producer.close().await;
-    Ok(())
-}
-
-async fn show(when: &str, service: &Service, cluster: &Cluster) -> anyhow::Result<()> {
-    let orders: Vec<i64> =
-        sqlx::query_scalar("SELECT id FROM orders").fetch_all(&service.pool).await?;
-    let events: Vec<_> = cluster.messages(TOPIC).into_iter().map(|event| event.body).collect();
-    println!("{when}: the database has {orders:?}, and consumers see {events:?}");
+    ensure!(service.count("SELECT COUNT(*) FROM shipments").await? == 1, "not shipped once");
     Ok(())
 }

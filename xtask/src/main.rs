@@ -36,6 +36,8 @@ enum Task {
     },
     /// Measure rktmq beside other clients.
     Bench(Forwarded),
+    /// Measure the outbox on PostgreSQL.
+    OutboxBench(Forwarded),
     /// Send a million messages, and report the rate, CPU time and memory.
     Million(Forwarded),
 }
@@ -56,10 +58,10 @@ impl Forwarded {
         Err(cargo.args(self.args).exec()).context("cannot run cargo")
     }
 
-    /// Becomes a subcommand of the `bench` crate's program.
-    fn measure(self, task: &str) -> Result<()> {
+    /// Becomes a subcommand of a package's optimised program.
+    fn measure(self, package: &str, task: &str) -> Result<()> {
         let mut cargo = cargo();
-        cargo.args(["run", "--release", "-p", "bench", "--bin", "bench", "--", task]);
+        cargo.args(["run", "--release", "-p", package, "--bin", package, "--", task]);
         Err(cargo.args(self.args).exec()).context("cannot run cargo")
     }
 }
@@ -90,8 +92,9 @@ fn main() -> Result<()> {
             let all = fuzz::Target::value_variants();
             fuzz::run(if targets.is_empty() { all } else { &targets }, seconds)
         }
-        Task::Bench(args) => args.measure("bench"),
-        Task::Million(args) => args.measure("million"),
+        Task::Bench(args) => args.measure("bench", "bench"),
+        Task::OutboxBench(args) => args.measure("crash-test", "bench"),
+        Task::Million(args) => args.measure("bench", "million"),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Throwaway databases, and the little SQL that the test runs on all of them.
 
+use std::fmt;
 use std::fs::{self, File};
 use std::net::TcpListener;
 use std::os::unix::fs::chown;
@@ -26,16 +27,44 @@ pub(crate) enum Database {
     Sqlite,
     Mariadb,
     Postgres,
+    /// MySQL 8, with the path of its server in MYSQLD
+    Mysql,
+    /// PostgreSQL behind PgBouncer 1.21 or later in transaction mode, with its path in PGBOUNCER
+    Pgbouncer,
+}
+
+impl Database {
+    pub(crate) fn is_postgres(self) -> bool {
+        matches!(self, Self::Postgres | Self::Pgbouncer)
+    }
+
+    /// The type of a primary key that counts up.
+    pub(crate) fn serial(self) -> &'static str {
+        match self {
+            Self::Sqlite => "INTEGER PRIMARY KEY",
+            Self::Mariadb | Self::Mysql => "BIGINT AUTO_INCREMENT PRIMARY KEY",
+            Self::Postgres | Self::Pgbouncer => "BIGSERIAL PRIMARY KEY",
+        }
+    }
+}
+
+impl fmt::Display for Database {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
 }
 
 /// Awaits a generic function with the sqlx type for a [`Database`].
 macro_rules! with_dialect {
-    ($database:expr, $module:ident::$function:ident($($argument:expr),*)) => {{
+    (@ $dialect:ty, [$($function:ident)::+], $($argument:expr),*) => {
+        $($function)::+::<$dialect>($($argument),*).await
+    };
+    ($database:expr, $($function:ident)::+($($argument:expr),*)) => {{
         use rktmq_transaction::sqlx::{MySql, Postgres, Sqlite};
         match $database {
-            Database::Sqlite => $module::$function::<Sqlite>($($argument),*).await,
-            Database::Mariadb => $module::$function::<MySql>($($argument),*).await,
-            Database::Postgres => $module::$function::<Postgres>($($argument),*).await,
+            Database::Sqlite => with_dialect!(@ Sqlite, [$($function)::+], $($argument),*),
+            Database::Mariadb | Database::Mysql => with_dialect!(@ MySql, [$($function)::+], $($argument),*),
+            Database::Postgres | Database::Pgbouncer => with_dialect!(@ Postgres, [$($function)::+], $($argument),*),
         }
     }};
 }
@@ -69,28 +98,49 @@ pub(crate) async fn ask<DB: Sql>(pool: &Pool<DB>, sql: &str) -> sqlx::Result<Vec
 pub(crate) struct Instance {
     pub(crate) database: Database,
     pub(crate) url: String,
-    server: Option<Child>,
+    servers: Vec<Child>,
     scratch: Scratch,
 }
 
 impl Instance {
     pub(crate) fn start(database: Database) -> Result<Self> {
         let scratch = Scratch::new()?;
-        let home = scratch.path();
         if geteuid().is_root() {
-            chown(home, Some(NOBODY), Some(NOBODY))?;
+            chown(scratch.path(), Some(NOBODY), Some(NOBODY))?;
         }
-        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-        let (url, server) = match database {
-            Database::Sqlite => (format!("sqlite://{}/shop.db?mode=rwc", home.display()), None),
-            Database::Mariadb => {
-                (format!("mysql://root@127.0.0.1:{port}/shop"), Some(mariadb(home, port)?))
+        let port = free_port()?;
+        let mut instance = Self { database, url: String::new(), servers: Vec::new(), scratch };
+        let home = instance.scratch.path();
+        let postgres_url = |port: u16| format!("postgres://shop@127.0.0.1:{port}/postgres");
+        instance.url = match database {
+            Database::Sqlite => format!("sqlite://{}/shop.db?mode=rwc", home.display()),
+            Database::Mariadb | Database::Mysql => {
+                let start = if database == Database::Mysql { mysql } else { mariadb };
+                instance.servers.push(start(home, port)?);
+                format!("mysql://root@127.0.0.1:{port}/shop")
             }
             Database::Postgres => {
-                (format!("postgres://shop@127.0.0.1:{port}/postgres"), Some(postgres(home, port)?))
+                instance.servers.push(postgres(home, port)?);
+                postgres_url(port)
+            }
+            Database::Pgbouncer => {
+                instance.servers.push(postgres(home, port)?);
+                let front = free_port()?;
+                instance.servers.push(pgbouncer(home, front, port)?);
+                postgres_url(front)
             }
         };
-        Ok(Self { database, url, server, scratch })
+        Ok(instance)
+    }
+
+    /// Runs a statement on a connection of its own, as [`Sql::ask`] does.
+    pub(crate) async fn ask(&self, sql: &str) -> Result<Vec<String>> {
+        async fn once<DB: Sql>(url: &str, sql: &str) -> sqlx::Result<Vec<String>> {
+            let mut db = DB::Connection::connect(url).await?;
+            let rows = DB::ask(&mut db, sql.into()).await?;
+            db.close().await.map(|()| rows)
+        }
+        with_dialect!(self.database, once(&self.url, sql)).with_context(|| sql.to_owned())
     }
 
     /// Waits for the server.
@@ -111,10 +161,9 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        if let Some(server) = &mut self.server {
+        for server in &mut self.servers {
             // PostgreSQL takes its other processes and its shared memory with it only on QUIT.
-            let signal =
-                if self.database == Database::Postgres { Signal::QUIT } else { Signal::KILL };
+            let signal = if self.database.is_postgres() { Signal::QUIT } else { Signal::KILL };
             let _ = kill_process(Pid::from_child(server), signal);
             let _ = server.wait();
         }
@@ -130,6 +179,46 @@ fn mariadb(home: &Path, port: u16) -> Result<Child> {
     command.args(["--no-defaults", "--skip-grant-tables", "--bind-address=127.0.0.1"]);
     command.arg(format!("--datadir={}/data", home.display())).arg(format!("--port={port}"));
     command.args(["--socket=socket", "--innodb-log-file-size=16M"]).spawn().context(SETPRIV)
+}
+
+fn mysql(home: &Path, port: u16) -> Result<Child> {
+    let program = std::env::var_os("MYSQLD").context("set MYSQLD to the path of MySQL's mysqld")?;
+    let data = format!("--datadir={}/data", home.display());
+    let mut init = server(Path::new(&program), "KILL", home)?;
+    run(init.args(["--no-defaults", "--initialize-insecure", &data]), home)?;
+    fs::write(home.join("init.sql"), "CREATE DATABASE shop;\n")?;
+    let mut command = server(Path::new(&program), "KILL", home)?;
+    command.args(["--no-defaults", &data, "--bind-address=127.0.0.1", "--mysqlx=off"]);
+    command.arg(format!("--port={port}")).arg(format!("--init-file={}/init.sql", home.display()));
+    command.arg("--socket=socket").spawn().context(SETPRIV)
+}
+
+/// The pool is smaller than its clients' pools together, so they do change connections.
+fn pgbouncer(home: &Path, port: u16, postgres_port: u16) -> Result<Child> {
+    let program =
+        std::env::var_os("PGBOUNCER").context("set PGBOUNCER to the path of pgbouncer")?;
+    let settings = format!(
+        "[databases]
+postgres = host=127.0.0.1 port={postgres_port} user=shop
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = any
+pool_mode = transaction
+default_pool_size = 24
+server_round_robin = 1
+server_login_retry = 1
+ignore_startup_parameters = extra_float_digits
+max_prepared_statements = 200
+"
+    );
+    fs::write(home.join("pgbouncer.ini"), settings)?;
+    server(Path::new(&program), "KILL", home)?.arg("pgbouncer.ini").spawn().context(SETPRIV)
+}
+
+fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }
 
 fn postgres(home: &Path, port: u16) -> Result<Child> {

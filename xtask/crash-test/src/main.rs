@@ -1,108 +1,162 @@
-//! `cargo xtask crash-test`: two processes of an order service are killed and frozen at every
-//! step of a transaction. Then the official Java client reads the topic, and it is compared with
-//! the database. Needs Linux.
+//! `cargo xtask crash-test`: services that use the transaction log, the outbox and the inbox are
+//! killed and frozen, and then their databases are audited. `cargo xtask outbox-bench` runs here
+//! too, on the same throwaway databases. Needs Linux.
 
-mod audit;
+mod bench;
+mod chain;
 mod database;
+mod log;
 mod process;
-mod races;
-mod schedule;
-mod service;
 mod step;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::{Parser, Subcommand};
+use clap::{Parser, Subcommand, ValueEnum};
 use futures_util::future::join_all;
 use xtask::{Cluster, Options, Server};
 
 use crate::database::{Database, Instance, with_dialect};
-use crate::schedule::Case;
+use crate::log::schedule::Case;
 
-/// Each database's server, unless one is given. Between them they cover all.
-const PAIRS: [(Database, Server); 3] = [
-    (Database::Sqlite, Server::V4),
-    (Database::Mariadb, Server::V5),
-    (Database::Postgres, Server::Proxy),
-];
-
-/// Kill a service in mid-transaction, then audit its database against the broker.
+/// Kill services in mid-transaction, then audit their databases.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask crash-test")]
 struct Args {
-    /// Crash at each step once, instead of 100 times in 1,000 transactions
+    /// Crash at each step once, instead of hundreds of times in thousands of transactions
     #[arg(long)]
     short: bool,
-    /// The server for every database [default: 4.9 for sqlite, 5 for mariadb, proxy for postgres]
+    /// The server for every database [default: 4.9 for sqlite, proxy for postgres, else 5]
     #[arg(long)]
     server: Option<Server>,
-    /// The only database to run on [default: all]
+    /// The databases to run on
+    #[arg(long, default_values_t = [Database::Sqlite, Database::Mariadb, Database::Postgres])]
+    database: Vec<Database>,
+    /// The only part to run [default: all]
     #[arg(long)]
-    database: Option<Database>,
-    /// Only stage the races that depend on the database, which needs no RocketMQ server
-    #[arg(long)]
-    staged: bool,
+    part: Option<Part>,
     #[command(subcommand)]
     role: Option<Role>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Part {
+    /// The races that depend on a database's own locks, which need no RocketMQ server
+    Races,
+    /// An order service with the transaction log
+    Log,
+    /// Order service, outbox, brokers, consumer, inbox and shipping table
+    Chain,
 }
 
 #[derive(Subcommand)]
 enum Role {
     #[command(hide = true)]
-    Service(service::Settings),
+    LogService(log::service::Settings),
+    #[command(hide = true)]
+    Orders(chain::orders::Settings),
+    #[command(hide = true)]
+    Shipping(chain::shipping::Settings),
+    #[command(hide = true, bin_name = "cargo xtask outbox-bench")]
+    Bench(bench::Settings),
 }
 
 /// One thread, since child processes are set to die with the thread that started them.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let args = Args::parse();
-    if let Some(Role::Service(settings)) = args.role {
-        return with_dialect!(settings.database, service::run(settings));
-    }
-    let started = Instant::now();
-    for (database, _) in PAIRS {
-        if args.database.is_none_or(|only| only == database) {
-            let instance = Instance::start(database)?;
-            with_dialect!(database, races::stage(&instance))
-                .with_context(|| format!("in the staged races on {database:?}"))?;
-            println!("{database:?}: the staged races passed");
+    match args.role {
+        Some(Role::LogService(settings)) => {
+            with_dialect!(settings.database, log::service::run(settings))
         }
-    }
-    if args.staged {
-        return Ok(());
-    }
-    let mut cases = Vec::new();
-    for (database, server) in PAIRS {
-        if args.database.is_none_or(|only| only == database) {
-            let (instance, server) = (Instance::start(database)?, args.server.unwrap_or(server));
-            cases.push(Case { instance, server, short: args.short, naive: false });
+        Some(Role::Orders(settings)) => {
+            with_dialect!(settings.database, chain::orders::run(settings))
         }
+        Some(Role::Shipping(settings)) => {
+            with_dialect!(settings.database, chain::shipping::run(settings))
+        }
+        Some(Role::Bench(settings)) => bench::run(settings).await,
+        None => test(args).await,
     }
-    let (instance, server) = (Instance::start(Database::Sqlite)?, cases[0].server);
-    cases.push(Case { instance, server, short: true, naive: true });
+}
 
+async fn test(args: Args) -> Result<()> {
+    let started = Instant::now();
+    let runs = |part: Part| args.part.is_none_or(|only| only == part);
     let mut failures = 0;
     // The cases mostly wait, so those on one release run side by side. A cluster with a proxy
     // can be reached without it too.
     for is_4x in [true, false] {
-        let cases: Vec<&Case> =
-            cases.iter().filter(|c| (c.server == Server::V4) == is_4x).collect();
-        let Some(server) = cases.iter().map(|case| case.server).max_by_key(|&s| s as u8) else {
+        let mut pairs: Vec<(Instance, Server)> = Vec::new();
+        for &database in &args.database {
+            let server = args.server.unwrap_or(default_server(database));
+            if (server == Server::V4) == is_4x {
+                pairs.push((Instance::start(database)?, server));
+            }
+        }
+        if runs(Part::Races) {
+            for (instance, _) in &pairs {
+                let database = instance.database;
+                with_dialect!(database, log::races::stage(instance))
+                    .with_context(|| format!("in the transaction log's races on {database}"))?;
+                with_dialect!(database, chain::races::stage(instance))
+                    .with_context(|| format!("in the outbox's and inbox's races on {database}"))?;
+                println!("races, {database}: passed");
+            }
+        }
+        let server = pairs.iter().map(|(_, server)| *server).max_by_key(|&server| server as u8);
+        let Some(server) = server.filter(|_| runs(Part::Log) || runs(Part::Chain)) else {
             continue;
         };
         eprintln!("{:4.0?}: starting server {server}", started.elapsed());
-        let cluster = Cluster::start(options(server, args.short))?;
-        eprintln!("{:4.0?}: crashing", started.elapsed());
-        let run = async |case: &Case| {
-            let result = with_dialect!(case.instance.database, schedule::run(case, &cluster));
-            result.inspect_err(|error| println!("{case}: FAILED: {error:#}")).is_err()
-        };
-        failures += join_all(cases.into_iter().map(run)).await.iter().filter(|&&bad| bad).count();
+        let mut cluster = Cluster::start(options(server, args.short))?;
+        if runs(Part::Log) {
+            eprintln!("{:4.0?}: crashing the transaction log", started.elapsed());
+            let with_naive = pairs[0].0.database == args.database[0];
+            failures += test_log(&pairs, &cluster, args.short, with_naive).await?;
+        }
+        if runs(Part::Chain) {
+            eprintln!("{:4.0?}: crashing the chain", started.elapsed());
+            if let Err(error) = chain::schedule::run(&pairs, &mut cluster, args.short).await {
+                println!("chain on server {server}: FAILED: {error:#}");
+                failures += 1;
+            }
+        }
     }
-    ensure!(failures == 0, "{failures} of {} cases failed", cases.len());
+    ensure!(failures == 0, "{failures} cases failed");
     eprintln!("{:4.0?}: all cases passed", started.elapsed());
     Ok(())
+}
+
+/// Returns how many cases failed.
+async fn test_log(
+    pairs: &[(Instance, Server)],
+    cluster: &Cluster,
+    short: bool,
+    with_naive: bool,
+) -> Result<usize> {
+    let spare = Instance::start(Database::Sqlite)?;
+    let mut cases: Vec<Case<'_>> = Vec::new();
+    for (instance, server) in pairs {
+        cases.push(Case { instance, server: *server, short, naive: false });
+    }
+    if with_naive {
+        cases.push(Case { instance: &spare, server: pairs[0].1, short: true, naive: true });
+    }
+    let run = async |case: &Case<'_>| {
+        let result = with_dialect!(case.instance.database, log::schedule::run(case, cluster));
+        result.inspect_err(|error| println!("{case}: FAILED: {error:#}"))
+    };
+    Ok(join_all(cases.iter().map(run)).await.iter().filter(|result| result.is_err()).count())
+}
+
+/// Between them, the usual three databases cover every server.
+fn default_server(database: Database) -> Server {
+    match database {
+        Database::Sqlite => Server::V4,
+        Database::Postgres => Server::Proxy,
+        Database::Mariadb | Database::Mysql | Database::Pgbouncer => Server::V5,
+    }
 }
 
 /// Brokers that give up on a half message after about 3 s, instead of many minutes.

@@ -45,15 +45,19 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    pub(crate) fn start(args: &[String], events: &Events) -> Result<Self> {
+    pub(crate) fn start(role: &str, args: &[String], events: &Events) -> Result<Self> {
         let mut command = tethered("KILL");
         // Not its path, which a build may have given to another file by now.
-        command.arg(format!("/proc/{}/exe", std::process::id())).arg("service").args(args);
+        command.arg(format!("/proc/{}/exe", std::process::id())).arg(role).args(args);
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context(SETPRIV)?;
         let (output, events) = (child.stdout.take().context("no output")?, events.clone());
         let lines = BufReader::new(output).lines().map_while(Result::ok);
-        let reader = std::thread::spawn(move || lines.for_each(|line| events.add(&line)));
+        let reader = std::thread::spawn(move || {
+            for line in lines {
+                events.add(&line);
+            }
+        });
         Ok(Self { child, reader: Some(reader) })
     }
 
@@ -62,6 +66,17 @@ impl Process {
         if let Some(input) = &mut self.child.stdin {
             let _ = input.write_all(format!("{command}\n").as_bytes());
         }
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Whether the process is frozen or dead.
+    pub(crate) fn has_halted(&self) -> bool {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap_or_default();
+        // The state is the first field after the program's name.
+        stat.rsplit_once(") ").is_none_or(|(_, fields)| fields.starts_with(['T', 'Z']))
     }
 
     pub(crate) fn thaw(&self) -> Result<()> {

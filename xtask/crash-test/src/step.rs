@@ -3,13 +3,11 @@
 use std::fmt;
 use std::sync::Mutex;
 
+use anyhow::{Result, anyhow, bail};
 use clap::ValueEnum;
-use rktmq_transaction::{Error, Interceptor, Refusal, TransactionEnd, TransactionState};
 use rustix::process::{Signal, getpid, kill_process};
 use tracing::field::Field;
 use tracing::{Event, Level, Metadata, Subscriber, span};
-
-use crate::service::{PLANS, Plan};
 
 /// What has just happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -25,6 +23,13 @@ pub(crate) enum Step {
     CheckAnswered,
     RecoveryClaimed,
     RecoveryStoredHalf,
+    EventsAdded,
+    EventsCommitted,
+    TimerCancelled,
+    RelayAcknowledged,
+    MessageClaimed,
+    ShipmentWritten,
+    ShipmentCommitted,
 }
 
 #[derive(Clone, Copy)]
@@ -36,6 +41,26 @@ pub(crate) enum Crash {
 
 /// What the next transaction to reach a step brings on the whole process.
 pub(crate) static ARMED: Mutex<Option<(Step, Crash)>> = Mutex::new(None);
+
+/// Takes the driver's command to crash at a step.
+pub(crate) fn arm(command: &[&str]) -> Result<()> {
+    let (step, crash) = match command {
+        ["kill", step] => (step, Crash::Kill),
+        ["freeze", step] => (step, Crash::Freeze(None)),
+        ["freeze", step, then] => (step, Crash::Freeze(Some(parse(then)?))),
+        ["disarm"] => {
+            *ARMED.lock().unwrap() = None;
+            return Ok(());
+        }
+        _ => bail!("unknown command {command:?}"),
+    };
+    *ARMED.lock().unwrap() = Some((parse(step)?, crash));
+    Ok(())
+}
+
+pub(crate) fn parse<T: ValueEnum>(word: &str) -> Result<T> {
+    T::from_str(word, false).map_err(|error| anyhow!(error))
+}
 
 pub(crate) fn reach(step: Step, id: &str) {
     let mut armed = ARMED.lock().unwrap();
@@ -49,41 +74,10 @@ pub(crate) fn reach(step: Step, id: &str) {
     kill_process(getpid(), signal).expect("a process may signal itself");
 }
 
-/// Follows the library through its interceptor and its log events.
-pub(crate) struct Hooks;
+/// Follows the library through its log events.
+pub(crate) struct LogEvents;
 
-fn plan(end: &TransactionEnd<'_>) -> Option<Plan> {
-    PLANS.lock().unwrap().get(end.id).copied().filter(|_| !end.from_check)
-}
-
-fn reach_commit(end: &TransactionEnd<'_>, in_order: Step, in_check: Step) {
-    match end.state {
-        TransactionState::Commit if end.from_check => reach(in_check, end.id),
-        TransactionState::Commit if plan(end).is_some() => reach(in_order, end.id),
-        _ => {}
-    }
-}
-
-impl Interceptor for Hooks {
-    fn before_end(&self, end: &TransactionEnd<'_>, _: &mut String) -> Result<(), Refusal> {
-        reach_commit(end, Step::SqlCommitted, Step::CheckFoundRow);
-        match plan(end) {
-            Some(Plan::LoseCommit) => Err("the commit is lost on its way".into()),
-            _ => Ok(()),
-        }
-    }
-
-    fn after_end(&self, end: &TransactionEnd<'_>, result: Result<(), &Error>) {
-        if result.is_ok() {
-            reach_commit(end, Step::BrokerTold, Step::CheckAnswered);
-        }
-        if !end.from_check {
-            PLANS.lock().unwrap().remove(end.id);
-        }
-    }
-}
-
-impl Subscriber for Hooks {
+impl Subscriber for LogEvents {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         metadata.is_event() && metadata.target().starts_with("rktmq_transaction")
     }
@@ -100,6 +94,7 @@ impl Subscriber for Hooks {
             "claimed the row" => reach(Step::RecoveryClaimed, ""),
             "stored a new half message" => reach(Step::RecoveryStoredHalf, ""),
             "sent a committed message again" => println!("recovery"),
+            "messages were not found on their broker" => println!("lost {}", fields[1]),
             _ if *event.metadata().level() <= Level::WARN => println!("warning {fields:?}"),
             _ => {}
         }

@@ -49,13 +49,13 @@ pub(crate) async fn stage<DB: Sql>(instance: &Instance) -> Result<()> {
 
     // The database has ended the transaction, as after a deadlock, and the service goes on.
     let mut aborted = pool.begin().await?;
-    let abort = if database == Database::Postgres { "SELECT 1 / 0" } else { "ROLLBACK" };
+    let abort = if database.is_postgres() { "SELECT 1 / 0" } else { "ROLLBACK" };
     let _ = DB::ask(&mut aborted, abort.into()).await;
     let result = producer.begin(Message::new("orders", "aborted")).await?.commit(aborted).await;
     // Only PostgreSQL refuses all work after an abort.
-    let is_right = match database {
-        Database::Postgres => matches!(result, Err(CommitError::RolledBack(_))),
-        _ => matches!(result, Err(CommitError::EndedEarly)),
+    let is_right = match database.is_postgres() {
+        true => matches!(result, Err(CommitError::RolledBack(_))),
+        false => matches!(result, Err(CommitError::EndedEarly)),
     };
     ensure!(is_right, "after an abort: {result:?}");
 

@@ -6,12 +6,12 @@ use anyhow::{Result, ensure};
 use rktmq_transaction::sqlx::Pool;
 use xtask::java::Java;
 
+use super::schedule::Case;
 use crate::database::{Sql, ask};
 use crate::process::Events;
-use crate::schedule::Case;
 
 pub(crate) async fn run<DB: Sql>(
-    case: &Case,
+    case: &Case<'_>,
     pool: &Pool<DB>,
     java: Java,
     topic: String,

@@ -9,28 +9,29 @@ use rktmq_transaction::{Client, MessageType, NewTopic, TransactionLog};
 use tokio::time::sleep;
 use xtask::{Cluster, Server};
 
+use super::audit;
+use super::hooks::Plan;
 use crate::database::{Instance, Sql, ask};
 use crate::process::{Events, Process};
-use crate::service::Plan;
 use crate::step::Step;
-use crate::{audit, until};
+use crate::until;
 
 /// Where brokers put the half messages that they give up on.
 const DISCARD_TOPIC: &str = "TRANS_CHECK_MAX_TIME_TOPIC";
 /// Time for a few checks of each half message.
 const SOME_CHECKS: Duration = Duration::from_secs(2);
 
-pub(crate) struct Case {
-    pub(crate) instance: Instance,
+pub(crate) struct Case<'a> {
+    pub(crate) instance: &'a Instance,
     pub(crate) server: Server,
     pub(crate) short: bool,
     /// Whether the service does without the log, so that the audit must fail.
     pub(crate) naive: bool,
 }
 
-impl Case {
+impl Case<'_> {
     fn database(&self) -> String {
-        format!("{:?}", self.instance.database).to_lowercase()
+        self.instance.database.to_string()
     }
 
     /// Whether the run has been as hard as it must be.
@@ -40,14 +41,14 @@ impl Case {
     }
 }
 
-impl fmt::Display for Case {
+impl fmt::Display for Case<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let checker = if self.naive { ", naive checker" } else { "" };
-        write!(f, "{} on server {}{checker}", self.database(), self.server)
+        write!(f, "transaction log, {} on server {}{checker}", self.database(), self.server)
     }
 }
 
-pub(crate) async fn run<DB: Sql>(case: &Case, cluster: &Cluster) -> Result<()> {
+pub(crate) async fn run<DB: Sql>(case: &Case<'_>, cluster: &Cluster) -> Result<()> {
     let pool = case.instance.connect::<DB>().await?;
     if !case.naive {
         TransactionLog::new(&pool).create_table().await?;
@@ -80,7 +81,7 @@ pub(crate) async fn run<DB: Sql>(case: &Case, cluster: &Cluster) -> Result<()> {
 }
 
 struct Run<'a> {
-    case: &'a Case,
+    case: &'a Case<'a>,
     admin: Client,
     args: Vec<String>,
     events: Events,
@@ -191,7 +192,7 @@ impl Run<'_> {
         for step in [Step::RecoveryClaimed, Step::RecoveryStoredHalf] {
             let args = [&self.args[..], &[format!("--die-at={step:?}")]].concat();
             let before = self.events.count("dying");
-            self.pair[0] = Some(Process::start(&args, &self.events)?);
+            self.pair[0] = Some(Process::start("log-service", &args, &self.events)?);
             self.wait_for("dying", before).await.with_context(|| format!("at {step:?}"))?;
             self.kill(0);
         }
@@ -224,7 +225,7 @@ impl Run<'_> {
         for index in 0..2 {
             if self.pair[index].is_none() {
                 let before = self.events.count("ready");
-                self.pair[index] = Some(Process::start(&self.args, &self.events)?);
+                self.pair[index] = Some(Process::start("log-service", &self.args, &self.events)?);
                 self.wait_for("ready", before).await?;
             }
         }

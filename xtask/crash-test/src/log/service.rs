@@ -1,20 +1,19 @@
 //! One process of the order service. It takes a command on each line of its input, and reports
 //! an event on each line of its output.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
-use clap::{Args, ValueEnum};
+use anyhow::{Result, bail};
+use clap::Args;
 use rktmq_transaction::sqlx::{self, Pool};
 use rktmq_transaction::{Client, CommitError, LoggedProducer, Message, ProducerBuilder};
 use rktmq_transaction::{StoredMessage, TransactionLog, TransactionProducer, TransactionState};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::sleep;
 
+use super::hooks::{Hooks, PLANS, Plan};
 use crate::database::{Database, Sql, ask};
-use crate::step::{ARMED, Crash, Hooks, Step, reach};
+use crate::step::{ARMED, Crash, LogEvents, Step, arm, parse, reach};
 
 #[derive(Args)]
 pub(crate) struct Settings {
@@ -30,21 +29,6 @@ pub(crate) struct Settings {
     die_at: Option<Step>,
 }
 
-/// How an order ends, unless a crash comes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-#[value(rename_all = "verbatim")]
-pub(crate) enum Plan {
-    Commit,
-    /// The database commits, and the broker does not hear of it.
-    LoseCommit,
-    Rollback,
-    /// Both transactions are dropped.
-    Abandon,
-}
-
-/// The plans of the orders that are running, by message id. Checks and recovery have none.
-pub(crate) static PLANS: Mutex<BTreeMap<String, Plan>> = Mutex::new(BTreeMap::new());
-
 #[derive(Clone)]
 enum Sender<L> {
     Logged(L),
@@ -54,7 +38,7 @@ enum Sender<L> {
 pub(crate) async fn run<DB: Sql>(settings: Settings) -> Result<()> {
     let Settings { url, name_server, topic, naive, die_at, .. } = settings;
     *ARMED.lock().unwrap() = die_at.map(|step| (step, Crash::Kill));
-    tracing::subscriber::set_global_default(Hooks)?;
+    tracing::subscriber::set_global_default(LogEvents)?;
     let pool = Pool::<DB>::connect(&url).await?;
     let client = Client::builder(name_server).request_timeout(Duration::from_secs(30));
     let (client, hooked) =
@@ -85,27 +69,18 @@ pub(crate) async fn run<DB: Sql>(settings: Settings) -> Result<()> {
 
     let mut commands = BufReader::new(tokio::io::stdin()).lines();
     while let Some(command) = commands.next_line().await? {
-        let (step, crash) = match command.split(' ').collect::<Vec<&str>>()[..] {
+        match command.split(' ').collect::<Vec<&str>>()[..] {
             ["order", name, plan] => {
                 let order =
                     order(sender.clone(), pool.clone(), topic.clone(), name.into(), parse(plan)?);
                 tokio::spawn(async {
                     order.await.unwrap_or_else(|error| println!("warning {:?}", error.to_string()));
                 });
-                continue;
             }
-            ["kill", step] => (step, Crash::Kill),
-            ["freeze", step] => (step, Crash::Freeze(None)),
-            ["freeze", step, then] => (step, Crash::Freeze(Some(parse(then)?))),
-            _ => bail!("unknown command {command:?}"),
-        };
-        *ARMED.lock().unwrap() = Some((parse(step)?, crash));
+            ref crash => arm(crash)?,
+        }
     }
     Ok(())
-}
-
-fn parse<T: ValueEnum>(word: &str) -> Result<T> {
-    T::from_str(word, false).map_err(|error| anyhow!(error))
 }
 
 async fn order<DB: Sql>(

@@ -11,8 +11,8 @@ use xtask::{Scratch, Server};
 
 use crate::support::{PATIENCE, Reader, Site, noise, numbers, pipeline, until};
 
-conformance!(Open [v4 v5 proxy dledger v492] a_group_reads_everything_once_across_a_restart);
 conformance!(Open [v4 v5 proxy]
+    a_group_reads_everything_once_across_a_restart,
     members_come_and_go_without_duplicates,
     a_new_group_starts_where_it_is_told,
     filters_pick_by_tag_and_by_sql,

@@ -31,7 +31,7 @@ use crate::table::{Plan, Table};
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Measure rktmq beside other clients, on a fresh cluster.
-    Bench(Bench),
+    Bench(Box<Bench>),
     /// Send a million messages through `enqueue`; fail unless all are stored within 64 MiB.
     Million {
         #[command(flatten)]

@@ -54,6 +54,7 @@ macro_rules! cases {
 
 mod access;
 mod admin;
+mod batching;
 mod consumer_operations;
 mod consuming;
 mod content;
@@ -62,6 +63,8 @@ mod group_rules;
 mod groups;
 mod mixed_groups;
 mod order;
+mod outages;
+mod pacing;
 mod proxy;
 mod replies;
 mod sends;

@@ -58,8 +58,7 @@ impl Wire {
     /// A cold broker drops what has queued for 200 ms.
     async fn exchange(&self, request: &SendRequest<'_>) -> Result<Frame> {
         let send = async || {
-            Ok(crate::support::exchange(&self.client, &self.broker, Frame::request(request))
-                .await?)
+            crate::support::exchange(&self.client, &self.broker, Frame::request(request)).await
         };
         let is_served = |response: &Frame| response.response_code() != ResponseCode::SYSTEM_BUSY;
         crate::support::until("an answer", send, is_served).await

@@ -82,7 +82,7 @@ impl Pipeline {
         first: Message,
         rest: Vec<Message>,
         call: Call,
-    ) -> Result<Submission, SendError> {
+    ) -> Result<Box<Submission>, SendError> {
         let (settings, now_ms) = (&self.shared.settings, epoch_ms());
         let span = spans::open(self.shared.client.id(), &first, 1 + rest.len());
         let mut allowed: Result<(), Error> = Ok(());
@@ -94,7 +94,7 @@ impl Pipeline {
             Prepared::new(message, self.ids.next(now_ms))
         };
         let (first, rest) = (prepare(first), rest.into_iter().map(prepare).collect());
-        let mut submission = Submission {
+        let mut submission = Box::new(Submission {
             first,
             rest,
             call,
@@ -103,7 +103,7 @@ impl Pipeline {
             size: 0,
             cost: 0,
             start_by: None,
-        };
+        });
         match allowed.and_then(|()| Ok(self.validate(&mut submission)?)) {
             Ok(()) => Ok(submission),
             Err(cause) => Err(self.refuse(submission, cause)),
@@ -137,7 +137,7 @@ impl Pipeline {
 
     /// Compresses, waits for room and hands the submission to the task. Nothing is sent or held
     /// if this is dropped before it ends.
-    pub(crate) async fn admit(&self, mut submission: Submission) -> Result<Delivery, SendError> {
+    pub(crate) async fn admit(&self, mut submission: Box<Submission>) -> Result<Delivery, SendError> {
         let mut format: Option<Compression> = self.compression_for(&submission);
         let body = submission.message().body();
         if let Some(format) = format.take_if(|_| body.len() < INLINE_COMPRESSION_BYTES) {
@@ -163,7 +163,7 @@ impl Pipeline {
     }
 
     /// As [`admit`](Self::admit), but it neither compresses nor waits.
-    pub(crate) fn admit_now(&self, submission: Submission) -> Result<Delivery, SendError> {
+    pub(crate) fn admit_now(&self, submission: Box<Submission>) -> Result<Delivery, SendError> {
         let cause = match self.shared.intake.try_admit(&submission) {
             Ok(Some(permit)) => return Ok(permit.admit(submission)),
             Ok(None) => Error::new(ErrorKind::Busy, "the producer's memory budget is full"),
@@ -174,7 +174,7 @@ impl Pipeline {
 
     async fn admit_after_waiting(
         &self,
-        mut submission: Submission,
+        mut submission: Box<Submission>,
         format: Option<Compression>,
     ) -> Result<Delivery, SendError> {
         let mut waiter = match self.shared.intake.begin_wait(&submission) {
@@ -200,7 +200,7 @@ impl Pipeline {
     }
 
     /// Admits a submission and waits for its result. A one-way message has no receipt.
-    pub(crate) async fn send(&self, submission: Submission) -> Result<Option<Receipt>, SendError> {
+    pub(crate) async fn send(&self, submission: Box<Submission>) -> Result<Option<Receipt>, SendError> {
         let mut delivery = self.admit(submission).await?;
         let result = poll_fn(|cx| delivery.poll_result(cx)).await;
         // The caller is about to learn of the failure, so its next message of the key is a choice.
@@ -214,7 +214,7 @@ impl Pipeline {
     }
 
     /// The error for a submission that was never admitted.
-    pub(crate) fn refuse(&self, submission: Submission, cause: Error) -> SendError {
+    pub(crate) fn refuse(&self, submission: Box<Submission>, cause: Error) -> SendError {
         for prepared in submission.messages() {
             let result = Err((&cause, Outcome::NotStored));
             let sent = Sent {

@@ -77,7 +77,8 @@ pub(crate) struct AccountId {
 
 /// A submission that has been admitted. It will get exactly one result.
 pub(crate) struct Record {
-    pub(crate) submission: Submission,
+    /// Boxed, because a record moves from list to list and this is most of its size.
+    pub(crate) submission: Box<Submission>,
     /// Its place in the order of admission.
     pub(crate) sequence: u64,
     pub(crate) account: AccountId,
@@ -158,7 +159,7 @@ impl Record {
             start_by: None,
         };
         Self {
-            submission,
+            submission: Box::new(submission),
             sequence,
             account: AccountId { topic: 0, part: 0 },
             completer: crate::delivery::Results::new().open(sequence, "id".into()).0,

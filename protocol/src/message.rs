@@ -270,7 +270,8 @@ impl Message {
     /// As `properties().get`, but without splitting them when the name is nowhere.
     fn find(&self, name: &str) -> Option<&str> {
         let properties = self.properties();
-        properties.as_str().contains(name).then(|| properties.get(name)).flatten()
+        memchr::memmem::find(properties.as_str().as_bytes(), name.as_bytes())?;
+        properties.get(name)
     }
 
     fn put(&mut self, field: impl Display, name: &str, value: &str) {

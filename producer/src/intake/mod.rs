@@ -278,7 +278,7 @@ pub(crate) struct Permit<'a> {
 }
 
 impl Permit<'_> {
-    pub(crate) fn admit(self, submission: Submission) -> Delivery {
+    pub(crate) fn admit(self, submission: Box<Submission>) -> Delivery {
         let Self { mut state, account } = self;
         let (sequence, created) = (state.handover.admitted, state.created);
         let (completer, delivery) = state.results.open(sequence, submission.first.id().clone());

@@ -137,7 +137,10 @@ impl Pipeline {
 
     /// Compresses, waits for room and hands the submission to the task. Nothing is sent or held
     /// if this is dropped before it ends.
-    pub(crate) async fn admit(&self, mut submission: Box<Submission>) -> Result<Delivery, SendError> {
+    pub(crate) async fn admit(
+        &self,
+        mut submission: Box<Submission>,
+    ) -> Result<Delivery, SendError> {
         let mut format: Option<Compression> = self.compression_for(&submission);
         let body = submission.message().body();
         if let Some(format) = format.take_if(|_| body.len() < INLINE_COMPRESSION_BYTES) {
@@ -200,7 +203,10 @@ impl Pipeline {
     }
 
     /// Admits a submission and waits for its result. A one-way message has no receipt.
-    pub(crate) async fn send(&self, submission: Box<Submission>) -> Result<Option<Receipt>, SendError> {
+    pub(crate) async fn send(
+        &self,
+        submission: Box<Submission>,
+    ) -> Result<Option<Receipt>, SendError> {
         let mut delivery = self.admit(submission).await?;
         let result = poll_fn(|cx| delivery.poll_result(cx)).await;
         // The caller is about to learn of the failure, so its next message of the key is a choice.

@@ -41,6 +41,11 @@ impl ReplyPath {
         }
     }
 
+    /// Notes that there is no connection, so the next heartbeat is the first on a new one.
+    pub(super) fn start_over(&mut self) {
+        self.groups = self.groups.min(1);
+    }
+
     pub(super) fn next_heartbeat(&mut self, client_id: &str, now: Instant) -> Heartbeat {
         if self.groups == 0 || self.doubtful_until.is_some_and(|until| now < until) {
             self.groups += 1;

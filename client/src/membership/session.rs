@@ -208,6 +208,9 @@ impl Session {
     /// A broker adds a heartbeat's groups to those that it knows, so only these need to be named.
     /// Each consumer goes alone, because one denied topic fails the whole heartbeat.
     fn heartbeats(&mut self, groups: BTreeSet<Group>) -> Vec<(Vec<Group>, Heartbeat)> {
+        if !self.requester.pool.is_open(&self.broker) {
+            self.reply_path.start_over();
+        }
         let client_id: &str = &self.requester.settings.id;
         let empty = || Heartbeat { client_id: client_id.into(), ..Heartbeat::default() };
         let (mut all, mut producers) = (Vec::new(), (Vec::new(), empty()));

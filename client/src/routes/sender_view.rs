@@ -197,7 +197,8 @@ impl Absences {
             let Some(old_master) = master(old, name) else { continue };
             let new_queues = new.queues.iter().find(|queues| queues.broker_name == *name);
             let is_absent = match (new_queues, master(new, name)) {
-                (None, _) => !self.registered.contains(name),
+                // One that was in the last answer may have stopped since it was seen registered.
+                (None, _) => !earlier.contains_key(name) || !self.registered.contains(name),
                 (Some(_), None) => true,
                 // A slave that stands in for its master is listed as the master, but read-only.
                 (Some(queues), Some(master)) => !is_writable(queues) && master != old_master,
@@ -264,6 +265,7 @@ mod tests {
         ] {
             let mut absences =
                 Absences { registered: [registered.into()].into(), ..Default::default() };
+            absences.keep(&route(&[A, B]), &mut new.clone(), Instant::now());
             let absent = absences.keep(&route(&[A, B]), &mut new, Instant::now());
             assert_eq!(
                 (new.write_queues().unwrap().len(), absent.len()),
@@ -271,6 +273,12 @@ mod tests {
                 "{case}"
             );
         }
+    }
+
+    #[test]
+    fn a_broker_that_stops_just_after_it_was_seen_registered_is_absent() {
+        let mut absences = Absences { registered: ["a".into()].into(), ..Default::default() };
+        assert_eq!(absences.keep(&route(&[A, B]), &mut route(&[B]), Instant::now()).len(), 1);
     }
 
     #[test]

@@ -127,6 +127,7 @@ impl Lanes {
             .lane
             .extract(&mut records, |record| record.submission.message().chosen_queue().is_none());
         for record in &mut records {
+            record.clock_start = record.clock(self.all[lane].progress_at);
             self.release(record);
             record.holds_key = false;
             // Its failures were the old queue's, and it now waits its turn in another.

@@ -149,10 +149,10 @@ impl Routing {
         queues.get(index).map(pin).ok_or_else(|| InvalidInput::new("selector", problem()))
     }
 
-    /// Whether the current route no longer lists a pinned lane's queue.
+    /// Whether the name servers no longer list a pinned lane's queue as writable.
     pub(super) fn has_dropped(&self, pin: &Pin) -> bool {
         let (Some(route), Pin::Queue(queue)) = (&self.route, pin) else { return false };
-        self.is_current && !route.write_queues().contains(queue)
+        !self.is_current || !route.write_queues().contains(queue)
     }
 
     /// The target and the queue that a pinned lane's records go to now.

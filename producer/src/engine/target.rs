@@ -120,9 +120,12 @@ impl Target {
         }
     }
 
-    /// Counts the broker's progress, on any topic, unless it is failing this one.
-    pub(super) fn note_progress(&mut self, at: Option<Instant>) {
-        if self.failures == 0 {
+    /// Counts the broker's progress, on any topic, unless it is failing this one. The upload that
+    /// follows a single quick fault still counts, since no answer can clear the fault before it ends.
+    pub(super) fn note_progress(&mut self, at: Option<Instant>, is_uploading: bool) {
+        let was_silent: bool =
+            self.last_error.as_ref().is_some_and(|(_, error)| error.kind() == ErrorKind::Timeout);
+        if self.failures == 0 || (self.failures == 1 && is_uploading && !was_silent) {
             self.progress_at = self.progress_at.max(at);
         }
     }

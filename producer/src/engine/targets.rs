@@ -19,7 +19,7 @@ const OPEN_BATCHES: usize = 2;
 const LOAD_STEP: usize = 64;
 /// Stride scheduling: a turn moves a broker on by this, divided by its number of queues, so it gets
 /// one turn for each queue. 720,720 is divisible by every number up to 16.
-const ROUND: u64 = 720_720 << 12;
+const ROUND: u64 = 720_720;
 
 /// What the record at a lane's head needs of a broker.
 pub(super) struct Requirements<'a> {

@@ -73,7 +73,8 @@ fn note_progress(lanes: &mut Lanes, routing: &mut Routing, context: &Context) {
         return;
     }
     for target in &mut routing.targets.all {
-        target.note_progress(brokers[target.broker].progress_at(*now));
+        let broker = &brokers[target.broker];
+        target.note_progress(broker.progress_at(*now), broker.is_uploading(*now));
     }
     for &lane in &lanes.occupied {
         let entry = &mut lanes.all[lane];

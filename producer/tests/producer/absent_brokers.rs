@@ -1,7 +1,7 @@
 //! Order keys stay in their queues while a broker is away, and follow changes that are meant.
 
 use rktmq_producer::protocol::route::perm;
-use rktmq_producer::{Message, Outcome, Queue};
+use rktmq_producer::{ErrorKind, Message, Outcome, Queue};
 use rktmq_testkit::{Builder, Cluster};
 use tokio::time::sleep;
 
@@ -220,4 +220,14 @@ async fn an_absent_broker_keeps_its_place_through_a_change_to_another() {
     rig.cluster.broker(0).restart().unwrap();
     sleep(secs(31)).await;
     assert_eq!((places(&rig).await, changes.all()), (expected(&[4, 4, 8], None), vec![(12, 16)]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_ordered_message_to_a_topic_that_has_turned_read_only_fails_soon() {
+    let rig = Rig::start(masters(2)).await;
+    rig.send(order("first").order_key("k")).await;
+    rig.cluster.brokers().iter().for_each(stop_writes);
+    let (error, wait) = timed(rig.fail(order("second").order_key("k"))).await;
+    assert_eq!(verdict(&error), (ErrorKind::TopicReadOnly, Outcome::NotStored));
+    assert!(wait < secs(3), "{wait:?}");
 }

@@ -138,3 +138,20 @@ async fn a_panic_in_the_transport_is_a_failed_dial() {
     assert!(error.to_string().contains("panic"), "{error}");
     assert_eq!(stored_on(&rig.trickle(4).await, "broker-b"), 4);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_does_not_multiply_the_reply_groups() {
+    let rig = Rig::start(masters(1)).await;
+    let ask = || rig.producer.request(order("ignored"), ms(100));
+    assert!(ask().await.is_err());
+    let broker = rig.cluster.broker(0);
+    broker.stop();
+    for _ in 0..100 {
+        assert!(ask().await.is_err());
+        sleep(ms(200)).await;
+    }
+    broker.restart().unwrap();
+    sleep(secs(31)).await;
+    let groups = broker.producer_groups();
+    assert!((2..8).contains(&groups.len()), "{groups:?}");
+}

@@ -157,6 +157,14 @@ pub(crate) fn refuse_poison(server: &Server) {
     server.script_sends(move |request| carries(request, "poison").then(illegal));
 }
 
+/// Takes a broker's queues out of the route for writing, and has it refuse sends.
+pub(crate) fn stop_writes(broker: &rktmq_testkit::Broker) {
+    broker.set_read_only(TOPIC, true);
+    broker.clear_faults();
+    let remark = "the broker[127.0.0.1] sending message is forbidden";
+    broker.script_sends(move |_| Some(Fault::error(ResponseCode::NO_PERMISSION, remark)));
+}
+
 pub(crate) fn verdict(error: &SendError) -> (ErrorKind, Outcome) {
     (error.kind(), error.outcome())
 }

@@ -301,3 +301,31 @@ async fn the_time_that_a_lookup_took_counts_towards_the_timeout() {
     let (_, wait) = timed(rig.fail(Message::new("new", "x"))).await;
     assert!(wait <= secs(10), "{wait:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_refused_dial_does_not_expire_the_messages_behind_a_long_upload() {
+    let (rig, _) = linked(masters(1), (200_000, ROUND_TRIP, 64 << 10), plain).await;
+    rig.trickle(2).await;
+    rig.cluster.broker(0).stop();
+    let large = Message::new(TOPIC, noise(4 << 20));
+    sleep(ms(100)).await;
+    let restart = async {
+        sleep(ROUND_TRIP + ms(1)).await;
+        rig.cluster.broker(0).restart().unwrap();
+    };
+    let messages = [large, order("behind")].map(|message| message.order_key("k"));
+    tokio::join!(stream(&rig, messages, "after a refused dial"), restart);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_keeps_its_time_when_it_follows_its_key_to_another_broker() {
+    let rig = Rig::with(masters(2), |producer| producer.batching(false)).await;
+    answer_after(&rig, ms(600));
+    let drain = async {
+        sleep(secs(15)).await;
+        let used = rig.cluster.brokers().into_iter().find(|broker| !broker.sends().is_empty());
+        stop_writes(&used.unwrap());
+    };
+    tokio::join!(stream(&rig, numbered(60, 10).map(|m| m.order_key("k")), "drain"), drain);
+    assert!(rig.flags().into_iter().eq(0..60));
+}

@@ -277,6 +277,9 @@ impl Backlog {
 
         let offset = self.offset();
         let has_moved = self.swept_offset.replace(offset) != Some(offset);
+        if has_moved {
+            self.keys.restore_limit();
+        }
         if !self.keys.has_room() {
             if has_moved {
                 // Look again soon, even if nothing else happens.
@@ -313,6 +316,11 @@ impl Backlog {
     /// Whether an unfinished message lies before one that was delivered.
     pub(crate) fn has_gaps(&self) -> bool {
         self.offset() < self.highest
+    }
+
+    /// Whether a hand-over now would repeat nothing.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.is_idle() && !self.has_gaps()
     }
 
     /// Drops all messages. Only the offset and the count of unsettled ones remain.

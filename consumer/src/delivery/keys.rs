@@ -29,6 +29,11 @@ impl Keys {
         self.is_stuck = true;
     }
 
+    /// The slow message has finished.
+    pub(crate) fn restore_limit(&mut self) {
+        self.is_stuck = false;
+    }
+
     /// Whether the message may be delivered now. If not, [`release`](Self::release) returns it
     /// when its turn comes.
     pub(crate) fn claim(&mut self, key: u64, place: Place) -> bool {
@@ -53,7 +58,6 @@ impl Keys {
             return None;
         };
         self.waiting -= 1;
-        self.is_stuck = false;
         Some(next)
     }
 }

@@ -166,7 +166,8 @@ impl Fetcher {
                 Next::Pull(pull, room) if room == Room::Own || !is_one_starved => pull,
                 next => {
                     is_one_starved |= matches!(next, Next::Blocked(Some(Room::Starved)));
-                    wake_at = wake_at.into_iter().chain(reader.sleeps_until).min();
+                    let asks_at: Option<Instant> = Some(reader.asks_at).filter(|at| *at > now);
+                    wake_at = wake_at.into_iter().chain(reader.sleeps_until).chain(asks_at).min();
                     blocked.push_back(id);
                     continue;
                 }

@@ -59,6 +59,8 @@ pub(super) struct Reader {
     pub(super) location: Option<Location>,
     failures: u32,
     pub(super) sleeps_until: Option<Instant>,
+    /// While it has no room to pull, it asks the broker for news of a reset at this time.
+    pub(super) asks_at: Instant,
     /// It is in the fetcher's list of readers that may want to pull.
     pub(super) is_listed: bool,
 }
@@ -90,6 +92,7 @@ impl Reader {
             location: None,
             failures: 0,
             sleeps_until: None,
+            asks_at: Instant::now() + HOLD,
             is_listed: false,
         }
     }
@@ -113,6 +116,12 @@ impl Reader {
         let Some(pull) = pull else { return Next::Nothing };
         let room = self.feed.account.room(pull.expected_bytes, queues);
         if !room.is_enough() {
+            // A 5.x broker tells of a reset only in the answer to a pull, and a probe needs no room.
+            if self.asks_at <= now && self.is_wanted() {
+                self.asks_at = now + HOLD;
+                self.continuity.doubt();
+                return self.next(queues, now);
+            }
             if pull.is_first && self.planner.holds_answers() {
                 // The answers behind the gap hold the memory that filling it needs.
                 self.planner.rewind();
@@ -134,6 +143,7 @@ impl Reader {
             self.continuity.sent();
         } else {
             self.planner.sent(pull);
+            self.asks_at = Instant::now() + HOLD;
         }
         if let Some(condition) = &self.unproven {
             let trial =

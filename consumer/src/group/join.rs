@@ -207,28 +207,35 @@ fn difference(context: &Context, group: &Connections) -> Option<String> {
     Some(format!("filter topic {topic} by {theirs:?}, and this one by {ours:?}"))
 }
 
-/// Applies the start rule, if the group has never read the topic, by storing an offset for every
-/// queue. From then on, a queue without an offset can only be a new one.
-async fn store_start_points(context: &Context, topic: &str) -> Result<(), Error> {
-    let (brokers, start) = (&context.brokers, context.settings.start);
-    let queues: Vec<TopicQueue> = brokers.queues(topic).unwrap_or_default();
+/// Whether the group has stored an offset for any of these queues.
+async fn has_offsets(context: &Context, queues: &[TopicQueue]) -> Result<bool, Error> {
+    let brokers = &context.brokers;
     let has_offset = |queue: TopicQueue| async move {
         Ok::<bool, Error>(match context.load_offset(&queue).await? {
             Some(0) if !context.settings.is_broadcast => brokers.may_have_offsets(&queue).await,
             stored => stored.is_some(),
         })
     };
-    let mut answers = stream::iter(queues.clone()).map(has_offset).buffer_unordered(START_REQUESTS);
+    let mut answers =
+        stream::iter(queues.to_vec()).map(has_offset).buffer_unordered(START_REQUESTS);
     let mut failure: Option<Error> = None;
     while let Some(answer) = answers.next().await {
         match answer {
-            Ok(true) => return Ok(()),
+            Ok(true) => return Ok(true),
             Ok(false) => {}
             Err(error) => failure = Some(error),
         }
     }
-    if let Some(error) = failure {
-        return Err(error.context("cannot tell whether the group is new"));
+    failure.map_or(Ok(false), |error| Err(error.context("cannot tell whether the group is new")))
+}
+
+/// Applies the start rule, if the group has never read the topic, by storing an offset for every
+/// queue. From then on, a queue without an offset can only be a new one.
+async fn store_start_points(context: &Context, topic: &str) -> Result<(), Error> {
+    let (brokers, start) = (&context.brokers, context.settings.start);
+    let queues: Vec<TopicQueue> = brokers.queues(topic).unwrap_or_default();
+    if has_offsets(context, &queues).await? {
+        return Ok(());
     }
 
     // All points are found before any is stored, so that a failure seldom leaves some without one.
@@ -238,8 +245,15 @@ async fn store_start_points(context: &Context, topic: &str) -> Result<(), Error>
         brokers.peek(&queue, offset).await?;
         Ok::<(TopicQueue, i64), Error>((queue, offset))
     };
-    let points: Vec<(TopicQueue, i64)> =
-        stream::iter(queues).map(find).buffer_unordered(START_REQUESTS).try_collect().await?;
+    let points: Vec<(TopicQueue, i64)> = stream::iter(queues.clone())
+        .map(find)
+        .buffer_unordered(START_REQUESTS)
+        .try_collect()
+        .await?;
+    // A member that started at the same time may have stored earlier points, and begun to read.
+    if has_offsets(context, &queues).await? {
+        return Ok(());
+    }
     let store = |(queue, offset): (TopicQueue, i64)| async move {
         context.store_offset(&queue, offset).await
     };

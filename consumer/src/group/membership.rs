@@ -188,7 +188,13 @@ impl<'a> Membership<'a> {
     fn allocate(&mut self) {
         let Context { settings, brokers, events, .. } = self.context;
         let mut share: BTreeSet<TopicQueue> = BTreeSet::new();
+        let has_twin: bool =
+            self.members.iter().filter(|id| *id == brokers.client().id()).count() > 1;
         for topic in settings.filters.keys() {
+            // Members with one id read the same queues, so each retry would double the copies.
+            if has_twin && settings.is_retry_topic(topic) {
+                continue;
+            }
             let queues: Vec<TopicQueue> = brokers.queues(topic).unwrap_or_else(|error| {
                 // A retry topic comes into being only when a broker first needs it.
                 if !settings.is_retry_topic(topic) {
@@ -245,8 +251,8 @@ impl<'a> Membership<'a> {
         let events = &self.context.events;
         if let Some([id, _]) = self.members.windows(2).find(|pair| pair[0] == pair[1]) {
             let text = format!(
-                "the id {id:?} is listed twice in the group, so some queues have no reader; \
-                 if this lasts, give each client its own id"
+                "the id {id:?} is listed twice in the group, so some queues have no reader and \
+                 retries wait; if this lasts, give each client its own id"
             );
             events.error(Error::new(ErrorKind::Invalid, text));
         }

@@ -80,7 +80,13 @@ impl Owner {
         while let Some(reading) = self.acquire().await {
             result = self.read(reading).await;
         }
-        self.lock.release().await;
+        // A lock that has lapsed here still lasts a while on the broker. If a handler is running,
+        // that time keeps the next owner from overtaking it.
+        let is_running =
+            self.previous.as_ref().is_some_and(|(feed, _)| feed.state().backlog.unsettled() > 0);
+        if !is_running || self.close_by.is_some() {
+            self.lock.release().await;
+        }
         result
     }
 
@@ -291,7 +297,7 @@ impl Owner {
     }
 
     async fn release(&mut self, mut reading: Reading) -> Result<(), Error> {
-        let is_drained = reading.feed.state().is_drained();
+        let is_drained = reading.feed.state().backlog.is_drained();
         reading.end();
         let offset: i64 = reading.feed.state().backlog.offset();
         let mut result = reading.commit().await;

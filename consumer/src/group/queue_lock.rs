@@ -51,6 +51,10 @@ impl QueueLock {
 
     /// Starts over after the lock was lost.
     pub(super) fn restart(&mut self) {
+        // Even a member that started alone now has another owner to wait for.
+        if let Locking::Advisory(patience) = &mut self.locking {
+            *patience = self.context.settings.drain_timeout + HANDOVER_MARGIN;
+        }
         self.lease = Lease::new(self.locking, Instant::now());
         self.has_reported_wait = false;
     }

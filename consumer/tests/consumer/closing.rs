@@ -104,3 +104,16 @@ async fn closing_the_client_ends_the_consumer() {
     assert!(member.recv().await.is_none());
     assert_eq!(member.close().await.unwrap_err().kind(), ErrorKind::Closed);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_close_after_a_pause_says_that_finished_messages_will_come_again() {
+    let rig = Rig::single().await;
+    rig.put(0..3);
+    let order = Order::by_key(|message| Some(number(message) / 2));
+    let member = rig.member_with("a", |consumer| consumer.order(order)).await;
+    let held = member.take().await;
+    member.pause();
+    ack_all(held);
+    assert!(member.close().await.is_err());
+    assert_eq!(rig.offset(), Some(1));
+}

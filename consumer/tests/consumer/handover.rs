@@ -160,8 +160,12 @@ async fn many_rebalances_leave_no_tasks_and_no_traffic_behind() {
 #[tokio::test(start_paused = true)]
 async fn an_unordered_member_whose_lock_was_taken_does_not_commit_over_the_new_owner() {
     let rig = Rig::start(masters(1, 2)).await;
+    // It starts alone, when it has nobody to wait for.
+    let member = rig.member("a").await;
+    sleep(secs(1)).await;
+    let _other = rig.member("b").await;
+    sleep(secs(1)).await;
     rig.put(0..20);
-    let (_other, member) = (rig.member("b").await, rig.member("a").await);
     let held = member.take().await;
 
     // This is what a member finds when it wakes from a long freeze.
@@ -171,6 +175,7 @@ async fn an_unordered_member_whose_lock_was_taken_does_not_commit_over_the_new_o
     rig.group.set_offset(rig.queue(0), 8);
     sleep(secs(10)).await;
     ack_all(held);
+    assert!(member.take().await.is_empty());
     broker.clear_faults();
     assert!(member.saw(|event| matches!(event, Event::Lost { .. })));
     assert_eq!(member.drain().await, [16, 18]);

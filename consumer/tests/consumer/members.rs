@@ -161,3 +161,17 @@ async fn a_strategy_or_listener_that_panics_stops_nothing() {
     rig.put(0..2);
     assert_eq!(sorted(a.drain().await), [0, 1]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn members_with_one_id_do_not_multiply_a_message_that_always_fails() {
+    let rig = Rig::single().await;
+    let twins = [rig.member("pod").await, rig.member("pod").await];
+    sleep(secs(30)).await;
+    rig.put(0..1);
+    for _ in 0..150 {
+        for twin in &twins {
+            twin.take().await.into_iter().for_each(|message| message.retry());
+        }
+    }
+    assert_eq!(rig.group.retries().len(), 2);
+}

@@ -92,7 +92,7 @@ async fn a_stuck_queue_leaves_room_for_the_others() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_full_buffer_waits_without_pulling_and_goes_on_when_room_frees() {
+async fn a_full_buffer_only_looks_for_a_reset_and_goes_on_when_room_frees() {
     let rig = Rig::single().await;
     rig.put(0..2000);
     let member = rig.member_with("a", |consumer| consumer.max_bytes(100_000)).await;
@@ -103,6 +103,6 @@ async fn a_full_buffer_waits_without_pulling_and_goes_on_when_room_frees() {
     sleep(secs(1)).await;
     let before = pulls();
     sleep(secs(3600)).await;
-    assert_eq!(pulls(), before);
+    assert_eq!(pulls(), before + 3600 / 15);
     assert_eq!(member.drain().await, range(0..2000));
 }

@@ -227,3 +227,19 @@ async fn the_right_to_subscribe_is_enough_to_start_and_to_recover() {
     rig.put(100..103);
     assert_eq!(member.drain().await, range(100..103));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reset_reaches_a_queue_that_is_stuck_with_a_full_buffer() {
+    for version in VERSIONS {
+        let rig = Rig::start(masters(1, 1).version(version)).await;
+        rig.put(0..2000);
+        let member =
+            rig.member_with("a", |consumer| consumer.order(Order::Queue).max_bytes(100_000)).await;
+        let poison = member.next().await;
+        sleep(secs(5)).await;
+        rig.group.reset_queue(rig.queue(0), 1);
+        within(secs(21), || member.saw(|event| matches!(event, Event::Reset { .. }))).await;
+        poison.retry();
+        assert_eq!(member.next_number().await, 1);
+    }
+}

@@ -178,3 +178,33 @@ async fn nothing_is_delivered_while_the_broker_that_holds_the_lock_is_down() {
     rig.cluster.broker(0).restart().unwrap();
     assert_eq!((member.next_number().await, member.next_number().await), (1, 2));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stuck_key_does_not_slow_keys_whose_own_messages_wait_for_each_other() {
+    let rig = Rig::single().await;
+    rig.put(0..6000);
+    // Half of the messages have the stuck key, and the others come in pairs.
+    let key = |number: u32| if number.is_multiple_of(2) { 0 } else { 1 + number / 4 };
+    let order = Order::by_key(move |message| Some(key(number(message))));
+    let member = rig.member_with("a", |consumer| consumer.order(order)).await;
+    let (_stuck, started) = (member.next().await, Instant::now());
+    for _ in 0..1500 {
+        ack_all([member.next().await, member.next().await]);
+    }
+    assert!(started.elapsed() < secs(4), "{:?}", started.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_whose_lock_has_lapsed_is_not_unlocked_under_a_running_handler() {
+    let rig = Rig::single().await;
+    rig.put(0..2);
+    let member = rig.member_with("b", by_queue).await;
+    let _running = member.next().await;
+    let broker = rig.cluster.broker(0);
+    let failure = Fault::error(ResponseCode::SYSTEM_ERROR, "no");
+    broker.fail_requests(RequestCode::LOCK_BATCH_MQ, vec![failure; 1000]);
+    sleep(secs(31)).await;
+    let _other = rig.member_with("a", by_queue).await;
+    sleep(secs(5)).await;
+    assert_eq!(rig.group.lock_holder(rig.queue(0)).as_deref(), Some("b"));
+}

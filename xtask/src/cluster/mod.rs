@@ -27,7 +27,7 @@ use crate::jvm::Jvm;
 use crate::{Deployment, Server};
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Real RocketMQ servers that listen on 127.0.0.1 only.
 ///

@@ -82,6 +82,9 @@ fn outage(cluster: &mut Cluster, master: Node, fail: Action, mend: Action) -> Re
         let successor = cluster.leader()?;
         eprintln!("  {successor} was elected after {:.1?}", start.elapsed());
         elected_at = Some(Instant::now());
+        // A deposed 5.5.1 master in controller mode acknowledges what it finds when it wakes, and
+        // then drops it. No client can help that before it has had time to learn of the successor.
+        sleep(CALM);
     }
     sleep(DOWN_TIME.saturating_sub(start.elapsed()));
     mend(cluster, master)?;

@@ -137,7 +137,11 @@ async fn main() -> Result<()> {
         relay.close().await;
         anyhow::Ok(consumer.close().await?)
     };
-    let finishing = async { tokio::try_join!(async { Ok(handling.await) }, watching) };
+    let handling = async {
+        handling.await;
+        Ok(())
+    };
+    let finishing = async { tokio::try_join!(handling, watching) };
     timeout(Duration::from_secs(60), finishing).await.context("the events did not arrive")??;
     producer.close().await?;
 

@@ -34,6 +34,7 @@ enum Request {
     Probe(Instant),
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would cost each request an allocation")]
 pub(super) enum BrokerEvent {
     /// A send has ended.
     Ended(Flight, Verdict),

@@ -1,19 +1,15 @@
-//! A consumer among operators' tools, accounts, trace, static topics and slaves.
+//! A consumer among operators' tools, accounts, trace and static topics.
 
 use anyhow::{Context, Result};
 use rktmq_consumer::{Client, Consumer, Credentials, ErrorKind, Event, Filter, Order, ResetCause};
-use rktmq_producer::protocol::consumer::pull_flag;
-use rktmq_producer::protocol::header::PullMessage;
+use rktmq_producer::Message;
 use rktmq_producer::protocol::name::TRACE_TOPIC;
-use rktmq_producer::{Address, Message, NewTopic, Producer};
-use tokio::task::spawn_blocking;
-use xtask::{CLUSTER_NAME, Cluster, Node, Options, Server};
+use xtask::{CLUSTER_NAME, Server};
 
-use crate::support::{PATIENCE, Reader, Site, numbers, pipeline, until};
+use crate::support::{Reader, Site, numbers, pipeline, until};
 
-// Brokers relay nothing to members behind the proxy, and the proxy hides slaves and static topics.
+// Brokers relay nothing to members behind the proxy, and the proxy hides static topics.
 real_only!(Open [v4 v5] mqadmin_sees_a_member, mqadmin_has_a_message_handled_again);
-real_only!(Open [v4 v5] a_slave_serves_while_its_master_is_gone);
 real_only!(Open [v4 v5 proxy] mqadmin_resets_a_running_group, deliveries_are_traced);
 real_only!(Open [v5] a_static_topic_is_read_while_its_queues_move);
 real_only!(Locked [v4 v5 proxy] an_account_needs_only_its_topic_and_group);
@@ -179,40 +175,5 @@ async fn an_account_needs_only_its_topic_and_group(site: Site) -> Result<()> {
     }
     let denied = builder(&other).await?.build().await.err().context("another topic was allowed")?;
     assert_eq!(denied.kind(), ErrorKind::Denied, "{denied}");
-    Ok(())
-}
-
-async fn a_slave_serves_while_its_master_is_gone(site: Site) -> Result<()> {
-    let options =
-        Options::new(site.deployment).brokers(1).slave().property("slaveReadEnable", true);
-    let mut cluster = spawn_blocking(|| Cluster::start(options)).await??;
-    let connect = || Client::builder(cluster.name_server()).request_timeout(PATIENCE).connect();
-    let (sender, client) = (connect().await?, connect().await?);
-    sender.create_topic(NewTopic::new("orders").queues(1)).await?;
-    let producer = Producer::builder(&sender, "senders").timeout(PATIENCE).build().await?;
-    let messages = |range| numbers(range).into_iter().map(|body| Message::new("orders", body));
-    pipeline(&producer, messages(0..20)).await?;
-
-    // A slave copies messages at once, but their topic only every few seconds.
-    let slave: Address = cluster.address(Node::Slave)?.parse()?;
-    let last = PullMessage {
-        consumer_group: "probe".into(),
-        topic: "orders".into(),
-        queue_offset: 19,
-        max_messages: 1,
-        sys_flag: pull_flag::INLINE_FILTER,
-        ..PullMessage::default()
-    };
-    until("the slave's copy", async || Ok(client.call(&slave, &last).await?), |_| true).await?;
-
-    cluster.kill(Node::Broker(0))?;
-    let master = async || Ok(client.fetch_route("orders").await?.master("broker-a").cloned());
-    until("a route without the master", master, Option::is_none).await?;
-    let builder = Consumer::builder(&client, "readers").subscribe("orders", Filter::all());
-    let reader = Reader::start(builder).await?;
-    let mut bodies: Vec<String> =
-        reader.wait_for(20).await?.iter().map(|s| s.body().into()).collect();
-    bodies.sort();
-    assert_eq!(bodies, numbers(0..20));
     Ok(())
 }

@@ -110,8 +110,13 @@ impl NameServers {
 
     /// All brokers, from the server that knows most.
     pub(crate) async fn cluster_info(&self) -> Result<ClusterInfo, Error> {
+        Ok(self.cluster_info_and_server().await?.1)
+    }
+
+    /// The list of brokers, and the name server that gave it.
+    pub(crate) async fn cluster_info_and_server(&self) -> Result<(Address, ClusterInfo), Error> {
         let answers = self.ask(&GetClusterInfo {}, Until::Success).await?;
-        Ok(fullest(answers, |info| info.brokers.len())?.1)
+        fullest(answers, |info| info.brokers.len())
     }
 
     /// The proxy gives routes as a name server does, but refuses to list the brokers.

@@ -12,6 +12,8 @@ use tokio::time::Instant;
 
 /// This much is assumed to cross any link in no time, so small requests keep exact timeouts.
 const INSTANT_BYTES: u64 = 16 << 10;
+/// What Linux lets a socket's buffer grow to.
+const MAX_BUFFERED: u64 = 4 << 20;
 
 /// How long a request waits for its response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,11 +79,14 @@ pub(crate) struct Pending<T> {
     written: u64,
     /// When the link last moved for the requests above `answered`.
     moved_at: Instant,
+    /// The last one-way request that was written, and when it should have arrived. Nothing answers
+    /// it, but later requests wait behind its bytes.
+    oneway: (i32, Instant),
 }
 
 impl<T> Pending<T> {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { requests: BTreeMap::new(), answered: 0, written: 0, moved_at: now }
+        Self { requests: BTreeMap::new(), answered: 0, written: 0, moved_at: now, oneway: (0, now) }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -93,13 +98,25 @@ impl<T> Pending<T> {
     }
 
     /// Takes out a one-way request that has been written.
-    pub(crate) fn remove(&mut self, opaque: i32) -> Option<T> {
-        self.requests.remove(&opaque).map(|request| request.token)
+    pub(crate) fn remove_written(&mut self, opaque: i32, now: Instant) -> Option<T> {
+        let Request { token, timeout, bytes, .. } = self.requests.remove(&opaque)?;
+        let upload_time: Duration = timeout.upload_time(bytes.end - bytes.start);
+        if !upload_time.is_zero() {
+            let start: Instant = self.oneways_arrive().map_or(now, |at| at.max(now));
+            self.oneway =
+                (opaque, (start + upload_time).min(now + timeout.upload_time(MAX_BUFFERED)));
+        }
+        Some(token)
+    }
+
+    /// `None` once an answer has shown that they have.
+    fn oneways_arrive(&self) -> Option<Instant> {
+        (self.oneway.0 > self.answered).then_some(self.oneway.1)
     }
 
     /// Takes out the request that a response belongs to, unless it has timed out.
     pub(crate) fn answer(&mut self, opaque: i32, now: Instant) -> Option<T> {
-        let token = self.remove(opaque)?;
+        let token = self.requests.remove(&opaque)?.token;
         if opaque > self.answered {
             if opaque - self.answered > 1 {
                 for (_, overtaken) in self.requests.range_mut(self.answered + 1..opaque) {
@@ -169,7 +186,9 @@ impl<T> Pending<T> {
         // Only the foremost request's bytes count. Its answer starts the clock anew for the next.
         let Range { start, end } = self.foremost().map_or(0..0, |(_, first)| first.bytes.clone());
         let buffered = end.min(self.written).saturating_sub(start);
-        request.since.max(self.moved_at) + request.timeout.upload_time(buffered)
+        let behind: Option<Instant> = self.oneways_arrive().filter(|_| opaque > self.oneway.0);
+        let start: Instant = request.since.max(self.moved_at);
+        behind.map_or(start, |at| at.max(start)) + request.timeout.upload_time(buffered)
     }
 }
 

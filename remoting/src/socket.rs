@@ -96,7 +96,7 @@ impl<T> Socket<T> {
     /// The next one-way request that has been written.
     pub(crate) fn next_written(&mut self) -> Option<T> {
         while let Some((opaque, _)) = self.oneways.pop_front_if(|(_, end)| *end <= self.flushed) {
-            if let Some(token) = self.pending.remove(opaque) {
+            if let Some(token) = self.pending.remove_written(opaque, self.written_at) {
                 return Some(token);
             }
         }
@@ -154,6 +154,8 @@ impl<T> Socket<T> {
             let since = *self.ignored_since.get_or_insert(ignored.since);
             self.draining |= now >= since + STALLED;
         }
+        // A full buffer takes no further request, whose timeout would show that the stall goes on.
+        self.draining |= !late.is_empty() && self.pending.is_empty() && !self.has_room();
         // Closing first means that no request meets the server's own close.
         self.draining |= now >= self.written_at + IDLE;
         let idle_at = if self.draining { now + IDLE } else { self.written_at + IDLE };

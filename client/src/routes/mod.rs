@@ -150,8 +150,8 @@ impl Refresher {
             schedule.due = schedule.started_at + settings.route_interval;
             (schedule.lookups, schedule.has_sender)
         };
-        // A broker that has just gone missing takes a second round, to learn if that was on purpose.
-        let mut is_first_round = true;
+        // A broker that has just gone missing takes more rounds, to learn if that was on purpose.
+        let mut rounds: u32 = 0;
         let (plain, for_sender) = loop {
             self.sender_view.prepare(sources).await;
             let plain: Answer = self.routes.fetch(&self.topic).await.map(Arc::new);
@@ -159,7 +159,8 @@ impl Refresher {
                 break (plain, None);
             }
             let for_sender: Answer = self.sender_view.update(&self.topic, &plain, sources).await;
-            if !(std::mem::take(&mut is_first_round) && self.sender_view.has_new_absence()) {
+            rounds += 1;
+            if rounds == 3 || !self.sender_view.has_new_absence() {
                 break (plain, Some(for_sender));
             }
         };

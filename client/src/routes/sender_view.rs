@@ -65,8 +65,9 @@ impl SenderView {
         // The proxy lists no brokers, so behind it every absence has to last.
         if !self.absences.since.is_empty()
             && sources.name_servers.is_proxy().await.is_ok_and(|is_proxy| !is_proxy)
-            && let Ok(cluster) = sources.name_servers.cluster_info().await
+            && let Ok((server, cluster)) = sources.name_servers.cluster_info_and_server().await
         {
+            self.absences.registered_with = Some(server);
             // A slave may register first, and brings no queues.
             let masters = cluster.brokers.into_iter().filter(|(_, data)| data.master().is_some());
             self.absences.registered.extend(masters.map(|(name, _)| name));
@@ -114,6 +115,10 @@ impl SenderView {
                     borrowed = true;
                 }
             }
+        }
+        // A name server that has just restarted lacks brokers that the others list.
+        if self.absences.registered_with.as_ref() != Some(&plain.name_server) {
+            self.absences.registered.clear();
         }
         let absent = self.absences.keep(last.data(), &mut data, Instant::now());
         if !borrowed && absent.is_empty() {
@@ -185,6 +190,10 @@ struct Absences {
     since: BTreeMap<String, Instant>,
     /// The brokers that had a master just before the latest lookup.
     registered: BTreeSet<String>,
+    /// The name server that said so.
+    registered_with: Option<Address>,
+    /// Those that were registered and yet missing from the last answer.
+    suspects: BTreeSet<String>,
     has_new: bool,
 }
 
@@ -192,13 +201,19 @@ impl Absences {
     /// Copies the absent brokers from `old` into `new`, and returns their names.
     fn keep(&mut self, old: &TopicRoute, new: &mut TopicRoute, now: Instant) -> BTreeSet<String> {
         let earlier = std::mem::take(&mut self.since);
+        let suspects: BTreeSet<String> = std::mem::take(&mut self.suspects);
         for queues in old.queues.iter().filter(|queues| is_writable(queues)) {
             let name: &String = &queues.broker_name;
             let Some(old_master) = master(old, name) else { continue };
             let new_queues = new.queues.iter().find(|queues| queues.broker_name == *name);
             let is_absent = match (new_queues, master(new, name)) {
-                // One that was in the last answer may have stopped since it was seen registered.
-                (None, _) => !earlier.contains_key(name) || !self.registered.contains(name),
+                // It may have stopped since it was seen registered, so this must show twice.
+                (None, _) if self.registered.contains(name) => {
+                    self.suspects.insert(name.clone());
+                    self.has_new |= !suspects.contains(name);
+                    !suspects.contains(name)
+                }
+                (None, _) => true,
                 (Some(_), None) => true,
                 // A slave that stands in for its master is listed as the master, but read-only.
                 (Some(queues), Some(master)) => !is_writable(queues) && master != old_master,

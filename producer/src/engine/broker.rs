@@ -277,7 +277,7 @@ impl Broker {
     fn timeout(&self, patience: Duration) -> Timeout {
         Timeout::AfterUpload {
             patience,
-            bytes_per_second: self.window.limit().min(MAX_TRUSTED_SPEED) as u32,
+            bytes_per_second: self.window.speed().min(MAX_TRUSTED_SPEED) as u32,
         }
     }
 }
@@ -287,7 +287,7 @@ impl Broker {
 pub(super) fn share_link(brokers: &mut Slab<Broker>) {
     let sharers: usize = brokers.iter().filter(|(_, broker)| broker.window.is_loaded()).count();
     for (_, broker) in brokers.iter_mut().filter(|(_, broker)| broker.window.is_loaded()) {
-        let speed: usize = broker.window.limit() / sharers;
+        let speed: usize = broker.window.speed() / sharers;
         if sharers > 1 && speed < MAX_TRUSTED_SPEED {
             broker.connection.limit_speed(speed as u32);
         }

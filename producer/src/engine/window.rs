@@ -17,14 +17,27 @@ pub(super) struct Window {
     in_flight: usize,
     /// The quickest answer, which is taken as the time that an empty link needs.
     base_latency: Duration,
+    /// Bytes a second that have been seen to cross the link. Unlike the limit, this does not rely
+    /// on `base_latency`, which is too high if only large requests have been answered.
+    shown_speed: usize,
 }
 
 impl Window {
     pub(super) fn new() -> Self {
-        Self { limit: FIRST_LIMIT, in_flight: 0, base_latency: Duration::MAX }
+        Self {
+            limit: FIRST_LIMIT,
+            in_flight: 0,
+            base_latency: Duration::MAX,
+            shown_speed: FIRST_LIMIT,
+        }
     }
 
-    /// The limit in bytes. It is also the speed, each second, that the link is trusted to have.
+    /// The bytes a second that the link is trusted to carry.
+    pub(super) fn speed(&self) -> usize {
+        self.shown_speed.clamp(LIMITS.0, self.limit)
+    }
+
+    /// The limit in bytes.
     pub(super) fn limit(&self) -> usize {
         self.limit
     }
@@ -51,6 +64,9 @@ impl Window {
     /// Learns from a request that was answered after `latency`, and had left with `load` bytes
     /// in flight.
     pub(super) fn observe(&mut self, load: usize, latency: Duration) {
+        let speed = (load as f32 / latency.as_secs_f32()) as usize;
+        let shows_a_limit: bool = latency > TARGET_DELAY && load > LIMITS.0;
+        self.shown_speed = if shows_a_limit { speed } else { speed.max(self.shown_speed) };
         // If the smallest window is still slow, the broker has slowed down and the link has not.
         let is_smallest = self.limit == LIMITS.0 && load <= 2 * LIMITS.0;
         self.base_latency = if is_smallest { latency } else { self.base_latency.min(latency) };
@@ -84,6 +100,13 @@ mod tests {
             let seconds = settled(&mut window, speed, round_trip) as f64 / speed;
             assert!((0.9..1.1).contains(&seconds), "{speed} B/s, {round_trip} s: {seconds}");
         }
+    }
+
+    #[test]
+    fn a_slow_first_upload_is_not_taken_for_a_long_round_trip_on_a_fast_link() {
+        let mut window = Window::new();
+        window.observe(100_000, Duration::from_secs(2));
+        assert_eq!(window.speed(), 50_000);
     }
 
     #[test]

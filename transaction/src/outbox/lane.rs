@@ -107,7 +107,7 @@ impl<DB: Dialect> Lane<DB> {
     /// Goes back through the queue's sent rows, and marks them as lost until one is found.
     async fn audit(&mut self, queue: &Queue) -> sqlx::Result<Proof> {
         self.is_audited = false;
-        let mut limit = 1;
+        let (mut limit, mut marked): (usize, Vec<i64>) = (1, Vec::new());
         loop {
             let page = self.rows.last_sent(&self.destination.topic, queue, limit).await?;
             let messages: Vec<Expected> = page.iter().map(|row| row.message.clone()).collect();
@@ -126,8 +126,12 @@ impl<DB: Dialect> Lane<DB> {
                 (self.is_audited, self.confirmed_at) = (true, Some(now));
                 return Ok(Proof::Lost);
             }
+            // Without the lease, marking changes nothing and the same rows come again.
+            if lost == marked {
+                return Err(std::io::Error::other("another relay has taken the lease").into());
+            }
             self.rows.mark_lost(&lost).await?;
-            limit = QUERY_ROWS;
+            (limit, marked) = (QUERY_ROWS, lost);
         }
     }
 

@@ -213,8 +213,16 @@ impl<DB: Dialect> Rows<DB> {
             // A transaction that is cancelling one timer must not hold up the others.
             due = self.numbers(&unlocked.replace("<keys>", &list(&due))).await?;
         }
-        let start = "<update> SET state = 'ready', due_ms = 0";
-        self.change_rows(start, &due, Some("state = 'timer'")).await?;
+        if !due.is_empty() {
+            // This one change is flushed. If a crash took it back, `cancel` could succeed for a
+            // timer that has been sent.
+            let start = format!(
+                "<update> SET state = 'ready', due_ms = 0 WHERE seq IN ({}) AND {}",
+                list(&due),
+                unindexed("state = 'timer'")
+            );
+            self.table.execute(&start, &[]).await?;
+        }
         Ok((due.len(), is_full && !due.is_empty()))
     }
 

@@ -293,8 +293,14 @@ pub(crate) async fn is_open<DB: Dialect>(db: &mut DB::Connection) -> Result<bool
         return Ok(false);
     }
     let (test, passes_if_open) = DB::SYNTAX.open_test;
+    // A test that passes only outside a transaction begins one. A savepoint marks that as ours,
+    // so that it is not taken for the user's the next time.
+    if !passes_if_open && DB::execute(db, "ROLLBACK TO rktmq_ended".into(), &[]).await.is_ok() {
+        return Ok(false);
+    }
     match DB::execute(db, test.into(), &[]).await {
-        Ok(_) => Ok(passes_if_open),
+        Ok(_) if passes_if_open => Ok(true),
+        Ok(_) => DB::execute(db, "SAVEPOINT rktmq_ended".into(), &[]).await.map(|_| false),
         Err(error) if is_aborted(&error) => Err(error),
         Err(_) => Ok(!passes_if_open),
     }

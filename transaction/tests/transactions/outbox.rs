@@ -188,3 +188,15 @@ async fn format_1_is_read_and_still_written() -> Result<()> {
     assert_eq!((row.get::<i64, _>(0), row.get::<i64, _>(1)), (1, 2));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_transaction_that_has_ended_is_refused_every_time() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let (outbox, mut sql) = (shop.outbox().await?, shop.work().await?);
+    sqlx::query("ROLLBACK").execute(&mut *sql).await?;
+    for _ in 0..2 {
+        assert!(matches!(outbox.add(&mut sql, order("x")).await, Err(SqlError::EndedEarly)));
+    }
+    assert!(matches!(outbox.commit(sql).await, Err(SqlError::EndedEarly)));
+    Ok(())
+}

@@ -235,3 +235,18 @@ async fn the_relay_outlasts_a_failing_database() -> Result<()> {
     assert_eq!(first_copies(&shop.cluster, "a"), ["a0", "a1"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_relay_that_loses_its_lease_during_an_audit_takes_it_again() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let (outbox, producer) = (shop.outbox().await?, shop.producer().await?);
+    shop.publish(&outbox, ordered("a", 0..1)).await?;
+    outbox.relay(&producer).await?.close().await;
+    lose_messages(&shop.cluster);
+    let _relay = outbox.relay(&producer).await?;
+    shop.run("UPDATE rktmq_outbox_lease SET owner = 1, expires_ms = 0").await?;
+    shop.publish(&outbox, ordered("a", 1..2)).await?;
+    shop.outbox_is(&["sent"; 2]).await;
+    assert_eq!(bodies(&shop.cluster), ["a0", "a1"]);
+    Ok(())
+}

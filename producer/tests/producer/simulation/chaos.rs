@@ -173,7 +173,16 @@ pub(super) async fn run(cluster: &Cluster, book: &Book, mut rng: Rng) {
 
 pub(super) fn heal(cluster: &Cluster, network: &Network) {
     network.has_slow_dials.store(false, Relaxed);
-    servers(cluster).iter().for_each(Server::clear_faults);
+    for server in servers(cluster) {
+        server.clear_faults();
+        let book = network.book.clone();
+        server.script(move |request| {
+            if request.request_code() == RequestCode::GET_MAX_OFFSET {
+                book.note_answer();
+            }
+            None
+        });
+    }
     mend(cluster);
     TOPICS.iter().for_each(|topic| cluster.create_topic(topic, 4));
 }

@@ -71,18 +71,17 @@ impl<DB: Dialect> Rows<DB> {
         max_bytes: usize,
     ) -> Result<(Vec<Unsent>, bool)> {
         let size = "LENGTH(body) + LENGTH(properties)";
-        let is_earlier = unindexed("other.seq < unsent.seq");
         let sql = format!(
             "SELECT seq, key_hash, failures, {COLUMNS}, {size} AS size, \
              CASE WHEN {size} <= {SMALL_BYTES} THEN properties END AS properties, \
              CASE WHEN {size} <= {SMALL_BYTES} THEN body END AS body, \
-             (SELECT COUNT(*) FROM <table> other WHERE other.key_hash = unsent.key_hash \
-              AND other.state = 'failed' AND {is_earlier}) AS blockers \
-             FROM <table> unsent WHERE state = '{state}' AND due_ms <= <now> \
+             (SELECT due_ms FROM <table> WHERE state = 'failed' ORDER BY due_ms LIMIT 1) AS any_failed \
+             FROM <table> WHERE state = '{state}' AND due_ms <= <now> \
              AND format = {FORMAT} AND seq NOT IN ({}) ORDER BY due_ms, seq LIMIT {QUERY_ROWS}",
             list(skip)
         );
         let rows = self.table.fetch(&sql, &[]).await?;
+        let first_failed = self.first_failed(&rows).await?;
         let (mut page, mut large, mut total) = (Vec::new(), HashMap::new(), 0);
         for row in &rows {
             if total >= max_bytes {
@@ -96,7 +95,8 @@ impl<DB: Dialect> Rows<DB> {
                 is_retry: state == "failed",
                 bytes: size.unwrap_or(0) as usize,
             };
-            let content = if row.int("blockers")? > 0 {
+            let blocker = head.key.and_then(|key| first_failed.get(&key));
+            let content = if blocker.is_some_and(|&seq| seq < head.seq) {
                 Content::Blocked
             } else if size.is_none() {
                 Content::Discarded
@@ -123,6 +123,29 @@ impl<DB: Dialect> Rows<DB> {
         }
         let has_more = page.len() < rows.len() || rows.len() == QUERY_ROWS;
         Ok((page, has_more))
+    }
+
+    /// The number of the first failed row of each key on a page.
+    ///
+    /// As a subquery, this would be planned by statistics from before an outage, and could read
+    /// all failed rows for every row of the page.
+    async fn first_failed(&self, page: &[Row<DB>]) -> Result<HashMap<i64, i64>> {
+        let mut keys: Vec<i64> = Vec::new();
+        for row in page {
+            if row.optional_int("any_failed")?.is_some() {
+                keys.extend(row.optional_int("key_hash")?);
+            }
+        }
+        if keys.is_empty() {
+            return Ok(HashMap::new());
+        }
+        let sql = format!(
+            "SELECT key_hash, MIN(seq) AS seq FROM <table> \
+             WHERE key_hash IN ({}) AND state = 'failed' GROUP BY key_hash",
+            list(&keys)
+        );
+        let rows = self.table.fetch(&sql, &[]).await?;
+        rows.iter().map(|row| Ok((row.int("key_hash")?, row.int("seq")?))).collect()
     }
 
     pub(super) async fn mark_sent(&self, sent: &[(i64, Place)]) -> Result<()> {

@@ -30,6 +30,7 @@ async fn each_topic_type_takes_only_its_own_kind(site: Site) -> Result<()> {
             // The proxy checks a batch's envelope alone, so both ways must be tried.
             let batched = pipeline(&producer, vec![message.clone(); 2]).await;
             assert_eq!(batched.is_ok(), is_taken, "{kind:?}, {message:?}: {batched:?}");
+            producer.resume_all();
             if is_taken {
                 producer.send(message).await?;
             } else {

@@ -155,10 +155,11 @@ impl<T> Socket<T> {
             self.draining |= now >= since + STALLED;
         }
         // A full buffer takes no further request, whose timeout would show that the stall goes on.
-        self.draining |= !late.is_empty() && self.pending.is_empty() && !self.has_room();
+        let is_blocked: bool = self.pending.is_empty() && !self.has_room();
+        let patience: Duration = if is_blocked { STALLED } else { IDLE };
         // Closing first means that no request meets the server's own close.
-        self.draining |= now >= self.written_at + IDLE;
-        let idle_at = if self.draining { now + IDLE } else { self.written_at + IDLE };
+        self.draining |= now >= self.written_at + patience;
+        let idle_at = if self.draining { now + IDLE } else { self.written_at + patience };
         let next = next_deadline.map_or(idle_at, |deadline| deadline.min(idle_at));
         (late.into_iter().map(|request| request.token).collect(), next)
     }

@@ -58,8 +58,8 @@ pub(super) struct Broker {
     dialling_since: Option<Instant>,
     buffer_is_full: bool,
     is_probing: bool,
-    /// The proxy has given up waiting for it. Whatever the proxy passes on meanwhile is stored when
-    /// the broker wakes, so every retry would be a duplicate. It gets only probes until it answers.
+    /// It has gone silent, and gets only probes until it answers. Whatever is sent meanwhile is
+    /// stored when it wakes: as a duplicate, or on a master that has been replaced, to be lost.
     is_stalled: bool,
     /// When it last gave a request its result.
     settled_at: Option<Instant>,
@@ -265,6 +265,11 @@ impl Broker {
             Verdict::Written => {}
             Verdict::Failed(failure) if failure.is_timeout() && flight.patience < fair_time => {}
             Verdict::Failed(failure) => self.record.observe(flight.started, now, failure.health),
+        }
+        let is_timeout = matches!(verdict, Verdict::Failed(failure) if failure.is_timeout());
+        if is_timeout && !self.connection.is_connected() {
+            self.is_stalled = true;
+            self.record.probe_now(now);
         }
     }
 

@@ -57,6 +57,10 @@ impl HealthRecord {
         (self.health, self.marked_at, self.probe_at) = (Health::Down, now, now + PROBE_INTERVAL);
     }
 
+    pub(super) fn probe_now(&mut self, now: Instant) {
+        self.probe_at = now;
+    }
+
     pub(super) fn wants_probe(&self, now: Instant) -> bool {
         self.health != Health::Good && self.is_probe_due(now)
     }

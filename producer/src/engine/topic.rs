@@ -130,7 +130,7 @@ impl Topic {
     pub(super) fn settle(
         &mut self,
         mut flight: Flight,
-        verdict: Verdict,
+        mut verdict: Verdict,
         broker: usize,
         context: &mut Context,
     ) {
@@ -138,6 +138,9 @@ impl Topic {
         self.lanes.all[lane].in_flight = false;
         let target = &mut self.routing.targets.all[flight.target];
         target.open_batches -= usize::from(flight.is_open_batch);
+        if target.broker != broker && matches!(verdict, Verdict::Stored(..)) {
+            verdict = Verdict::of_replaced_master(&context.brokers[broker].address);
+        }
         if verdict.is_final() {
             target.answered(now);
             self.lanes.all[lane].progress_at = Some(now);

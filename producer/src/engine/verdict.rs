@@ -87,6 +87,19 @@ impl Verdict {
         Self::Failed(FailedAttempt { maybe_stored: error.maybe_sent(), error, next, health })
     }
 
+    /// For an acknowledgement from a master that the route has replaced meanwhile. It may become
+    /// a slave and drop the message.
+    pub(super) fn of_replaced_master(address: &Address) -> Self {
+        let text = format!("{address} acknowledged it after another master had taken over");
+        let error = Error::new(ErrorKind::NoMaster, text);
+        Self::Failed(FailedAttempt {
+            error,
+            maybe_stored: true,
+            next: Next::Retry,
+            health: Health::Good,
+        })
+    }
+
     /// Whether the broker has dealt with the request, for better or worse.
     pub(super) fn is_final(&self) -> bool {
         !matches!(self, Self::Failed(failure) if failure.next == Next::Retry)

@@ -231,3 +231,36 @@ async fn an_ordered_message_to_a_topic_that_has_turned_read_only_fails_soon() {
     assert_eq!(verdict(&error), (ErrorKind::TopicReadOnly, Outcome::NotStored));
     assert!(wait < secs(3), "{wait:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_acknowledgement_from_a_master_that_has_been_replaced_is_not_trusted() {
+    let cluster = masters(2).start().await.unwrap();
+    let client = client_of(&cluster).route_interval(secs(1));
+    let rig = Rig::on(cluster, client, |producer| producer).await;
+    let (old, new) = (rig.cluster.broker(0), rig.cluster.broker(1));
+    rig.trickle(2).await;
+    let before = new.messages(TOPIC).len();
+    old.freeze();
+    let first = rig.enqueue([order("first").queue(first_queue())]).await;
+    settle().await;
+    old.advertise(&new.address().to_string());
+    sleep(secs(3)).await;
+    let second = rig.enqueue([order("second").queue(first_queue())]).await;
+    settle().await;
+    old.thaw();
+    for delivery in first.into_iter().chain(second) {
+        delivery.await.unwrap();
+    }
+    assert_eq!(new.messages(TOPIC).len(), before + 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_broker_that_has_gone_silent_gets_no_message_until_it_answers() {
+    let rig = Rig::start(masters(1)).await;
+    rig.send(order("first")).await;
+    rig.cluster.broker(0).freeze();
+    assert_eq!(rig.fail(order("unanswered")).await.outcome(), Outcome::MaybeStored);
+    assert_eq!(rig.fail(order("held")).await.outcome(), Outcome::NotStored);
+    rig.cluster.broker(0).thaw();
+    rig.send(order("last")).await;
+}

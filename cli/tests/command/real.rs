@@ -109,6 +109,8 @@ fn cluster_from_apaches_tls_guide(server: Server) {
             .env("RKTMQ_TLS_KEY", &files.client_key)
     };
     let pinned = |words: &str| known(words).env("RKTMQ_TLS_SERVER_CERT", &files.server_cert);
+    // A JVM's first handshake can outlast the time limit.
+    until(|| pinned("topic list").run().status == 0);
     shown(pinned("topic create --topic orders").run()).exits(0);
     shown(pinned("send --topic orders").feed("x\n")).exits(0);
     shown(pinned("doctor --topic orders").run()).exits(0);

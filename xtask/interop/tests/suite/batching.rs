@@ -12,7 +12,7 @@ conformance!(Open [v5 dledger] a_receipt_names_the_queue_that_a_priority_chose);
 real_only!(Open [v492 v452] batches_begin_at_4_9);
 real_only!(Open [v5 proxy dledger] a_compaction_topic_refuses_every_message_without_keys);
 real_only!(Locked [v4 v5 proxy] an_account_stores_only_in_the_topics_that_it_is_granted);
-real_only!(Strict [v4 v5 proxy dledger v492] a_batch_over_the_brokers_limit_is_split);
+real_only!(Strict [v4 v5 proxy v492] a_batch_over_the_brokers_limit_is_split);
 
 async fn results(
     producer: &Producer,

@@ -103,6 +103,7 @@ impl Pipeline {
             size: 0,
             cost: 0,
             start_by: None,
+            intact_at: None,
         });
         match allowed.and_then(|()| Ok(self.validate(&mut submission)?)) {
             Ok(()) => Ok(submission),

@@ -1,6 +1,7 @@
 //! The handle, and the ways to send.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -93,15 +94,17 @@ impl Producer {
         self.pipeline().admit(submission).await
     }
 
-    /// As [`enqueue`](Self::enqueue), but no attempt starts after `last_start`. For the outbox.
+    /// As [`enqueue`](Self::enqueue), for the outbox, which saw the broker of this ordered message
+    /// intact at `fence.start`. No attempt starts after `fence.end`, or once that broker may have
+    /// restarted.
     #[doc(hidden)]
-    pub async fn enqueue_before(
+    pub async fn enqueue_fenced(
         &self,
         message: Message,
-        last_start: Instant,
+        fence: Range<Instant>,
     ) -> Result<Delivery, SendError> {
         let mut submission = self.pipeline().prepare(message, Vec::new(), Call::Enqueued)?;
-        submission.start_by = Some(last_start);
+        (submission.intact_at, submission.start_by) = (Some(fence.start), Some(fence.end));
         self.pipeline().admit(submission).await
     }
 

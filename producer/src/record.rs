@@ -37,6 +37,8 @@ pub(crate) struct Submission {
     pub(crate) cost: u32,
     /// No attempt starts after this.
     pub(crate) start_by: Option<Instant>,
+    /// No attempt starts if its broker may have restarted since this time.
+    pub(crate) intact_at: Option<Instant>,
 }
 
 impl Submission {
@@ -157,6 +159,7 @@ impl Record {
             size,
             cost: size,
             start_by: None,
+            intact_at: None,
         };
         Self {
             submission: Box::new(submission),

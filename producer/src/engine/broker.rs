@@ -63,6 +63,8 @@ pub(super) struct Broker {
     is_stalled: bool,
     /// When it last gave a request its result.
     settled_at: Option<Instant>,
+    /// When it last gave a sign that it may have restarted.
+    pub(super) interrupted_at: Option<Instant>,
     /// Reused for each request's properties.
     scratch: String,
 }
@@ -82,6 +84,7 @@ impl Broker {
             is_probing: false,
             is_stalled: false,
             settled_at: None,
+            interrupted_at: None,
             scratch: String::new(),
         }
     }
@@ -225,7 +228,7 @@ impl Broker {
                 return Poll::Ready(self.probe_failed(Error::from_broker(error), now));
             }
             Event::ConnectFailed(error) => {
-                self.dialling_since = None;
+                (self.dialling_since, self.interrupted_at) = (None, Some(now));
                 self.record.unreachable(now);
                 return Poll::Ready(BrokerEvent::Unreachable(Error::from_broker(error)));
             }
@@ -233,7 +236,10 @@ impl Broker {
                 (self.dialling_since, self.buffer_is_full) = (None, false);
                 return Poll::Ready(BrokerEvent::Changed);
             }
-            _ => {
+            event => {
+                if matches!(event, Event::Closed) {
+                    self.interrupted_at = Some(now);
+                }
                 self.version.take_if(|_| !self.connection.is_connected());
                 return Poll::Ready(BrokerEvent::Changed);
             }
@@ -265,6 +271,10 @@ impl Broker {
             Verdict::Written => {}
             Verdict::Failed(failure) if failure.is_timeout() && flight.patience < fair_time => {}
             Verdict::Failed(failure) => self.record.observe(flight.started, now, failure.health),
+        }
+        // Behind the proxy, this is the only sign.
+        if matches!(verdict, Verdict::Failed(failure) if failure.health == Health::Down) {
+            self.interrupted_at = Some(now);
         }
         let is_timeout = matches!(verdict, Verdict::Failed(failure) if failure.is_timeout());
         if is_timeout && !self.connection.is_connected() {

@@ -21,6 +21,8 @@ use crate::record::Record;
 /// The longest that a record waits for a batch to grow, so that a distant or slow broker does not
 /// double its latency.
 pub(super) const MAX_BATCH_WAIT: Duration = Duration::from_millis(10);
+/// No fence is longer, so the lanes need not be searched for long after an interruption.
+const MAX_FENCE: Duration = Duration::from_secs(5);
 /// A message of this size takes a noticeable time on a slow link.
 const LARGE_BYTES: u32 = 16 << 10;
 
@@ -65,8 +67,9 @@ impl Dispatch<'_> {
             return self.routing.note_masterless_queue(now);
         };
         let (target, queue) = (&self.routing.targets.all[index], queue.clone());
-        let broker: usize = target.broker;
-        if now < target.backoff_until
+        let (broker, backoff_until) = (target.broker, target.backoff_until);
+        if self.reject_fenced(lane, broker)
+            || now < backoff_until
             || !self.context.brokers[broker].has_room(now)
             || !self.prepare_broker(lane, index, Some(&queue))
         {
@@ -78,6 +81,27 @@ impl Dispatch<'_> {
         } else {
             self.launch(lane, index, queue, false);
         }
+    }
+
+    /// Fails the records whose fence began before the broker was last interrupted, and tells
+    /// whether there were any. The lane must then wait until their keys' later records have failed.
+    fn reject_fenced(&mut self, lane: usize, broker: usize) -> bool {
+        let (broker, lane) = (&self.context.brokers[broker], &mut self.lanes.all[lane].lane);
+        let is_recent = |at: &Instant| self.context.now < *at + MAX_FENCE;
+        let Some(interrupted_at) = broker.interrupted_at.filter(is_recent) else { return false };
+        let mut records: Vec<Record> = Vec::new();
+        lane.extract(&mut records, |record| {
+            record.submission.intact_at.is_some_and(|intact_at| intact_at <= interrupted_at)
+        });
+        let has_any = !records.is_empty();
+        for record in records {
+            let error = record.last_error().cloned().unwrap_or_else(|| {
+                let text = format!("{} may have restarted", broker.address);
+                Error::new(ErrorKind::ConnectionLost, text)
+            });
+            self.rejected.push((record, error));
+        }
+        has_any
     }
 
     /// Tells whether the lane moved.

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rktmq_producer::{Error, ErrorKind, Message, Producer, Queue};
+use rktmq_producer::{Error, ErrorKind, Message, Producer, Route};
 use sqlx::Result;
 use tokio::sync::Notify;
 use tokio::task::{JoinError, JoinSet};
@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::lane::{Attempt, Destination, Lane};
+use super::queues::WholeRoutes;
 use super::rows::{Content, Head, QUERY_ROWS, Rows, Unsent};
 use crate::sql::{Dialect, Place};
 
@@ -51,6 +52,7 @@ struct Changes {
 pub(super) struct Dispatcher<DB: Dialect> {
     rows: Arc<Rows<DB>>,
     producer: Producer,
+    whole_routes: WholeRoutes,
     slots: HashMap<Destination, Slot<DB>>,
     running: JoinSet<Finished<DB>>,
     /// The rows that wait in a slot or are being sent.
@@ -70,6 +72,7 @@ impl<DB: Dialect> Dispatcher<DB> {
         Self {
             rows,
             producer,
+            whole_routes: WholeRoutes::default(),
             slots: HashMap::new(),
             running: JoinSet::new(),
             loaded: HashSet::new(),
@@ -171,7 +174,7 @@ impl<DB: Dialect> Dispatcher<DB> {
         self.has_ready |= has_more && state == "ready";
         let count = page.len();
         let mut changes = Changes::default();
-        let mut routes: HashMap<String, Result<Vec<Queue>, Error>> = HashMap::new();
+        let mut routes: HashMap<String, Result<Arc<Route>, Error>> = HashMap::new();
         let mut failed_keys: HashSet<i64> = HashSet::new();
         for Unsent { head, content } in page {
             match content {
@@ -196,7 +199,7 @@ impl<DB: Dialect> Dispatcher<DB> {
                     failed_keys.extend(head.key);
                 }
                 Content::Message(message) => {
-                    match self.destination(head, &message, &mut routes).await {
+                    match self.destination(head, &message, &mut routes).await? {
                         Ok(destination) => self.push(destination, head, message),
                         Err(error) => {
                             self.fail(head, &error, &mut changes);
@@ -211,30 +214,35 @@ impl<DB: Dialect> Dispatcher<DB> {
         Ok(count)
     }
 
-    /// `routes` keeps each topic's queues for the page.
+    /// `routes` keeps each topic's route for the page. The outer error is the database's.
     async fn destination(
-        &self,
+        &mut self,
         head: Head,
         message: &Message,
-        routes: &mut HashMap<String, Result<Vec<Queue>, Error>>,
-    ) -> Result<Destination, Error> {
-        // A lane writes the topic into its statements, and the row may have been edited by hand.
-        message.validate()?;
+        routes: &mut HashMap<String, Result<Arc<Route>, Error>>,
+    ) -> Result<Result<Destination, Error>> {
+        // The topic goes into statements, and the row may have been edited by hand.
+        if let Err(invalid) = message.validate() {
+            return Ok(Err(invalid.into()));
+        }
         let topic = message.topic().to_owned();
         let (Some(key), Some(order_key)) = (head.key, message.ordered_by()) else {
-            return Ok(Destination { topic, queue: None });
+            return Ok(Ok(Destination { topic, queue: None }));
         };
         if let Some((destination, _)) = self.keys.get(&key) {
-            return Ok(destination.clone());
+            return Ok(Ok(destination.clone()));
         }
         if let Some(queue) = message.chosen_queue() {
-            return Ok(Destination { topic, queue: Some(queue.clone()) });
+            return Ok(Ok(Destination { topic, queue: Some(queue.clone()) }));
         }
         if !routes.contains_key(&topic) {
-            routes.insert(topic.clone(), self.producer.queues(&topic).await);
+            let route = self.whole_routes.get(&topic, self.producer.client(), &self.rows).await?;
+            routes.insert(topic.clone(), route);
         }
-        let queues = routes[&topic].as_ref().map_err(Error::clone)?;
-        Ok(Destination { topic, queue: queues.get(order_key.index(queues.len())).cloned() })
+        Ok(routes[&topic].clone().map(|route| {
+            let queues = route.write_queues();
+            Destination { topic, queue: queues.get(order_key.index(queues.len())).cloned() }
+        }))
     }
 
     fn push(&mut self, destination: Destination, head: Head, message: Message) {

@@ -216,7 +216,11 @@ impl<DB: Dialect> Outbox<DB> {
         // An update by id would lock the gap where the next ids go. Two transactions that each
         // cancel a message and add one would then deadlock.
         let sql = format!("SELECT seq FROM <table> WHERE id = ? AND {}", unindexed(waiting));
-        let rows = self.table.fetch_in(db, &sql, &[Text(id)]).await?;
+        let mut rows = self.table.fetch_in(db, &sql, &[Text(id)]).await?;
+        if rows.is_empty() {
+            // The transaction's snapshot may be older than the timer. An update sees past it.
+            rows = self.table.fetch(&sql, &[Text(id)]).await?;
+        }
         if rows.is_empty() {
             return Ok(false);
         }

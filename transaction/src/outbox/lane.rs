@@ -5,11 +5,13 @@
 //! remembers the last one that its queue acknowledged, and sends only while that is known to be
 //! there still. Only the tail of a log gets lost, so all earlier messages are then there too.
 //!
-//! That knowledge lasts for [`FENCE`], which is less than a broker needs to restart. The producer
-//! starts no attempt after it. Under load each acknowledgement renews it; an idle lane reads the
-//! message back first.
+//! That knowledge ends when the producer's connection to the broker breaks or fails, and at the
+//! latest after [`FENCE`], which covers a restart that the proxy hides. The producer starts no
+//! attempt after either. Under load each acknowledgement renews the knowledge; an idle lane reads
+//! the message back first.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -57,11 +59,11 @@ impl<DB: Dialect> Lane<DB> {
     /// Returns what came of each message, in their order. Of one key, at most the first that is
     /// not sent has failed, and all after it are skipped.
     pub(super) async fn send(&mut self, batch: Vec<(Head, Message)>) -> sqlx::Result<Vec<Attempt>> {
-        let mut last_start = None;
+        let mut fence: Option<Range<Instant>> = None;
         if let Some(queue) = self.destination.queue.clone() {
             match self.confirm(&queue).await? {
                 Proof::Found | Proof::Unreadable => {
-                    last_start = self.confirmed_at.map(|confirmed| confirmed + FENCE);
+                    fence = self.confirmed_at.map(|confirmed| confirmed..confirmed + FENCE);
                 }
                 // The batch was read before the audit, so it may belong behind lost messages.
                 Proof::Lost => return Ok(batch.iter().map(|_| Attempt::Skipped).collect()),
@@ -76,7 +78,7 @@ impl<DB: Dialect> Lane<DB> {
             }
         }
         let started = Instant::now();
-        let admitted = self.enqueue(batch, last_start).await;
+        let admitted = self.enqueue(batch, fence).await;
         Ok(self.collect(admitted, started).await)
     }
 
@@ -107,7 +109,7 @@ impl<DB: Dialect> Lane<DB> {
     /// Goes back through the queue's sent rows, and marks them as lost until one is found.
     async fn audit(&mut self, queue: &Queue) -> sqlx::Result<Proof> {
         self.is_audited = false;
-        let (mut limit, mut marked): (usize, Vec<i64>) = (1, Vec::new());
+        let mut limit: usize = 1;
         loop {
             let page = self.rows.last_sent(&self.destination.topic, queue, limit).await?;
             let messages: Vec<Expected> = page.iter().map(|row| row.message.clone()).collect();
@@ -126,19 +128,15 @@ impl<DB: Dialect> Lane<DB> {
                 (self.is_audited, self.confirmed_at) = (true, Some(now));
                 return Ok(Proof::Lost);
             }
-            // Without the lease, marking changes nothing and the same rows come again.
-            if lost == marked {
-                return Err(std::io::Error::other("another relay has taken the lease").into());
-            }
             self.rows.mark_lost(&lost).await?;
-            (limit, marked) = (QUERY_ROWS, lost);
+            limit = QUERY_ROWS;
         }
     }
 
     async fn enqueue(
         &self,
         batch: Vec<(Head, Message)>,
-        last_start: Option<Instant>,
+        fence: Option<Range<Instant>>,
     ) -> Vec<Admitted> {
         let mut refused_keys: HashSet<i64> = HashSet::new();
         let mut admitted = Vec::with_capacity(batch.len());
@@ -146,9 +144,9 @@ impl<DB: Dialect> Lane<DB> {
             let (id, order_key) =
                 (message.chosen_id().map(String::from), message.ordered_by().cloned());
             // A message that is refused here pauses nothing in the producer.
-            let delivery = match last_start {
+            let delivery = match fence.clone() {
                 _ if head.key.is_some_and(|key| refused_keys.contains(&key)) => None,
-                Some(last_start) => Some(self.producer.enqueue_before(message, last_start).await),
+                Some(fence) => Some(self.producer.enqueue_fenced(message, fence).await),
                 None => Some(self.producer.enqueue(message).await),
             };
             if let Some(Err(_)) = delivery {
@@ -217,6 +215,9 @@ impl<DB: Dialect> Lane<DB> {
             let topic = self.destination.topic.clone();
             let message = Expected { topic, id, place, is_exact: true, age: Duration::ZERO };
             (self.last, self.confirmed_at) = (Some((message, started)), Some(started));
+        }
+        if !stopped_keys.is_empty() {
+            self.confirmed_at = None;
         }
         attempts
     }

@@ -25,6 +25,7 @@ mod entry;
 mod handle;
 mod lane;
 mod lease;
+mod queues;
 mod relay;
 mod rows;
 mod status;

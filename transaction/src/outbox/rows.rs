@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
+use std::io;
 use std::time::Duration;
 
 use rktmq_producer::{Message, Queue};
@@ -276,6 +277,23 @@ impl<DB: Dialect> Rows<DB> {
         .await
     }
 
+    /// A broker, other than those `present`, that has acknowledged ordered messages of the topic
+    /// which are not verified yet. `topic` is a valid name.
+    pub(super) async fn absent_holder(
+        &self,
+        topic: &str,
+        present: &[&str],
+    ) -> Result<Option<String>> {
+        let others: Vec<String> = present.iter().map(|broker| literal::<DB>(broker)).collect();
+        let condition = format!(
+            "topic = '{topic}' AND key_type <> 'none' AND broker IS NULL \
+             AND sent_broker NOT IN ({}) LIMIT 1",
+            others.join(", ")
+        );
+        let row = self.sent(&condition).await?.pop();
+        Ok(row.map(|row| row.message.place.queue.broker.to_string()))
+    }
+
     pub(super) async fn delete_delivered(&self, rows: &[i64]) -> Result<()> {
         self.change_rows("<delete>", rows, Some("state = 'sent'")).await
     }
@@ -337,7 +355,7 @@ impl<DB: Dialect> Rows<DB> {
         self.change(vec![statement]).await
     }
 
-    /// Runs statements that end in a `WHERE` clause, if this relay still has the lease.
+    /// Runs statements that end in a `WHERE` clause. Fails if this relay no longer has the lease.
     async fn change(&self, statements: Vec<String>) -> Result<()> {
         if statements.is_empty() {
             return Ok(());
@@ -351,7 +369,16 @@ impl<DB: Dialect> Rows<DB> {
                 "{statement} AND EXISTS (SELECT 1 FROM <table>_lease WHERE owner = {owner});"
             );
         }
-        self.table.execute(&sql, &[]).await.map(drop)
+        // Its callers would otherwise read the same rows again, and repeat their work.
+        if self.table.execute(&sql, &[]).await? == 0 && !self.has_lease().await? {
+            return Err(io::Error::other("another relay has taken the lease").into());
+        }
+        Ok(())
+    }
+
+    async fn has_lease(&self) -> Result<bool> {
+        let sql = format!("SELECT owner FROM <table>_lease WHERE owner = {}", self.owner);
+        Ok(!self.table.fetch(&sql, &[]).await?.is_empty())
     }
 }
 

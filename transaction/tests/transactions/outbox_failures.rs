@@ -110,6 +110,36 @@ async fn a_broker_that_is_down_holds_up_only_its_own_keys() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_relay_that_starts_while_a_broker_is_away_moves_no_key() -> Result<()> {
+    let shop = Shop::new(|builder| builder.brokers(2)).await?;
+    let outbox = shop.outbox().await?;
+    shop.publish(&outbox, ordered("a", 0..1)).await?;
+    outbox.relay(&shop.producer().await?).await?.close().await;
+    shop.cluster.broker(0).stop();
+
+    shop.publish(&outbox, [ordered("a", 1..2), vec![order("unordered")]].concat()).await?;
+    let _relay = outbox.relay(&shop.producer().await?).await?;
+    shop.outbox_is(&["sent", "failed", "sent"]).await;
+    assert!(outbox.failed(1).await?[0].error.contains("broker-a"));
+    shop.cluster.broker(0).restart()?;
+    shop.outbox_is(&["sent"; 3]).await;
+    assert!(shop.cluster.broker(0).messages(TOPIC).iter().map(|m| &m.body).eq(["a0", "a1"]));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_relay_whose_lease_was_taken_repeats_nothing_while_it_finds_out() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let outbox = shop.outbox().await?;
+    let relay = outbox.relay(&shop.producer().await?).await?;
+    shop.run("UPDATE rktmq_outbox_lease SET owner = 1").await?;
+    shop.publish(&outbox, [order("once")]).await?;
+    until("its notice", async || !relay.is_active()).await;
+    assert!(bodies(&shop.cluster).len() <= 1, "{:?}", bodies(&shop.cluster));
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_message_that_the_broker_lost_is_sent_again_under_its_id() -> Result<()> {
     let shop = Shop::new(|same| same).await?;
     let (outbox, producer) = (shop.outbox().await?, shop.producer().await?);
@@ -135,10 +165,12 @@ async fn no_message_passes_an_earlier_one_that_the_broker_lost() -> Result<()> {
     shop.outbox_is(&["sent"; 2]).await;
 
     // The next message is in the producer's hands while the broker restarts without its tail.
-    shop.cluster.broker(0).stop();
+    let sends = shop.cluster.broker(0).sends().len();
+    shop.cluster.broker(0).fail_sends([Fault::hang()]);
     shop.publish(&outbox, ordered("a", 2..3)).await?;
+    until("its request", async || shop.cluster.broker(0).sends().len() > sends).await;
+    shop.cluster.broker(0).stop();
     lose_messages(&shop.cluster);
-    tokio::time::sleep(Duration::from_millis(2500)).await;
     shop.cluster.broker(0).restart()?;
     shop.outbox_is(&["sent"; 3]).await;
     assert_eq!(first_copies(&shop.cluster, "a"), ["a0", "a1", "a2"]);

@@ -49,6 +49,7 @@ pub(crate) async fn stage<DB: Sql>(instance: &Instance) -> Result<()> {
     // SQLite has one writer at a time.
     if instance.database != Database::Sqlite {
         stage.an_open_transaction_holds_up_nothing().await.context("an open transaction")?;
+        stage.a_timer_newer_than_the_snapshot_is_cancelled().await.context("a new timer")?;
         stage.cancellations_do_not_deadlock().await.context("two cancellations")?;
     }
     stage.claims_at_once_have_one_winner(&inbox).await.context("claims at once")?;
@@ -150,6 +151,15 @@ impl<DB: Sql> Stage<DB> {
         slow.commit().await?;
         self.arrival(&late).await?;
         self.arrival(&soon).await?;
+        self.has_states(&[]).await
+    }
+
+    async fn a_timer_newer_than_the_snapshot_is_cancelled(&self) -> Result<()> {
+        let mut sql = self.pool.begin().await?;
+        DB::ask(&mut sql, "SELECT id FROM staged_outbox".into()).await?;
+        let id = self.publish(Message::new(TOPIC, "timer").deliver_after(HOUR)).await?;
+        ensure!(self.outbox.cancel(&mut sql, &id).await?, "it was not found");
+        sql.commit().await?;
         self.has_states(&[]).await
     }
 

@@ -126,8 +126,10 @@ async fn lose_tail(
     }
     sleep(Duration::from_millis(300)).await;
     cluster.kill(BROKER)?;
+    let killed = Instant::now();
     commit_log::cut(cluster, BROKER, tail as u64)?;
     cluster.restart(BROKER)?;
+    eprintln!("the broker came back without its tail after {:.1?}", killed.elapsed());
     try_join_all(cases.iter_mut().map(Case::wait_until_sent)).await?;
     try_join_all(cases.iter_mut().map(Case::restart)).await.map(drop)
 }

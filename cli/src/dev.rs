@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use rktmq_testkit::{Address, Cluster};
 
-use crate::output::{OutputOption, note};
-use crate::row::StoredRow;
+use crate::messages::MessageOption;
+use crate::output::note;
 use crate::signal::exit_when_stopped;
 
 const RETENTION_BYTES: usize = 256 << 20;
@@ -23,7 +23,7 @@ pub(crate) struct Dev {
     #[arg(short, long, conflicts_with = "port", value_name = "ADDRESS", value_parser = own_port)]
     namesrv: Option<u16>,
     #[command(flatten)]
-    output: OutputOption,
+    output: MessageOption,
 }
 
 fn own_port(text: &str) -> Result<u16> {
@@ -45,7 +45,7 @@ impl Dev {
         let (mut arrivals, mut output) = (cluster.follow(), self.output.open());
         loop {
             let (broker, message) = arrivals.next().await;
-            output.print(&StoredRow::new(&broker, &message))?;
+            output.print(&message.topic, &broker, &message)?;
             output.flush()?;
         }
     }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use rktmq_producer::{Finding, FindingKind, Severity};
+use rktmq_producer::{Error, Finding, FindingKind, Severity};
 use serde_json::json;
 
 use crate::connection::Connection;
@@ -16,6 +16,9 @@ pub(crate) struct Doctor {
     /// Check this topic's route and brokers [default: all brokers]
     #[arg(short, long)]
     topic: Option<String>,
+    /// Also find out why this consumer group is not consuming
+    #[arg(short, long)]
+    group: Option<String>,
     #[command(flatten)]
     output: OutputOption,
     #[command(flatten)]
@@ -25,7 +28,17 @@ pub(crate) struct Doctor {
 impl Doctor {
     pub(crate) async fn run(self) -> Result<ExitCode> {
         let client = self.connection.builder()?.connect_lazy()?;
-        let findings = client.diagnose(self.topic.as_deref()).await?;
+        let mut findings = client.diagnose(self.topic.as_deref()).await?;
+        let mut unchecked: Option<Error> = None;
+        if let Some(group) = &self.group {
+            match client.group(group).diagnose(self.topic.as_deref()).await {
+                Ok(more) => findings.extend(more),
+                // The findings so far most likely say why.
+                Err(error) => {
+                    unchecked = Some(error.context(format!("cannot check group {group}")))
+                }
+            }
+        }
         let mut output = self.output.open();
         let printed = findings.iter().try_for_each(|finding| print(&mut output, finding));
         let count = |severity| findings.iter().filter(|found| found.severity == severity).count();
@@ -36,7 +49,7 @@ impl Doctor {
             Err(error) if is_closed_pipe(&error) => {}
             Err(error) => return Err(error),
         }
-        Ok(u8::from(faults > 0).into())
+        unchecked.map_or(Ok(u8::from(faults > 0).into()), |error| Err(error.into()))
     }
 }
 
@@ -47,7 +60,7 @@ fn print(output: &mut Output, finding: &Finding) -> io::Result<()> {
         Some(options) => format!("{remedy} ({options})"),
         None => remedy.into(),
     });
-    if output.is_json {
+    if output.is_json() {
         return output.json(&json!({
             "severity": severity, "kind": kind.name(),
             "subject": subject, "detail": detail, "remedy": remedy,

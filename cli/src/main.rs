@@ -1,40 +1,59 @@
-//! The `rktmq` command: sends to, reads from and diagnoses Apache RocketMQ, or stands in for it.
+//! The `rktmq` command: an operator's tool for Apache RocketMQ, and a stand-in for it.
 //!
 //! The clients and servers run on the runtime's worker. Input and output block, so they stay on
 //! other threads, where a slow pipe delays no request.
 
+mod confirm;
 mod connection;
+mod consume;
 mod dev;
 mod doctor;
-mod lines;
+mod exec;
+mod find;
+mod group;
+mod messages;
 mod output;
 mod read;
-mod report;
-mod row;
 mod send;
 mod signal;
+mod table;
+mod time;
 mod topic;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 
-/// Send to, read from and diagnose Apache RocketMQ 4.9 and 5.x.
+/// Send, find and consume messages, and look after topics and groups, on Apache RocketMQ 4.9 and 5.x.
 #[derive(Parser)]
 #[command(name = "rktmq", version, after_help = connection::SECRETS)]
 enum Command {
-    /// Send a file or standard input, one message a line
+    /// Send a file or standard input
     Send(send::Send),
-    /// Print a topic's messages, without moving any consumer's offsets
+    /// Print a topic's messages, without moving any group's offsets
     Read(read::Read),
+    /// Look messages up by key or id
+    Find(find::Find),
+    /// Join a consumer group, and print or handle its messages
+    Consume(consume::Consume),
+    /// Inspect, reset or redrive consumer groups
+    #[command(subcommand)]
+    Group(group::Group),
     /// Create, list, show or delete topics
     #[command(subcommand)]
     Topic(topic::Topic),
-    /// Find out why sends fail, without storing a message
+    /// Find out why sends fail or a group is not consuming, without storing a message
     Doctor(doctor::Doctor),
     /// Run a stand-in cluster on loopback, and print its messages as they arrive
     Dev(dev::Dev),
+    /// Print the completion script for a shell
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
 }
 
 fn main() -> ExitCode {
@@ -55,12 +74,24 @@ fn run(command: Command) -> Result<ExitCode> {
         match command {
             Command::Send(send) => send.run().await,
             Command::Read(read) => read.run().await,
-            Command::Topic(topic) => topic.run().await.map(|()| ExitCode::SUCCESS),
+            Command::Find(find) => find.run().await,
+            Command::Consume(consume) => consume.run().await,
+            Command::Group(group) => group.run().await,
+            Command::Topic(topic) => topic.run().await,
             Command::Doctor(doctor) => doctor.run().await,
             Command::Dev(dev) => dev.run().await,
+            Command::Completions { shell } => print_completions(shell),
         }
     });
     // A host name lookup may still hang.
     runtime.shutdown_background();
     status
+}
+
+fn print_completions(shell: Shell) -> Result<ExitCode> {
+    // The generator would panic on a closed pipe.
+    let mut script: Vec<u8> = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "rktmq", &mut script);
+    io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
 }

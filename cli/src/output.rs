@@ -2,10 +2,14 @@
 //! from a message, a file or a server reaches a terminal.
 
 use std::fmt::{Display, Write as _};
-use std::io::{self, BufWriter, Stdout, Write};
+use std::io::{self, BufWriter, IsTerminal, Stdout, Write};
+use std::process::ExitCode;
 
 use clap::{Args, ValueEnum};
 use serde::Serialize;
+
+/// What a pipe holds on Linux.
+const BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Format {
@@ -23,41 +27,70 @@ pub(crate) struct OutputOption {
 
 impl OutputOption {
     pub(crate) fn open(self) -> Output {
-        Output { is_json: self.output == Format::Json, stdout: BufWriter::new(io::stdout()) }
+        Output::new(self.output == Format::Json)
     }
 }
 
 pub(crate) struct Output {
-    pub(crate) is_json: bool,
+    is_json: bool,
+    pub(crate) is_terminal: bool,
     stdout: BufWriter<Stdout>,
+    /// Reused for each row of JSON.
+    line: Vec<u8>,
 }
 
 impl Output {
+    pub(crate) fn new(is_json: bool) -> Self {
+        let stdout = BufWriter::with_capacity(BUFFER_BYTES, io::stdout());
+        Self { is_json, is_terminal: io::stdout().is_terminal(), stdout, line: Vec::new() }
+    }
+
+    pub(crate) fn is_json(&self) -> bool {
+        self.is_json
+    }
+
     /// Prints one line: `item` as JSON, or else as text.
     pub(crate) fn print(&mut self, item: &(impl Serialize + Display)) -> io::Result<()> {
-        match self.is_json {
-            true => self.json(item),
-            false => self.text(item),
-        }
+        if self.is_json { self.json(item) } else { self.text(item) }
     }
 
     pub(crate) fn text(&mut self, text: impl Display) -> io::Result<()> {
-        self.line(printable(text))
+        let line = printable(text) + "\n";
+        self.stdout.write_all(line.as_bytes())
     }
 
     pub(crate) fn json(&mut self, item: &impl Serialize) -> io::Result<()> {
-        // JSON itself escapes only what is below the space. The rest can only be in strings.
-        let as_json = |c: char, out: &mut String| write!(out, "\\u{:04x}", u32::from(c));
-        self.line(escape(serde_json::to_string(item)?, as_json))
+        self.line.clear();
+        serde_json::to_writer(&mut self.line, item)?;
+        // JSON itself escapes only what is below the space. The other unsafe characters begin with
+        // these bytes, and can only be in strings.
+        if memchr::memchr3(0x7f, 0xc2, 0xe2, &self.line).is_some() {
+            let as_json = |c: char, out: &mut String| write!(out, "\\u{:04x}", u32::from(c));
+            self.line = escape(String::from_utf8_lossy(&self.line).into(), as_json).into();
+        }
+        self.line.push(b'\n');
+        self.stdout.write_all(&self.line)
+    }
+
+    /// Prints bytes and a newline: exactly for a program, and as text for a terminal.
+    pub(crate) fn bytes(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if self.is_terminal {
+            return self.text(String::from_utf8_lossy(bytes));
+        }
+        self.stdout.write_all(bytes)?;
+        self.stdout.write_all(b"\n")
+    }
+
+    /// Makes room for the next refresh of a table.
+    pub(crate) fn clear_screen(&mut self) -> io::Result<()> {
+        if self.is_terminal && !self.is_json {
+            self.stdout.write_all(b"\x1b[H\x1b[2J")?;
+        }
+        Ok(())
     }
 
     pub(crate) fn flush(&mut self) -> io::Result<()> {
         self.stdout.flush()
-    }
-
-    fn line(&mut self, mut line: String) -> io::Result<()> {
-        line.push('\n');
-        self.stdout.write_all(line.as_bytes())
     }
 }
 
@@ -66,11 +99,19 @@ pub(crate) fn note(text: impl Display) {
     let _ = io::stderr().write_all((printable(text) + "\n").as_bytes());
 }
 
+/// Prints what kept a result from being complete, and gives the exit status.
+pub(crate) fn note_errors(errors: &[rktmq_producer::Error]) -> ExitCode {
+    for error in errors {
+        note(format_args!("error: {error}"));
+    }
+    u8::from(!errors.is_empty()).into()
+}
+
 pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-fn printable(text: impl Display) -> String {
+pub(crate) fn printable(text: impl Display) -> String {
     escape(text.to_string(), |c, out| write!(out, "{}", c.escape_default()))
 }
 

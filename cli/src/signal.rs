@@ -44,22 +44,30 @@ impl Interrupts {
 pub(crate) fn exit_when_stopped() -> io::Result<()> {
     let mut interrupts = Interrupts::new()?;
     tokio::spawn(async move {
-        interrupts.next().await;
+        tokio::select! {
+            _ = interrupts.next() => {}
+            () = output_closed() => {}
+        }
         std::process::exit(0)
     });
-    #[cfg(unix)]
-    std::thread::spawn(exit_when_output_closes);
     Ok(())
 }
 
-/// Without this, `| head` would wait for a message whose write could fail.
+/// Ends when the program that reads our output has. Without this, `| head` would wait for a message
+/// whose write could fail.
+pub(crate) async fn output_closed() {
+    #[cfg(unix)]
+    if tokio::task::spawn_blocking(wait_for_output_to_close).await.unwrap_or(false) {
+        return;
+    }
+    std::future::pending().await
+}
+
 #[cfg(unix)]
-fn exit_when_output_closes() {
+fn wait_for_output_to_close() -> bool {
     use rustix::event::{PollFd, PollFlags, poll};
     let stdout = io::stdout();
     let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
     let _ = rustix::io::retry_on_intr(|| poll(&mut watched, None));
-    if watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP) {
-        std::process::exit(0)
-    }
+    watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }

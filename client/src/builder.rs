@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rktmq_protocol::header::GetRoute;
-use rktmq_protocol::{Encoding, IdGenerator, InvalidInput, name};
+use rktmq_protocol::{Encoding, IdGenerator, InvalidInput};
 use rktmq_remoting::{Address, Transport};
 
+use crate::config::ClientConfig;
 use crate::link::Link;
-use crate::name_servers::{Source, Until, parse_list};
+use crate::name_servers::Source;
 use crate::namespace::cloud_instance;
 use crate::settings::Settings;
 use crate::{Client, Credentials, Error};
@@ -27,11 +27,24 @@ impl ClientBuilder {
         Self { source, credentials: None, settings: Settings::default() }.label("rktmq")
     }
 
-    /// Starts from the name servers in the environment variable `NAMESRV_ADDR`.
+    /// Starts from `NAMESRV_ADDR` and the other environment variables of [`ClientConfig`].
     pub fn from_env() -> Self {
-        let list = std::env::var("NAMESRV_ADDR");
-        let list = list.map_err(|error| InvalidInput::new("NAMESRV_ADDR", error));
-        Self::new(list.and_then(|list| parse_list(&list)).map(Source::List))
+        match ClientConfig::from_env() {
+            Ok(config) => Self::from_config(&config),
+            Err(error) => Self::new(Err(error)),
+        }
+    }
+
+    /// Starts from these settings. This reads their PEM files, and connecting reports any mistake.
+    pub fn from_config(config: &ClientConfig) -> Self {
+        let build = || {
+            let mut builder = Self::new(Ok(config.source()?))
+                .namespace(config.namespace.clone().unwrap_or_default())
+                .namespace_v2(config.namespace_v2.clone().unwrap_or_default());
+            builder.credentials = config.credentials()?;
+            Ok(if config.wants_tls() { builder.transport(config.tls()?) } else { builder })
+        };
+        build().unwrap_or_else(|error: InvalidInput| Self::new(Err(error)))
     }
 
     /// Starts from an `http://` URL whose first line lists the name servers. It is read again
@@ -121,9 +134,7 @@ impl ClientBuilder {
     /// Builds the client, and checks that a name server answers.
     pub async fn connect(self) -> Result<Client, Error> {
         let client = self.connect_lazy()?;
-        // Any answer will do, and even the proxy answers this.
-        let probe = GetRoute { topic: name::AUTO_CREATE_TOPIC.into() };
-        client.link().name_servers.ask(&probe, Until::AnyAnswer).await?;
+        client.link().name_servers.probe().await?;
         Ok(client)
     }
 

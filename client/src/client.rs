@@ -9,14 +9,18 @@ use rktmq_protocol::route::ClusterInfo;
 use rktmq_protocol::{Queue, Request};
 use rktmq_remoting::Address;
 
-use crate::admin::{Admin, NewTopic};
+use crate::admin::{Admin, NewTopic, TopicInfo};
 use crate::builder::ClientBuilder;
 use crate::credentials::Credentials;
 use crate::diagnose::{Diagnosis, Finding};
 use crate::error::{Error, TopicReport};
+use crate::filter::Filter;
+use crate::group::{self, Group, GroupSummary};
+use crate::health;
 use crate::link::{Link, Registration, Role, RouteWatch};
+use crate::listing::Listing;
 use crate::name_servers::{Source, parse_list};
-use crate::read::{Pulled, Reader};
+use crate::read::{Finder, Found, Pulled, Reader, ScanBuilder};
 use crate::routes::Route;
 
 /// A cluster's name servers, routes and heartbeats, shared by all its clones and by the producers
@@ -35,7 +39,7 @@ impl Client {
         Self::builder(name_servers).connect().await
     }
 
-    /// Connects with default settings to the name servers in `NAMESRV_ADDR`.
+    /// Connects as `NAMESRV_ADDR` and the other variables of [`ClientConfig`](crate::ClientConfig) say.
     pub async fn from_env() -> Result<Self, Error> {
         ClientBuilder::from_env().connect().await
     }
@@ -132,6 +136,17 @@ impl Client {
         Admin(&self.link).topics().await
     }
 
+    /// As [`topics`](Self::topics), without RocketMQ's own, and without those of retries and dead
+    /// letters.
+    pub async fn user_topics(&self) -> Result<Vec<String>, Error> {
+        Admin(&self.link).user_topics().await
+    }
+
+    /// A topic's message type, and each queue's permission and offsets.
+    pub async fn describe_topic(&self, topic: &str) -> Result<TopicInfo, Error> {
+        Admin(&self.link).describe_topic(topic).await
+    }
+
     /// All clusters and brokers that name servers know.
     pub async fn cluster_info(&self) -> Result<ClusterInfo, Error> {
         Admin(&self.link).cluster_info().await
@@ -139,7 +154,7 @@ impl Client {
 
     /// The queues of a topic that may be read, as name servers list them now.
     pub async fn read_queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
-        Reader(&self.link).read_queues(topic).await
+        self.link.fetch_route(topic).await?.read_queues()
     }
 
     /// The offsets that a queue holds: from its oldest message to after its newest.
@@ -174,15 +189,87 @@ impl Client {
         offset: i64,
         max_messages: u32,
     ) -> Result<Pulled, Error> {
-        Reader(&self.link).pull(topic, queue, offset, max_messages).await
+        Reader(&self.link).pull(topic, queue, offset, max_messages, &Filter::all()).await
+    }
+
+    /// Starts the settings for reading a topic outside any consumer group.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::builder().topic("orders", 4).start().await?;
+    /// let client = rktmq_client::Client::connect(cluster.name_server()).await?;
+    /// let mut scan = client.scan("orders").last(10).start().await?;
+    /// while let Some(found) = scan.next().await {
+    ///     match found {
+    ///         Ok(message) => println!("{}: {:?}", message.queue, message.body),
+    ///         Err(error) => eprintln!("{error}"),
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn scan(&self, topic: impl Into<String>) -> ScanBuilder {
+        ScanBuilder::new(self.link.clone(), topic.into())
+    }
+
+    /// All messages of a topic that have this key, oldest first, from every broker's index.
+    /// A delayed message is found once it is due. The 5.x proxy serves no lookups.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::builder().topic("orders", 4).start().await?;
+    /// # cluster.put(rktmq_testkit::Message::new("orders", "paid").key("order-42"));
+    /// let client = rktmq_client::Client::connect(cluster.name_server()).await?;
+    /// let messages = client.find_by_key("orders", "order-42").await?.complete()?;
+    /// assert_eq!(messages[0].body, "paid");
+    /// # Ok(()) }
+    /// ```
+    pub async fn find_by_key(&self, topic: &str, key: &str) -> Result<Listing<Found>, Error> {
+        Finder::new(&self.link, topic).await?.by_key(key).await
+    }
+
+    /// As [`find_by_key`](Self::find_by_key), for every copy of a message id, or for the one copy
+    /// at an offset id.
+    pub async fn find_by_id(&self, topic: &str, id: &str) -> Result<Listing<Found>, Error> {
+        Finder::new(&self.link, topic).await?.by_id(id).await
+    }
+
+    /// The consumer groups in this client's namespace, sorted, without RocketMQ's own.
+    pub async fn groups(&self) -> Result<Listing<GroupSummary>, Error> {
+        group::list(&self.link).await
+    }
+
+    /// A handle for inspecting, resetting and redriving a consumer group.
+    pub fn group(&self, name: impl Into<String>) -> Group {
+        Group::new(self.link.clone(), name.into())
+    }
+
+    /// Succeeds if a message could be sent to `topic` now: its route is known, and one of its
+    /// masters answers and accepts the credentials. This suits a service's readiness probe.
+    ///
+    /// It takes one round trip and stores nothing. Name servers that hang or are down do not fail
+    /// it once the route is known. It cannot see a full disk, or an account that may not publish.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::builder().topic("orders", 4).start().await?;
+    /// let client = rktmq_client::Client::builder(cluster.name_server()).connect_lazy()?;
+    /// let status = if client.check_health("orders").await.is_ok() { 200 } else { 503 };
+    /// # assert_eq!(status, 200);
+    /// # Ok(()) }
+    /// ```
+    pub async fn check_health(&self, topic: &str) -> Result<(), Error> {
+        health::check(&self.link, topic).await
     }
 
     /// Checks each name server, whether they agree, the route of `topic` and each of its brokers:
-    /// address, release, TLS and credentials. Without a topic, it checks all brokers.
+    /// address, release, TLS, credentials and disk. Without a topic, it checks all brokers.
     ///
-    /// It stores no message and creates no topic, so it cannot see a full disk, or an account that
-    /// may connect but not publish. It fails only for a bad topic name or a closed client. Build
-    /// the client with [`connect_lazy`](ClientBuilder::connect_lazy), which needs no server.
+    /// It stores no message and creates no topic, so it cannot see an account that may connect but
+    /// not publish. It fails only for a bad topic name or a closed client. Build the client
+    /// with [`connect_lazy`](ClientBuilder::connect_lazy), which needs no server.
     ///
     /// ```
     /// use rktmq_client::{Client, FindingKind, Severity};

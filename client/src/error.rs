@@ -17,6 +17,8 @@ pub enum ErrorKind {
     NameServerUnreachable,
     /// The topic does not exist.
     TopicNotFound,
+    /// The consumer group does not exist.
+    GroupNotFound,
     /// None of the topic's queues may be written.
     TopicReadOnly,
     /// The topic's brokers have no master.
@@ -109,6 +111,9 @@ impl Error {
             Code::SYSTEM_ERROR if says("size exceeded") => {
                 (ErrorKind::Illegal, "; send less at once, or raise the broker's maxMessageSize")
             }
+            _ if says("MIXED message type is not supported") => {
+                (ErrorKind::Unsupported, "; set the broker's enableMixedMessageType")
+            }
             Code::SYSTEM_ERROR if says("accurate timer message is not enabled") => {
                 (ErrorKind::Unsupported, "; turn that on, or use a delay level")
             }
@@ -122,18 +127,15 @@ impl Error {
             Code::SYSTEM_BUSY | Code::FLOW_CONTROL => {
                 (ErrorKind::Busy, "; send less, or add brokers")
             }
-            Code::REQUEST_CODE_NOT_SUPPORTED => (
-                ErrorKind::Unsupported,
-                "; 4.x brokers cannot recall, and the 5.x proxy serves no topic admin, queries or \
-                 replies: for those, connect to the name servers",
-            ),
+            Code::REQUEST_CODE_NOT_SUPPORTED => (ErrorKind::Unsupported, ""),
             // The proxy's word for a topic whose settings it could not get.
             Code::MESSAGE_ILLEGAL if says("expected type is UNSPECIFIED") => (
                 ErrorKind::TopicNotFound,
                 "; create the topic with a message type, and check that its brokers run",
             ),
             Code::MESSAGE_ILLEGAL => (ErrorKind::Illegal, ""),
-            Code::TOPIC_NOT_EXIST => (ErrorKind::TopicNotFound, "; create the topic"),
+            Code::TOPIC_NOT_EXIST => (ErrorKind::TopicNotFound, ""),
+            Code::SUBSCRIPTION_GROUP_NOT_EXIST => (ErrorKind::GroupNotFound, ""),
             _ => (ErrorKind::Server, ""),
         };
         // A remark may echo anything, so it gets no say over a terminal or a log line.
@@ -168,6 +170,12 @@ impl Error {
         Self { text: format!("{context}: {}", self.text).into(), ..self }
     }
 
+    /// The same error, followed by what to do about it.
+    #[doc(hidden)]
+    pub fn with_remedy(self, remedy: &str) -> Self {
+        Self { text: format!("{}; {remedy}", self.text).into(), ..self }
+    }
+
     pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
         Self { kind, ..self }
     }
@@ -194,7 +202,7 @@ impl Error {
         }
         let hint = "the address came from the name server's route: if the broker is up, set its \
                     brokerIP1 to an address that clients reach, or rewrite addresses in the client";
-        Self { text: format!("{}; {hint}", self.text).into(), ..self }
+        self.with_remedy(hint)
     }
 }
 

@@ -1,5 +1,5 @@
-//! The shared Apache RocketMQ [`Client`]: name servers, routes, heartbeats, signing and topic
-//! admin. Producers and consumers are built on it.
+//! The shared Apache RocketMQ [`Client`]: name servers, routes, heartbeats and signing. Producers
+//! and consumers are built on it. It also manages topics and groups, and looks messages up.
 //!
 //! ```
 //! use rktmq_client::{Client, NewTopic};
@@ -26,13 +26,18 @@
 mod admin;
 mod builder;
 mod client;
+mod config;
 mod credentials;
 mod diagnose;
 #[cfg(feature = "discovery")]
 mod discovery;
 mod error;
+mod filter;
+mod group;
+mod health;
 #[doc(hidden)]
 pub mod link;
+mod listing;
 mod membership;
 mod name_servers;
 mod namespace;
@@ -41,17 +46,23 @@ mod replies;
 mod requester;
 mod routes;
 mod settings;
+mod start;
 mod tasks;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use admin::{MessageType, NewTopic, Permission};
+pub use admin::{MessageType, NewTopic, Permission, QueueInfo, TopicInfo};
 pub use builder::ClientBuilder;
 pub use client::{Client, ConsumerRegistration};
+pub use config::ClientConfig;
 pub use credentials::Credentials;
 pub use diagnose::{Finding, FindingKind, Severity};
 pub use error::{Error, ErrorKind, TopicReport};
-pub use read::Pulled;
+pub use filter::Filter;
+pub use group::{Group, GroupMember, GroupSummary, MemberReport, QueueLag};
+pub use group::{OffsetMove, RedrivePlan, ResetPlan};
+pub use listing::Listing;
+pub use read::{Found, Pulled, Scan, ScanBuilder};
 pub use replies::Reply;
 pub use rktmq_protocol as protocol;
 pub use rktmq_protocol::{Encoding, Queue, StoredMessage};
@@ -59,6 +70,7 @@ pub use rktmq_remoting::{Address, Stream, Tcp, Transport, async_trait};
 #[cfg(feature = "tls")]
 pub use rktmq_remoting::{Tls, TlsBuilder, TlsError, TlsErrorKind, rustls};
 pub use routes::Route;
+pub use start::Start;
 
 /// Every table here is whole between any two statements, so a panic elsewhere spoils none.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

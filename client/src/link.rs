@@ -5,23 +5,26 @@
 
 use std::sync::Arc;
 
-use rktmq_protocol::{Encode, Frame, Request};
+use rktmq_protocol::route::BrokerData;
+use rktmq_protocol::{Encode, Frame, Queue, Request};
 use rktmq_remoting::Address;
 pub use rktmq_remoting::{Connection, Event, ServerRequest, Timeout};
 use tokio::time::Instant;
 
 use crate::credentials::Credentials;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 pub use crate::membership::{GroupEvent, Registration, Role};
 use crate::membership::{Membership, Tables};
 use crate::name_servers::{NameServers, Source};
 pub use crate::namespace::Namespace;
+pub use crate::read::{first_stored_after, pull_header};
 pub use crate::replies::{Replies, ReplyWaiter, decompress};
 pub use crate::requester::Signed;
 use crate::requester::{Requester, parse};
 pub use crate::routes::RouteWatch;
 use crate::routes::{Route, Routes};
 use crate::settings::Settings;
+pub use crate::start::epoch_ms;
 use crate::tasks::Tasks;
 
 /// A client's parts. Each owns its state, and uses only those that are listed before it.
@@ -117,6 +120,27 @@ impl Link {
         self.name_servers.is_proxy().await
     }
 
+    /// Fails if the client talks to the 5.x proxy, which cannot do `what`.
+    pub(crate) async fn refuse_proxy(&self, what: &str) -> Result<(), Error> {
+        if self.is_proxy().await? {
+            let text = format!("the 5.x proxy cannot {what}; connect to the name servers");
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        Ok(())
+    }
+
+    /// The address to dial for a broker's master.
+    pub(crate) fn master_of(&self, broker: &BrokerData) -> Result<Address, Error> {
+        let advertised = broker.master().ok_or_else(|| no_master(&broker.broker_name))?;
+        self.settings.broker_address(advertised)
+    }
+
+    /// The address to dial for the master of a queue. The topic has the user's name.
+    pub(crate) async fn master(&self, topic: &str, queue: &Queue) -> Result<Address, Error> {
+        let route = self.fetch_route(topic).await?;
+        route.master(&queue.broker).cloned().ok_or_else(|| no_master(&queue.broker))
+    }
+
     /// Watches a topic's route exactly as name servers give it.
     pub fn watch_route(&self, topic: &str) -> RouteWatch {
         self.routes.watch(topic, false)
@@ -161,6 +185,10 @@ impl Link {
         self.replies.close();
         self.requester.close().await;
     }
+}
+
+fn no_master(broker: &str) -> Error {
+    Error::new(ErrorKind::NoMaster, format!("{broker} has no master"))
 }
 
 impl Drop for Link {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use futures_util::future::{FutureExt, join_all};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rktmq_protocol::header::{GetClusterInfo, GetRoute};
+use rktmq_protocol::name::AUTO_CREATE_TOPIC;
 use rktmq_protocol::route::{ClusterInfo, TopicRoute};
 use rktmq_protocol::{Frame, InvalidInput, Request};
 use rktmq_remoting::Address;
@@ -99,11 +100,8 @@ impl NameServers {
             if error.kind() != ErrorKind::TopicNotFound {
                 return context(error);
             }
-            let text = format!(
-                "topic {topic} does not exist (asked name server {}); create it, and check the \
-                 namespace and that its brokers run",
-                asked.join(", ")
-            );
+            let asked = asked.join(", ");
+            let text = format!("topic {topic} does not exist (asked name server {asked})");
             Error::new(ErrorKind::TopicNotFound, text)
         })
     }
@@ -119,6 +117,23 @@ impl NameServers {
         fullest(answers, |info| info.brokers.len())
     }
 
+    /// Checks that a name server or a proxy answers.
+    pub(crate) async fn probe(&self) -> Result<(), Error> {
+        let request = GetRoute { topic: AUTO_CREATE_TOPIC.into() };
+        let answers = self.ask(&request, Until::AnyAnswer).await?;
+        let serves_none = |(_, answer): &(Address, Result<TopicRoute, Error>)| {
+            answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported)
+        };
+        if answers.iter().all(serves_none) {
+            let text = format!(
+                "{} serves no routes, so it is probably a broker; give a name server's address",
+                answers[0].0
+            );
+            return Err(Error::new(ErrorKind::NameServerUnreachable, text));
+        }
+        Ok(())
+    }
+
     /// The proxy gives routes as a name server does, but refuses to list the brokers.
     pub(crate) async fn is_proxy(&self) -> Result<bool, Error> {
         if let Some(&known) = self.is_proxy.get() {
@@ -126,7 +141,9 @@ impl NameServers {
         }
         let is_proxy = match self.cluster_info().await {
             Ok(_) => false,
-            Err(error) if error.kind() == ErrorKind::Unsupported => true,
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                self.probe().await.map(|()| true)?
+            }
             Err(error) => return Err(error),
         };
         Ok(*self.is_proxy.get_or_init(|| is_proxy))

@@ -65,14 +65,17 @@ impl Namespace {
         Some(format!("{prefix}{}", rest.strip_prefix(&self.v1)?.strip_prefix('%')?))
     }
 
+    /// As [`strip`](Self::strip), but a name from outside this namespace stays as it is.
+    pub fn bare(&self, name: &str) -> String {
+        self.strip(name).unwrap_or_else(|| name.into())
+    }
+
     /// Takes the namespace off a message's topic and properties.
     pub fn strip_message(&self, message: &mut StoredMessage) {
         if self.v1.is_empty() {
             return;
         }
-        if let Some(topic) = self.strip(&message.topic) {
-            message.topic = topic.into();
-        }
+        message.topic = self.bare(&message.topic).into();
         message.wire_properties = self.strip_properties(&message.wire_properties).into();
     }
 

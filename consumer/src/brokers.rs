@@ -8,19 +8,16 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use rktmq_client::link::{Link, RouteWatch};
-use rktmq_client::{Address, Client, Error, ErrorKind, Route};
+use rktmq_client::link::{Link, RouteWatch, epoch_ms, first_stored_after, pull_header};
+use rktmq_client::{Address, Client, Error, ErrorKind, Route, Start};
 use rktmq_protocol::consumer::pull_flag::INLINE_FILTER;
 use rktmq_protocol::consumer::{
     CommitOffset, GetTopicGroups, LockQueues, QueryOffset, TopicQueue, UnlockQueues,
 };
 use rktmq_protocol::header::{GetMaxOffset, GetMinOffset, PullMessage, PullResponse};
 use rktmq_protocol::route::TopicRoute;
-use rktmq_protocol::{DecodeError, SendRequest, StoredMessage, reply_to};
 use rktmq_protocol::{Frame, IdGenerator, Prepared, Queue, Records, Request, ResponseCode};
-
-use crate::epoch_ms;
-use crate::position::Start;
+use rktmq_protocol::{SendRequest, StoredMessage, reply_to};
 
 /// A server, and the broker that it speaks for. The proxy speaks for all of them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -217,28 +214,13 @@ impl Brokers {
     }
 
     /// The first of these offsets whose message was stored after `time`, or else their end.
-    ///
-    /// This is a binary search by pulls. A 4.9 broker's own search finds any message near the time,
-    /// on either side of it.
     pub(crate) async fn first_stored_after(
         &self,
         queue: &TopicQueue,
         offsets: Range<i64>,
         time: i64,
     ) -> Result<i64, Error> {
-        let Range { start: mut low, end: mut high } = offsets;
-        while low < high {
-            let middle = low + (high - low) / 2;
-            let (header, mut records) = self.peek(queue, middle).await?;
-            let is_older = match records.next() {
-                Some(Ok(message)) => message.store_timestamp <= time,
-                // When in doubt, start earlier.
-                Some(Err(damaged)) => damaged.salvaged.is_some_and(|it| it.store_timestamp <= time),
-                None => middle < header.min_offset,
-            };
-            if is_older { low = middle + 1 } else { high = middle }
-        }
-        Ok(low)
+        first_stored_after(offsets, time, |offset| self.peek(queue, offset)).await
     }
 
     /// Pulls one record, without a filter. This also makes the broker create the group.
@@ -261,7 +243,7 @@ impl Brokers {
             ..PullMessage::default()
         };
         let response = link.request(&to.address, Frame::request(&request), link.deadline()).await?;
-        Ok((pull_header(&to, &response)?, Records::new(response.body)))
+        Ok((pull_header(&to.address, &response)?, Records::new(response.body)))
     }
 
     /// Every broker of the cluster knows the requester, so the request's own broker will do.
@@ -307,22 +289,4 @@ fn static_broker_name(route: &TopicRoute) -> Option<Arc<str>> {
 fn no_master(broker: &str) -> Error {
     let text = format!("broker {broker:?} has no master; start it, or check its namesrvAddr");
     Error::new(ErrorKind::NoMaster, text)
-}
-
-/// The header of a pull's response, if its code is one that tells about the queue.
-pub(crate) fn pull_header(from: &Location, response: &Frame) -> Result<PullResponse, Error> {
-    use ResponseCode as Code;
-    const ANSWERS: [Code; 4] = [
-        Code::SUCCESS,
-        Code::PULL_NOT_FOUND,
-        Code::PULL_RETRY_IMMEDIATELY,
-        Code::PULL_OFFSET_MOVED,
-    ];
-    if !ANSWERS.contains(&response.response_code()) {
-        return Err(Error::from_response(&from.address, response));
-    }
-    response.parse().map_err(|error: DecodeError| {
-        let text = format!("cannot read the answer of {}: {error}", from.address);
-        Error::new(ErrorKind::BrokenResponse, text).with_source(error)
-    })
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rktmq_client::{Client, Error};
+use rktmq_client::{Client, Error, Filter, Start};
 use rktmq_protocol::{InvalidInput, name};
 
 use crate::allocation::Allocation;
@@ -14,11 +14,9 @@ use crate::consumer::Consumer;
 use crate::context::Context;
 use crate::delivery::Dispatcher;
 use crate::event::{Event, Events, Listener};
-use crate::filter::Filter;
 use crate::interceptor::Interceptor;
 use crate::offset_store::OffsetStore;
 use crate::order::Order;
-use crate::position::Start;
 use crate::settings::Settings;
 use crate::telemetry::Meters;
 use crate::trace::TraceWriter;

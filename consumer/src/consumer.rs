@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::{FutureExt, join_all};
 use futures_util::stream::{self, FuturesUnordered, Stream, StreamExt};
-use rktmq_client::{Error, ErrorKind};
+use rktmq_client::{Error, ErrorKind, Start};
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
@@ -18,7 +18,7 @@ use crate::context::Context;
 use crate::delivery::{Command, Feed};
 use crate::event::{Event, ResetCause};
 use crate::group::{self, Group};
-use crate::position::{Position, Start};
+use crate::position::Position;
 use crate::received::{Envelope, Received};
 use crate::status::QueueStatus;
 use crate::trace::TraceWriter;

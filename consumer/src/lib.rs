@@ -52,7 +52,6 @@ mod context;
 mod delivery;
 mod event;
 mod fetch;
-mod filter;
 mod group;
 mod interceptor;
 mod offset_store;
@@ -67,7 +66,7 @@ mod trace;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 pub use allocation::{Allocation, CustomAllocation};
 pub use async_trait::async_trait;
@@ -75,15 +74,17 @@ pub use builder::ConsumerBuilder;
 pub use bytes::Bytes;
 pub use consumer::Consumer;
 pub use event::{Event, ResetCause};
-pub use filter::Filter;
 pub use interceptor::{Delivered, Interceptor};
 pub use offset_store::{FileOffsets, MemoryOffsets, OffsetStore};
 pub use order::{CustomKey, Order};
 pub use outcome::Outcome;
-pub use position::{Position, Start};
+pub use position::Position;
 pub use received::{Envelope, Received};
 pub use rktmq_client::{Address, Client, ClientBuilder, Credentials, Error, ErrorKind};
-pub use rktmq_client::{NewTopic, Stream, Tcp, Transport};
+pub use rktmq_client::{ClientConfig, Filter, NewTopic, Start, Stream, Tcp, Transport};
+pub use rktmq_client::{Finding, FindingKind, Found, Listing, Scan, ScanBuilder, Severity};
+pub use rktmq_client::{Group, GroupMember, GroupSummary, MemberReport, QueueLag};
+pub use rktmq_client::{OffsetMove, QueueInfo, RedrivePlan, ResetPlan, TopicInfo};
 #[cfg(feature = "tls")]
 pub use rktmq_client::{Tls, TlsBuilder};
 pub use rktmq_protocol::consumer::TopicQueue;
@@ -109,9 +110,4 @@ fn shielded<T>(code: impl FnOnce() -> T) -> Option<T> {
 /// The pause after some failures in a row: from 50 ms, doubling up to 3.2 s.
 fn backoff(failures: u32) -> Duration {
     Duration::from_millis(25 << failures.clamp(1, 7))
-}
-
-fn epoch_ms(time: SystemTime) -> i64 {
-    let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    i64::try_from(since.as_millis()).unwrap_or(i64::MAX)
 }

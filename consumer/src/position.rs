@@ -1,21 +1,6 @@
 //! Places in a queue.
 
-use std::time::SystemTime;
-
-/// Where a group starts in a topic that it has never read.
-///
-/// A stored offset always wins. A queue that appears later is read from its beginning.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Start {
-    /// At the oldest message that the brokers still hold.
-    #[default]
-    Earliest,
-    /// After the newest message.
-    Latest,
-    /// At the first message that was stored at this time or later.
-    At(SystemTime),
-}
+use rktmq_client::Start;
 
 /// Where to [seek](crate::Consumer::seek). An `i64` or a [`Start`] converts into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use rktmq_client::{Filter, Start};
 use rktmq_protocol::name::RETRY_PREFIX;
 
 use crate::allocation::Allocation;
-use crate::filter::Filter;
 use crate::interceptor::Interceptor;
 use crate::order::Order;
-use crate::position::Start;
 
 /// The first delivery and the 16 retries that brokers and the Java client allow by default.
 const DEFAULT_ATTEMPTS: u32 = 17;

@@ -7,13 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
-use rktmq_client::link::RouteWatch;
+use rktmq_client::link::{RouteWatch, epoch_ms};
 use rktmq_client::{Client, Error, ErrorKind};
 use rktmq_protocol::property::{KEYS, MSG_REGION, TRACE_ON};
 use rktmq_protocol::{IdGenerator, Message, MessageId, Prepared, SendRequest, name};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::epoch_ms;
 use crate::interceptor::{Delivered, Interceptor};
 use crate::outcome::Outcome;
 

@@ -23,7 +23,13 @@ pub(crate) async fn recall(
         recall_handle: handle.to_string(),
         broker_name: Some(holder.into()),
     };
-    Ok(shared.client.call(broker, &request).await?.message_id.as_str().into())
+    match shared.client.call(broker, &request).await {
+        Ok(recalled) => Ok(recalled.message_id.as_str().into()),
+        Err(error) if error.code() == Some(ResponseCode::REQUEST_CODE_NOT_SUPPORTED) => {
+            Err(error.with_remedy("its release cannot recall messages, so upgrade it"))
+        }
+        Err(error) => Err(error),
+    }
 }
 
 pub(crate) async fn end_transaction(

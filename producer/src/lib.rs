@@ -67,12 +67,15 @@ pub use request::RequestError;
 #[doc(hidden)]
 pub use rktmq_client::link;
 pub use rktmq_client::{Address, Client, ClientBuilder, Credentials, Encoding, Error, ErrorKind};
+pub use rktmq_client::{ClientConfig, Filter, Found, Listing, Scan, ScanBuilder, Start};
 pub use rktmq_client::{
     ConsumerRegistration, Pulled, Queue, Reply, Route, StoredMessage, protocol,
 };
 pub use rktmq_client::{
     Finding, FindingKind, MessageType, NewTopic, Permission, Severity, TopicReport,
 };
+pub use rktmq_client::{Group, GroupMember, GroupSummary, MemberReport, QueueLag};
+pub use rktmq_client::{OffsetMove, QueueInfo, RedrivePlan, ResetPlan, TopicInfo};
 pub use rktmq_client::{Stream, Tcp, Transport, async_trait};
 #[cfg(feature = "tls")]
 pub use rktmq_client::{Tls, TlsBuilder, TlsError, TlsErrorKind, rustls};

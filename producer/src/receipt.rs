@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rktmq_client::Address;
 use rktmq_protocol::header::SendResponse;
 use rktmq_protocol::{MessageId, OffsetId, Queue, RecallHandle};
+use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 /// How safely a broker has stored a message. In all cases it has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,6 +43,8 @@ pub(crate) struct Ack {
 }
 
 /// A broker's word that it has stored a message.
+///
+/// It serializes as `id`, `durability`, `queue`, `queue_offset`, `offset_id` and `recall_handle`.
 #[derive(Clone)]
 pub struct Receipt {
     pub(crate) id: MessageId,
@@ -97,6 +100,19 @@ impl Receipt {
     /// The id under which a 5.x broker knows a half message's transaction.
     pub fn transaction_id(&self) -> Option<&str> {
         self.ack.response.transaction_id.as_deref()
+    }
+}
+
+impl Serialize for Receipt {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut fields = serializer.serialize_struct("Receipt", 6)?;
+        fields.serialize_field("id", &self.id)?;
+        fields.serialize_field("durability", self.durability().name())?;
+        fields.serialize_field("queue", self.queue())?;
+        fields.serialize_field("queue_offset", &self.queue_offset())?;
+        fields.serialize_field("offset_id", &self.offset_id())?;
+        fields.serialize_field("recall_handle", &self.recall_handle())?;
+        fields.end()
     }
 }
 

@@ -121,10 +121,38 @@ headers! {
         topic: Option<String> = "topic" name,
     }
 
+    /// Asks a broker for the settings of all its groups. The proxy does not serve it.
+    GetAllGroups: GET_ALL_SUBSCRIPTIONGROUP_CONFIG -> GroupConfigs {}
+
     /// Asks a broker which groups have members or stored offsets for a topic.
     GetTopicGroups: QUERY_TOPIC_CONSUME_BY_WHO -> Groups {
         /// The topic.
         topic: String = "topic" name,
+    }
+}
+
+/// All consumer groups of one broker.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GroupConfigs {
+    /// By name.
+    #[serde(rename = "subscriptionGroupTable")]
+    pub groups: BTreeMap<String, GroupConfig>,
+}
+
+/// A group's settings on one broker.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct GroupConfig {
+    /// Whether the broker serves the group's pulls.
+    #[serde(rename = "consumeEnable")]
+    pub may_consume: bool,
+}
+
+impl Default for GroupConfig {
+    fn default() -> Self {
+        Self { may_consume: true }
     }
 }
 
@@ -312,6 +340,7 @@ impl Request for CheckFilter {
 }
 
 json_bodies!(
+    GroupConfigs = "group table",
     Groups = "group list",
     Members = "member list",
     Connections = "connection list",

@@ -61,6 +61,14 @@ impl From<&str> for MessageId {
     }
 }
 
+impl FromStr for MessageId {
+    type Err = InvalidInput;
+
+    fn from_str(text: &str) -> Result<Self, InvalidInput> {
+        check(text).map(|()| text.into())
+    }
+}
+
 impl AsRef<str> for MessageId {
     fn as_ref(&self) -> &str {
         self.as_str()

@@ -23,6 +23,7 @@
 //!
 //! The features `lz4` and `zstd` add those [`Compression`] formats to zlib.
 
+mod as_text;
 pub mod batch;
 mod code;
 mod compression;

@@ -33,6 +33,7 @@ pub struct Message {
     body: Bytes,
     flag: i32,
     order_key: Option<OrderKey>,
+    hides_order_key: bool,
     queue: Option<Box<Queue>>,
     has_id: bool,
     has_keys: bool,
@@ -137,9 +138,17 @@ impl Message {
         if key.as_str().len() > MAX_ORDER_KEY_BYTES {
             self.refuse("order key", format_args!("it is over {MAX_ORDER_KEY_BYTES} bytes"));
         } else if self.accepts("order key", key.as_str()) {
-            self.order_key = Some(key);
+            (self.order_key, self.hides_order_key) = (Some(key), false);
         }
         self
+    }
+
+    /// As [`order_key`](Self::order_key), but the key is not stored with the message. Consumers
+    /// then see it as they see one that a Java queue selector has placed.
+    ///
+    /// The 5.x proxy needs the key on a `FIFO` topic, so there it is stored all the same.
+    pub fn unstored_order_key(self, key: impl Into<OrderKey>) -> Self {
+        Self { hides_order_key: true, ..self.order_key(key) }
     }
 
     /// Sends to this queue and no other.
@@ -241,6 +250,11 @@ impl Message {
             return Err(InvalidInput::new("order key", "with it, the properties are over 31 KiB"));
         }
         Ok(())
+    }
+
+    /// The order key that goes onto the wire.
+    pub(crate) fn wire_order_key(&self, fifo: bool) -> Option<&OrderKey> {
+        self.order_key.as_ref().filter(|_| fifo || !self.hides_order_key)
     }
 
     pub(crate) fn has_id(&self) -> bool {

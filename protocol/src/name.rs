@@ -33,6 +33,13 @@ pub fn is_system_topic(topic: &str) -> bool {
         || topic.starts_with("rmq_sys_")
 }
 
+/// Whether RocketMQ or its tools own this consumer group.
+pub fn is_system_group(group: &str) -> bool {
+    let own = ["TOOLS_CONSUMER", "FILTERSRV_CONSUMER", "SELF_TEST_C_GROUP", "__MONITOR_CONSUMER"];
+    let prefixes = ["CID_RMQ_SYS_", "CID_ONSAPI_", "CID_ONS-HTTP-PROXY", "CID_DefaultHeartBeat"];
+    own.contains(&group) || prefixes.iter().any(|prefix| group.starts_with(prefix))
+}
+
 /// Checks that a topic can exist: 1 to 127 of `A-Z a-z 0-9 % | _ -`.
 pub fn check_topic(topic: &str) -> Result<(), InvalidInput> {
     check("topic", topic, 127)

@@ -1,5 +1,5 @@
-//! What operators' tools ask of a running consumer. A broker relays each request to the members.
-//! Members behind the 5.x proxy get none of them.
+//! What operators' tools ask of a broker or a running consumer. A broker relays the second kind to
+//! the members. Members behind the 5.x proxy get none of them.
 
 use std::collections::BTreeMap;
 
@@ -12,6 +12,9 @@ use crate::payload::headers;
 use crate::{DecodeError, Frame, Payload, Version};
 
 headers! {
+    /// An operator asks a broker for its running figures.
+    GetBrokerStatus: GET_BROKER_RUNTIME_INFO -> BrokerStatus {}
+
     /// An operator asks one broker to move a group's offsets to a time. A 5.x broker moves them
     /// itself, and a 4.9 broker sends [`ResetOffsets`] to the members.
     InvokeReset: INVOKE_BROKER_TO_RESET_OFFSET -> NewOffsets {
@@ -71,6 +74,24 @@ headers! {
         broker_name: Option<String> = "brokerName",
         /// The topic, from 5.x.
         topic: Option<String> = "topic" name,
+    }
+}
+
+/// A broker's running figures, as `mqadmin brokerStatus` prints them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BrokerStatus {
+    /// Each figure by its name.
+    pub table: BTreeMap<String, String>,
+}
+
+impl BrokerStatus {
+    /// The share in use of the fuller of its two disks: that of the log, and that of the queues.
+    pub fn disk_used(&self) -> Option<f64> {
+        let names = ["commitLogDiskRatio", "consumeQueueDiskRatio"];
+        let shares = names.iter().filter_map(|name| self.table.get(*name)?.parse::<f64>().ok());
+        // It says -1 for a folder that does not exist yet.
+        shares.filter(|share| *share >= 0.0).reduce(f64::max)
     }
 }
 
@@ -149,6 +170,11 @@ impl RunningInfo {
         ];
         let properties = properties.into_iter().map(|(name, value)| (name.to_owned(), value));
         Self { properties: properties.collect(), ..Self::default() }
+    }
+
+    /// Whether the member reads in order, under the brokers' locks.
+    pub fn is_ordered(&self) -> bool {
+        self.properties.get("PROP_CONSUMEORDERLY").is_some_and(|it| it == "true" || it == true)
     }
 }
 
@@ -243,6 +269,7 @@ pub enum ConsumeResult {
 }
 
 json_bodies!(
+    BrokerStatus = "broker status",
     MemberOffsets = "member's offsets",
     RunningInfo = "running info",
     ConsumeReport = "handler's result"

@@ -24,7 +24,7 @@ pub mod perm {
 }
 
 /// One queue of a topic.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Queue {
     /// The name of the broker that holds it.
     pub broker: Arc<str>,

@@ -60,7 +60,7 @@ impl<'a, M: Iterator<Item = &'a Prepared> + Clone> Shipment<'a, M> {
         let format_of = |message: &Prepared| message.compressed().map(|(format, _)| format);
         let format = format_of(first).filter(|&one| others.all(|m| format_of(m) == Some(one)));
         let message = first.message();
-        let order_key = message.ordered_by().map_or("", OrderKey::as_str);
+        let order_key = message.wire_order_key(envelope.fifo).map_or("", OrderKey::as_str);
 
         scratch.clear();
         let body_len = if is_batch {
@@ -121,7 +121,7 @@ impl<'a, M: Iterator<Item = &'a Prepared> + Clone> Shipment<'a, M> {
         if !message.has_id() {
             write_property(UNIQ_KEY, member.id().as_bytes(), out);
         }
-        if let Some(key) = message.ordered_by() {
+        if let Some(key) = message.wire_order_key(self.fifo) {
             write_property(order_key_name(self.fifo), key.as_str().as_bytes(), out);
         }
     }
@@ -214,7 +214,7 @@ fn properties_len(member: &Prepared, fifo: bool) -> usize {
     if !message.has_id() {
         length += UNIQ_KEY.len() + member.id().as_bytes().len() + 2;
     }
-    if let Some(key) = message.ordered_by() {
+    if let Some(key) = message.wire_order_key(fifo) {
         length += order_key_name(fifo).len() + key.as_str().len() + 2;
     }
     length

@@ -6,6 +6,7 @@ use rktmq_protocol::header::{
     UnregisterClient, ViewMessage,
 };
 use rktmq_protocol::heartbeat::Heartbeat;
+use rktmq_protocol::operator::BrokerStatus;
 use rktmq_protocol::topic_config::{GetTopicConfig, TopicConfig, TopicConfigs};
 use rktmq_protocol::{
     Frame, Message, Prepared, RequestCode, ResponseCode, SendRequest, StoredMessage, name,
@@ -52,6 +53,14 @@ impl World {
             RequestCode::UNLOCK_BATCH_MQ => self.unlock_queues(node, request),
             RequestCode::CHECK_CLIENT_CONFIG => self.check_filter(request),
             RequestCode::QUERY_TOPIC_CONSUME_BY_WHO => self.topic_groups(node, request),
+            RequestCode::GET_ALL_SUBSCRIPTIONGROUP_CONFIG => self.all_groups(master, request),
+            RequestCode::GET_BROKER_RUNTIME_INFO => {
+                let used = self.nodes[node].disk_used.to_string();
+                success(
+                    request,
+                    &BrokerStatus { table: [("commitLogDiskRatio".into(), used)].into() },
+                )
+            }
             RequestCode::GET_CONSUME_STATS => self.progress(node, request),
             RequestCode::INVOKE_BROKER_TO_RESET_OFFSET => self.invoke_reset(master, request),
             RequestCode::GET_CONSUMER_RUNNING_INFO => self.relay_running_info(node, request),
@@ -216,15 +225,19 @@ impl World {
         times.zip(min..).min_by_key(|(time, _)| time.abs_diff(timestamp)).map_or(max, |m| m.1)
     }
 
+    /// The index keeps a message's time in whole seconds, and gives the newest matches.
     fn query(&self, master: usize, request: &Frame) -> Handled {
         let query: QueryMessage = request.parse()?;
-        let records = self.log.since(0).filter(|record| record.master == master);
+        let records = self.log.since(0).rev().filter(|record| record.master == master);
         let matching = records.map(|record| &record.message).filter(|message| {
+            let indexed_at = message.store_timestamp - message.store_timestamp % 1000;
             message.topic == query.topic
-                && (query.begin_timestamp..=query.end_timestamp).contains(&message.store_timestamp)
+                && (query.begin_timestamp..=query.end_timestamp).contains(&indexed_at)
                 && message.properties().keys().chain([message.id()]).any(|key| key == query.key)
         });
-        let found = up_to(query.max_messages.min(64), Frame::MAX_BYTES / 2, matching);
+        let mut found: Vec<StoredMessage> =
+            matching.take(query.max_messages.min(64) as usize).cloned().collect();
+        found.reverse();
         if found.is_empty() {
             let remark = "can not find message, maybe time range not correct";
             return Err(Refusal::new(ResponseCode::QUERY_NOT_FOUND, remark));
@@ -239,18 +252,4 @@ impl World {
 pub(crate) fn no_such_topic(topic: &str) -> Refusal {
     let remark = format!("topic[{topic}] not exist, apply first please!");
     Refusal(ResponseCode::TOPIC_NOT_EXIST, remark)
-}
-
-/// The first message always fits.
-fn up_to<'a>(
-    count: u32,
-    bytes: usize,
-    messages: impl Iterator<Item = &'a StoredMessage>,
-) -> Vec<StoredMessage> {
-    let mut total = 0;
-    let fitting = messages.take(count as usize).enumerate().take_while(|(index, message)| {
-        total += message.body.len() + message.wire_properties.len();
-        *index == 0 || total <= bytes
-    });
-    fitting.map(|(_, message)| message.clone()).collect()
 }

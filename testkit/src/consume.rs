@@ -1,9 +1,9 @@
 //! A consumer group's requests about its members, offsets and locks.
 
 use rktmq_protocol::consumer::{
-    CheckFilter, CommitOffset, GetConnections, GetMembers, GetProgress, GetTopicGroups, Groups,
-    LockQueues, Locked, Member, Members, Progress, QueryOffset, QueueProgress, TopicQueue,
-    UnlockQueues,
+    CheckFilter, CommitOffset, GetConnections, GetMembers, GetProgress, GetTopicGroups,
+    GroupConfig, GroupConfigs, Groups, LockQueues, Locked, Member, Members, Progress, QueryOffset,
+    QueueProgress, TopicQueue, UnlockQueues,
 };
 use rktmq_protocol::header::OffsetResponse;
 use rktmq_protocol::heartbeat::ConsumerData;
@@ -58,6 +58,12 @@ impl World {
         }
         self.nodes[master].groups.insert(group.into());
         Ok(())
+    }
+
+    pub(crate) fn all_groups(&self, master: usize, request: &Frame) -> Handled {
+        let names = self.nodes[master].groups.iter().map(String::as_str).chain([TOOLS_GROUP]);
+        let groups = names.map(|name| (name.into(), GroupConfig::default())).collect();
+        success(request, &GroupConfigs { groups })
     }
 
     pub(crate) fn members(&mut self, peer: Peer, request: &Frame) -> Handled {

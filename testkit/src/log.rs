@@ -91,7 +91,7 @@ impl Log {
         self.records.front().map_or(self.end, |record| record.message.commit_log_offset)
     }
 
-    pub(crate) fn since(&self, offset: i64) -> impl Iterator<Item = &Record> {
+    pub(crate) fn since(&self, offset: i64) -> impl DoubleEndedIterator<Item = &Record> {
         let before = |record: &Record| record.message.commit_log_offset < offset;
         self.records.range(self.records.partition_point(before)..)
     }

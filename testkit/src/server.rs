@@ -225,6 +225,11 @@ impl Broker {
         self.with(|node| node.send_rules.max_message_size = bytes);
     }
 
+    /// Sets the share of its disk that it reports as used, from 0 to 1. It goes on storing.
+    pub fn set_disk_used(&self, share: f64) {
+        self.with(|node| node.disk_used = share);
+    }
+
     /// Makes it treat batches as a DLedger store does: it words its size limit differently, and
     /// before 4.8.0 it refuses every batch.
     pub fn use_dledger(&self) {

@@ -99,6 +99,8 @@ pub(crate) struct Node {
     pub(crate) membership: Membership,
     pub(crate) offsets: Offsets,
     pub(crate) locks: Locks,
+    /// The share of its disk that it reports as used.
+    pub(crate) disk_used: f64,
 }
 
 #[derive(Clone)]
@@ -242,6 +244,7 @@ impl World {
             membership: Membership::default(),
             offsets: Offsets::default(),
             locks: Locks::default(),
+            disk_used: 0.0,
         });
     }
 

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 
-use rktmq_testkit::{Cluster, Fault, RequestCode, ResponseCode};
+use rktmq_testkit::{Cluster, Fault, Message, RequestCode, ResponseCode};
 use rustix::process::Signal;
 
 use crate::support::{Site, dev, rktmq};
@@ -35,6 +35,49 @@ fn an_existing_topic_is_closed_extended_and_deleted_only_on_request() {
     assert_eq!(route.column("writable"), ["false", "false"]);
     run("delete --cluster Other").exits(1).says("DefaultCluster");
     run("delete --cluster DefaultCluster").exits(0);
+}
+
+#[test]
+fn a_topic_shows_its_type_permission_and_counts_and_system_topics_are_hidden() {
+    let site = Site::new();
+    site.create_typed_topic("steps", 2, "FIFO");
+    site.put(Message::new("orders", "x"));
+    site.dead_letter("shipping");
+    site.broker(0).set_read_only("steps", true);
+    let expected = "\
+TOPIC   TYPE    PERMISSION  QUEUES  MESSAGES
+orders  NORMAL  read-write  1       1
+steps   FIFO    read-only   2       0
+";
+    assert_eq!(site.rktmq("topic list --long").run().exits(0).stdout, expected);
+    assert_eq!(site.rktmq("topic list").run().stdout, "orders\nsteps\n");
+    assert!(site.rktmq("topic list --all").run().stdout.contains("%DLQ%shipping\n"));
+    assert_eq!(site.rktmq("topic show --topic orders -o json").run().column("messages"), ["1"]);
+}
+
+#[test]
+fn a_change_or_a_deletion_asks_on_a_terminal() {
+    let site = Site::new();
+    site.put(Message::new("orders", "x"));
+    let delete = |options: &str| site.rktmq(&format!("topic delete --topic orders {options}"));
+    delete("").answer("\n").exits(1).says("delete topic orders and its 1 messages from broker-a");
+    delete("--dry-run").run().exits(0).says("This would delete");
+    site.rktmq("topic create --topic orders --queues 5").answer("no\n").exits(1).says("5 queues");
+    assert_eq!((site.bodies().len(), site.queues("orders").len()), (1, 1));
+    site.rktmq("topic create --topic new").answer("").exits(0);
+    delete("--yes").answer("").exits(0);
+    assert!(!delete("").run().exits(1).says("does not exist").stderr.contains("create"));
+}
+
+#[test]
+fn completions_name_the_commands_and_help_offers_no_mixed_type() {
+    for shell in ["bash", "zsh", "fish"] {
+        assert!(rktmq(&format!("completions {shell}")).run().exits(0).stdout.contains("redrive"));
+    }
+    assert!(!rktmq("topic create --help").run().stdout.contains("mixed"));
+    let site = Site::new();
+    let broker = site.broker(0).address().to_string();
+    rktmq("topic list").env("NAMESRV_ADDR", broker).run().exits(1).says("probably a broker");
 }
 
 #[test]

@@ -60,6 +60,7 @@ fn what_is_at_a_name_servers_address_is_told_apart() {
         (closed.to_string(), "refused"),
         (tls_only.to_string(), "tls_required"),
         (web.to_string(), "wrong_service"),
+        (stranger(|_| &[0, 0, 0, 4, 0, 0, 0, 0, 0]).to_string(), "grpc_port"),
         (site.broker(0).address().to_string(), "wrong_service"),
     ] {
         let both = format!("{address};{}", site.name_server());
@@ -108,6 +109,15 @@ fn an_unreachable_advertised_address_points_to_broker_ip1() {
     let printed = finds(site.rktmq(DOCTOR).run(), 1, &["broker_unreachable"]);
     assert!(printed.contains(&format!("broker broker-b at {closed}")));
     assert!(printed.contains("brokerIP1"));
+}
+
+#[test]
+fn a_disk_that_is_nearly_full_is_a_warning_and_a_full_one_a_fault() {
+    let site = Site::new();
+    site.broker(0).set_disk_used(0.83);
+    assert!(finds(site.rktmq(DOCTOR).run(), 0, &["disk_nearly_full"]).contains("83% full"));
+    site.broker(0).set_disk_used(0.9);
+    finds(site.rktmq(DOCTOR).run(), 1, &["disk_full"]);
 }
 
 #[test]

@@ -88,7 +88,7 @@ fn a_bad_row_is_reported_with_its_line_and_the_others_are_sent() {
         (r#"{"body":"x","properties":{"a":"1\u0002DELAY\u00013"}}"#, "0x01 or 0x02"),
         (r#"{"body":"x","keys":"k"}"#, "expected a sequence"),
         (r#"{"body":"x","keys":["two words"]}"#, "has a space"),
-        (r#"{"body":{"a":1}}"#, "expected a string"),
+        (r#"{"body":1}"#, "expected a string"),
         (r#"{"body":""}"#, "it is empty"),
         (r#"{"tag":"t"}"#, "needs body or body_base64"),
         (r#"{"body":"x","body_base64":"eA=="}"#, "both body and"),
@@ -131,6 +131,32 @@ fn rows_add_to_the_options_and_override_them() {
         r#"{"body":"y","flag":-7,"keys":["k","l"],"order_key":"one","properties":{"a":"1=2","b":"3"},"tag":"u"}"#,
     ];
     assert_eq!(site.rktmq("read --topic orders --output json").run().contents(), expected);
+}
+
+#[test]
+fn a_row_may_have_an_id_an_integer_order_key_and_json_as_its_body() {
+    let site = Site::new();
+    site.create_topic("orders", 8);
+    let body = r#"{"z": 12345678901234567890123, "a": [1.50]}"#;
+    let row = format!(r#"{{"body": {body}, "id": "order-42", "order_key": 45}}"#);
+    site.rktmq("send --topic orders --input jsonl").feed(row).exits(0);
+    let stored = site.messages("orders").remove(0);
+    assert_eq!((stored.id(), &*site.bodies()[0], stored.queue_id), ("order-42", body, 45 % 8));
+    let fraction = r#"{"body":"x","order_key":1.5}"#;
+    site.rktmq("send --topic orders --input jsonl").feed(fraction).exits(1).says("or an integer");
+}
+
+#[test]
+fn a_whole_input_is_one_message_byte_for_byte() {
+    let (site, bytes) = (Site::new(), b"\xff\xfeone\r\n\0two\n");
+    let send = |topic: &str| site.rktmq(&format!("send --input whole --topic {topic}"));
+    assert!(!send("orders").feed(bytes).exits(0).stderr.contains("created"));
+    assert_eq!(site.messages("orders")[0].body, bytes[..]);
+    send("orders").feed(vec![0; Message::MAX_BODY_BYTES + 1]).exits(1).says("limit of 4 MiB");
+    send("ordres")
+        .feed("x")
+        .exits(0)
+        .says("topic ordres did not exist, so this send has created it");
 }
 
 #[test]

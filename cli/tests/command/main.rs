@@ -5,8 +5,11 @@
 #![cfg(unix)]
 
 mod admin;
+mod consume;
+mod csv;
 mod doctor;
 mod input;
+mod operator;
 mod peers;
 mod read;
 mod real;

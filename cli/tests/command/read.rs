@@ -4,7 +4,7 @@ use rktmq_testkit::protocol::route::perm;
 use rktmq_testkit::{Cluster, Fault, RequestCode};
 use rustix::process::Signal;
 
-use crate::support::{Site, until};
+use crate::support::{Ended, Site, until};
 
 const READ: &str = "read --topic orders --output json";
 
@@ -34,6 +34,65 @@ fn read_piped_into_send_copies_a_topic() {
 }
 
 #[test]
+fn a_copy_keeps_the_order_of_each_key_and_of_each_queue_without_keys() {
+    let site = Site::with(Cluster::builder());
+    site.create_topic("copy", 3);
+    for number in 0..3000 {
+        let message = Message::new("orders", number.to_string());
+        site.queues("orders")[number % 2].put(match number % 2 {
+            0 => message.order_key(number as i32 % 10),
+            _ => message,
+        });
+    }
+    let rows = site.rktmq(READ).run().exits(0);
+    site.rktmq("send --topic copy --input jsonl --keep-ids").feed(&*rows.stdout).exits(0);
+    let copy = site.rktmq("read --topic copy --output json").run();
+    assert_eq!(copy.contents(), rows.contents());
+    let streams = |ended: &Ended| {
+        let mut rows = ended.rows();
+        rows.sort_by_key(|row| row["order_key"].to_string());
+        rows.iter().map(|row| row["meta"]["id"].clone()).collect::<Vec<_>>()
+    };
+    assert!(streams(&copy) == streams(&rows));
+}
+
+#[test]
+fn options_choose_the_messages_and_find_looks_them_up() {
+    let site = Site::new();
+    site.create_topic("orders", 2);
+    let mut times = Vec::new();
+    for number in 0..6 {
+        let message = Message::new("orders", number.to_string()).tag(format!("t{}", number % 3));
+        times.push(site.queues("orders")[number % 2].put(message.key("k")).store_timestamp);
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+    let bodies = |words: &str| {
+        let printed = site.rktmq(&format!("{words} --topic orders -o body")).run().exits(0).stdout;
+        printed.replace('\n', "")
+    };
+    let with_zone = jiff::Timestamp::from_millisecond(times[4]).unwrap();
+    for (words, expected) in [
+        ("read".into(), "024135"),
+        ("read --last 3".into(), "345"),
+        ("read --count 3".into(), "012"),
+        ("read --since 1h --tag t0||t2".into(), "0235"),
+        ("read --queue broker-a/1 --last 2".into(), "35"),
+        ("read --queue 0".into(), "024"),
+        ("read --since latest".into(), ""),
+        (format!("read --since {} --until {with_zone}", times[2]), "234"),
+        ("find --key k".to_owned(), "012345"),
+    ] {
+        assert_eq!(bodies(&words), expected, "{words}");
+    }
+    let local = with_zone.to_zoned(jiff::tz::TimeZone::fixed(jiff::tz::offset(8))).datetime();
+    let east =
+        site.rktmq(&format!("read --topic orders -o body --since {local}")).env("TZ", "CST-8");
+    assert_eq!(east.run().stdout, "4\n5\n");
+    site.rktmq("read --topic orders --queue 7").run().exits(1).says("none of the chosen queues");
+    site.rktmq("find --topic orders --key j").run().exits(1).says("no message of topic orders");
+}
+
+#[test]
 fn no_control_character_is_printed() {
     let (site, hostile) = (Site::new(), "\u{1b}[2J\u{7}\r\n\u{7f}\u{9b}\u{202e}é");
     site.produce(
@@ -46,6 +105,10 @@ fn no_control_character_is_printed() {
     }
     assert!(text.stdout.ends_with(": \\u{1b}[2J\\u{7}\\r\\n\\u{7f}\\u{9b}\\u{202e}é\n"));
     assert_eq!(json.column("body"), [hostile]);
+
+    let bodies = || site.rktmq("read --topic orders --output body");
+    assert_eq!(bodies().shows(), "\\u{1b}[2J\\u{7}\\r\\n\\u{7f}\\u{9b}\\u{202e}é");
+    assert_eq!(bodies().run().stdout, format!("{hostile}\n"));
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use xtask::{ACCESS_KEY, CLUSTER_NAME, Cluster, Node, Options, SECRET_KEY, Server, Tls};
 
+use crate::operator::on_call;
 use crate::support::{Ended, Rktmq, rktmq, until};
 
 fn shown(ended: Ended) -> Ended {
@@ -19,7 +20,7 @@ fn copy_a_topic(client: impl Fn(&str) -> Rktmq, admin: impl Fn(&str) -> Rktmq) {
     for topic in ["orders", "copy"] {
         shown(admin(&format!("topic create --topic {topic} --queues 2")).run()).exits(0);
     }
-    assert!(admin("topic list").run().exits(0).stdout.contains("\norders\n"));
+    assert!(admin("topic list").run().exits(0).stdout == "copy\norders\n");
     shown(client("topic route --topic orders").run()).exits(0);
     shown(client("doctor").run()).exits(0);
     shown(client("doctor --topic orders").run()).exits(0);
@@ -40,6 +41,12 @@ fn copy_a_topic(client: impl Fn(&str) -> Rktmq, admin: impl Fn(&str) -> Rktmq) {
     // A broker acknowledges a message a moment before it can be read.
     until(|| read("copy").rows().len() >= rows.len());
     assert_eq!(read("copy").contents(), rows);
+    let consume = client("consume --topic copy --group copiers --count 202 --output json");
+    assert_eq!(consume.run().exits(0).contents(), rows);
+    until(|| client("group lag --group copiers --topic copy").run().stderr.contains("lag: 0"));
+    assert_eq!(admin("find --topic copy --key b --output json").run().column("flag"), ["7"]);
+    shown(admin("group reset --group copiers --to earliest").run()).exits(0);
+    shown(admin("group list").run()).exits(0);
     shown(admin("topic delete --topic copy").run()).exits(0);
     shown(admin("topic route --topic copy").run()).exits(1);
 }
@@ -137,6 +144,9 @@ on_each_server! {
     open_v4: open_cluster(V4),
     open_v5: open_cluster(V5),
     open_proxy: open_cluster(Proxy),
+    on_call_v4: on_call(V4),
+    on_call_v5: on_call(V5),
+    on_call_proxy: on_call(Proxy),
     locked_v4: locked_cluster(V4),
     locked_v5: locked_cluster(V5),
     locked_proxy: locked_cluster(Proxy),

@@ -1,3 +1,4 @@
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::ops::Deref;
 use std::process::{Child, Command, Stdio};
@@ -5,9 +6,11 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rktmq_consumer::{Consumer, Filter};
 use rktmq_producer::{Client, Message, Producer, ProducerBuilder};
 use rktmq_testkit::{Builder, Cluster};
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
@@ -51,6 +54,11 @@ impl Site {
         });
     }
 
+    /// Has a group give up the next message of `orders`.
+    pub(crate) fn dead_letter(&self, group: &str) {
+        dead_letter(self.name_server(), group, "orders", 1);
+    }
+
     pub(crate) fn bodies(&self) -> Vec<String> {
         let messages = self.messages("orders").into_iter();
         messages.map(|message| String::from_utf8(message.body.into()).unwrap()).collect()
@@ -63,6 +71,18 @@ impl Deref for Site {
     fn deref(&self) -> &Cluster {
         &self.cluster
     }
+}
+
+pub(crate) fn dead_letter(name_server: &str, group: &str, topic: &str, count: usize) {
+    Runtime::new().unwrap().block_on(async {
+        let client = Client::connect(name_server).await.unwrap();
+        let consumer = Consumer::builder(&client, group).subscribe(topic, Filter::all());
+        let consumer = consumer.build().await.unwrap();
+        for _ in 0..count {
+            consumer.recv().await.unwrap().dead_letter();
+        }
+        consumer.close().await.unwrap();
+    });
 }
 
 pub(crate) struct Rktmq(Command);
@@ -79,6 +99,33 @@ impl Rktmq {
     pub(crate) fn env(mut self, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
         self.0.env(name, value);
         self
+    }
+
+    /// One more argument, which may hold spaces.
+    pub(crate) fn arg(mut self, argument: &str) -> Self {
+        self.0.arg(argument);
+        self
+    }
+
+    pub(crate) fn stdout_to(mut self, path: &str) -> Self {
+        self.0.stdout(File::create(path).unwrap());
+        self
+    }
+
+    /// Runs it with a terminal as its input, on which this has been typed.
+    pub(crate) fn answer(mut self, typed: &str) -> Ended {
+        let (mut ours, theirs) = terminal();
+        ours.write_all(typed.as_bytes()).unwrap();
+        self.0.stdin(theirs);
+        self.spawn().wait()
+    }
+
+    /// What it shows on a terminal.
+    pub(crate) fn shows(mut self) -> String {
+        let (ours, theirs) = terminal();
+        self.0.stdout(theirs);
+        self.spawn().wait().exits(0);
+        BufReader::new(ours).lines().next().unwrap().unwrap()
     }
 
     pub(crate) fn account(self, access_key: &str, secret_key: &str) -> Self {
@@ -100,6 +147,14 @@ impl Rktmq {
         let mut child = self.0.spawn().unwrap();
         Running { stderr: lines_of(child.stderr.take().unwrap()), stdout: None, child }
     }
+}
+
+/// The two ends of a pseudo-terminal.
+fn terminal() -> (File, File) {
+    let ours = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY).unwrap();
+    unlockpt(&ours).unwrap();
+    let path = ptsname(&ours, Vec::new()).unwrap().into_string().unwrap();
+    (ours.into(), File::options().read(true).write(true).open(path).unwrap())
 }
 
 /// Standard output stays unread until a test asks for it.

@@ -1,5 +1,6 @@
-//! Creating, listing and deleting topics. Nothing here runs unless the user calls it.
+//! Creating, listing, describing and deleting topics. Nothing here runs unless the user calls it.
 
+mod describe;
 mod new_topic;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,6 +16,7 @@ use rktmq_protocol::{Frame, InvalidInput, Request, Version, name};
 use rktmq_remoting::Address;
 use tokio::time::{Instant, sleep};
 
+pub use self::describe::{QueueInfo, TopicInfo};
 use self::new_topic::Place;
 pub use self::new_topic::{MessageType, NewTopic, Permission};
 use crate::error::{Error, ErrorKind, TopicReport};
@@ -24,6 +26,8 @@ use crate::name_servers::{Until, fullest};
 /// Brokers register a new topic at once, or else with their next regular registration.
 const ROUTE_WAIT: Duration = Duration::from_secs(35);
 const ROUTE_POLL: Duration = Duration::from_millis(50);
+/// Proxies tell each other of their consumers through this topic.
+const PROXY_HEARTBEAT_TOPIC: &str = "DefaultHeartBeatSyncerTopic";
 /// Older name servers ignore the cluster in a request to delete a topic.
 const V4_9_4: Version = Version(401);
 
@@ -41,6 +45,7 @@ impl Admin<'_> {
         let topic: NewTopic = topic.into();
         check_own_topic(&topic.name)?;
         topic.check()?;
+        self.0.refuse_proxy("create topics").await?;
         let mut brokers = self.brokers_at(&topic.place).await?;
         let route = match self.fetch_route(&topic.name).await {
             Err(error) if error.kind() == ErrorKind::TopicNotFound => TopicRoute::default(),
@@ -79,7 +84,7 @@ impl Admin<'_> {
                 let text = "the queues of a static topic change only by mqadmin updateStaticTopic";
                 return Err(Error::new(ErrorKind::Unsupported, text));
             }
-            self.call(&self.master_of(broker)?, &topic.request(old.as_ref(), &new)).await?;
+            self.call(&self.0.master_of(broker)?, &topic.request(old.as_ref(), &new)).await?;
             self.wait_for_route(&topic.name, broker, &new).await
         };
         let results = join_all(brokers.iter().map(create)).await;
@@ -109,6 +114,7 @@ impl Admin<'_> {
 
     async fn delete(&self, topic: &str, cluster: Option<&str>) -> Result<TopicReport, Error> {
         check_own_topic(topic)?;
+        self.0.refuse_proxy("delete topics").await?;
         let action = format!("delete topic {topic}");
         let holders = self.fetch_route(topic).await?.brokers;
         let brokers = in_one_cluster(holders.clone(), cluster)?;
@@ -118,7 +124,7 @@ impl Admin<'_> {
         }
         let request = DeleteTopicInBroker { topic: topic.into() };
         let delete =
-            async |broker: &BrokerData| self.call(&self.master_of(broker)?, &request).await;
+            async |broker: &BrokerData| self.call(&self.0.master_of(broker)?, &request).await;
         let results = join_all(brokers.iter().map(delete)).await;
         // Name servers take no credentials, so they are told only what brokers agreed to.
         let mut report = TopicReport::of(&brokers, results).into_result(&action, "")?;
@@ -153,13 +159,29 @@ impl Admin<'_> {
     }
 
     pub(crate) async fn topics(&self) -> Result<Vec<String>, Error> {
+        self.0.refuse_proxy("list topics").await?;
         let answers = self.0.name_servers.ask(&GetTopicList {}, Until::Success).await?;
         let all = fullest(answers, |list| list.topics.len())?.1.topics;
         let own = all.iter().filter_map(|topic| self.0.namespace().strip(topic));
         Ok(own.collect::<BTreeSet<String>>().into_iter().collect())
     }
 
+    pub(crate) async fn user_topics(&self) -> Result<Vec<String>, Error> {
+        let (mut topics, info) = (self.topics().await?, self.cluster_info().await?);
+        // Each broker makes a topic of its own name, one of its cluster's, and one for replies.
+        topics.retain(|topic| {
+            let cluster = topic.strip_suffix(name::REPLY_TOPIC_SUFFIX).unwrap_or(topic);
+            !(name::is_system_topic(topic)
+                || [name::RETRY_PREFIX, name::DLQ_PREFIX].iter().any(|it| topic.starts_with(it))
+                || topic == PROXY_HEARTBEAT_TOPIC
+                || info.clusters.contains_key(cluster)
+                || info.brokers.contains_key(topic))
+        });
+        Ok(topics)
+    }
+
     pub(crate) async fn cluster_info(&self) -> Result<ClusterInfo, Error> {
+        self.0.refuse_proxy("list brokers").await?;
         self.0.name_servers.cluster_info().await
     }
 
@@ -205,12 +227,6 @@ impl Admin<'_> {
         self.0.routes.cached(&self.0.namespace().wrap(topic))
     }
 
-    fn master_of(&self, broker: &BrokerData) -> Result<Address, Error> {
-        let no_master =
-            || Error::new(ErrorKind::NoMaster, format!("{} has no master", broker.broker_name));
-        self.0.settings.broker_address(broker.master().ok_or_else(no_master)?)
-    }
-
     /// Asks `brokers`, and the other brokers in the topic's route.
     async fn read_records(
         &self,
@@ -238,7 +254,7 @@ impl Admin<'_> {
         topic: &str,
         broker: &BrokerData,
     ) -> Result<Option<TopicConfig>, Error> {
-        let master = self.master_of(broker)?;
+        let master = self.0.master_of(broker)?;
         // Early 4.x brokers never answer a request that they do not know. So first learn the
         // version, which any answer carries.
         let any = GetMaxOffset { topic: topic.into(), queue_id: 0, broker_name: None };

@@ -50,6 +50,26 @@ pub enum Permission {
 }
 
 impl Permission {
+    /// `read-write`, `read-only`, `write-only` or `closed`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ReadWrite => "read-write",
+            Self::ReadOnly => "read-only",
+            Self::WriteOnly => "write-only",
+            Self::Closed => "closed",
+        }
+    }
+
+    /// The permission that a route's [`perm`] bits stand for.
+    pub fn from_bits(bits: i32) -> Self {
+        match (bits & perm::READ != 0, bits & perm::WRITE != 0) {
+            (true, true) => Self::ReadWrite,
+            (true, false) => Self::ReadOnly,
+            (false, true) => Self::WriteOnly,
+            (false, false) => Self::Closed,
+        }
+    }
+
     fn bits(self) -> i32 {
         match self {
             Self::ReadWrite => perm::READ | perm::WRITE,

@@ -7,9 +7,9 @@ use std::fmt::{self, Display};
 pub enum Severity {
     /// A check that passed.
     Ok,
-    /// Sends work, but perhaps not as expected.
+    /// It works, but perhaps not as expected.
     Warning,
-    /// Something is broken. Sends fail, or depend on the servers that are left.
+    /// Something is broken. It fails, or depends on the servers that are left.
     Fault,
 }
 
@@ -68,9 +68,10 @@ kinds! {
     Hung = "hung": Fault => "check that this is a RocketMQ port, and the server's load and \
         garbage collection; restart it if it is stuck",
     /// What answers is not the kind of server that was expected.
-    WrongService = "wrong_service": Fault => "use a name server's port (9876), or the proxy's \
-        remoting port (8080) and not its gRPC port (8081); if the port is right, the server's log \
-        says why it refuses",
+    WrongService = "wrong_service": Fault => "use a name server's port, which is usually 9876; if \
+        the port is right, the server's log says why it refuses",
+    /// What answers is the gRPC port of a 5.x proxy.
+    GrpcPort = "grpc_port": Fault => "use the proxy's remoting port, which is usually 8080",
     /// A server speaks TLS and refuses plain text.
     TlsRequired = "tls_required": Fault => "turn on TLS, with the CA that signed the server's \
         certificate",
@@ -134,6 +135,38 @@ kinds! {
     /// Brokers of 4.x and 5.x serve together.
     MixedVersions = "mixed_versions": Warning => "finish the upgrade: only the 5.x brokers take \
         timers",
+    /// A broker's disk is 80% full or more.
+    DiskNearlyFull = "disk_nearly_full": Warning => "free some space or lower fileReservedTime: by \
+        default a broker deletes unread messages from 85%, and refuses sends from 90%",
+    /// A broker's disk is so full that by default it refuses sends.
+    DiskFull = "disk_full": Fault => "free some space or lower fileReservedTime: by default a \
+        broker refuses sends from 90%",
+    /// No broker has the consumer group.
+    GroupMissing = "group_missing": Fault => "check its name and the namespace; brokers usually \
+        create a group when its first member connects",
+    /// A broker's settings forbid the group to read.
+    GroupDisabled = "group_disabled": Fault => "set the group's consumeEnable, with mqadmin \
+        updateSubGroup",
+    /// No member of the group is connected.
+    NoMembers = "no_members": Fault => "start its consumers; to see those behind the proxy, connect \
+        through the proxy, and otherwise to the name servers",
+    /// The members differ in their topics, filters or order.
+    MembersDisagree = "members_disagree": Fault => "give all members the same settings, or give \
+        each kind a group of its own; until then messages are skipped",
+    /// Two members have one client id, so they read the same queues and leave others unread.
+    RepeatedClientId = "repeated_client_id": Fault => "give each process its own client id \
+        (instanceName in Java)",
+    /// A member does not say what it is reading.
+    SilentMember = "silent_member": Warning => "check whether that process hangs",
+    /// No member reads a queue.
+    QueueWithoutOwner = "queue_without_owner": Fault => "check that all members have the same \
+        allocation strategy; after a member crashed, its locks take up to 60 s to run out",
+    /// Several members read one queue.
+    QueueWithSeveralOwners = "queue_with_several_owners": Fault => "check that all members have \
+        the same allocation strategy, and different client ids",
+    /// Messages are waiting in a queue, and the group's offset there does not move.
+    StuckOffset = "stuck_offset": Fault => "look in that member's log for a handler that hangs or \
+        keeps failing on this message",
 }
 
 /// The result of one check by [`Client::diagnose`](crate::Client::diagnose).

@@ -1,6 +1,7 @@
 //! Finding out why sends fail, without sending.
 
 mod finding;
+mod group;
 mod probe;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,18 +10,25 @@ use futures_util::future::join_all;
 use rktmq_protocol::header::{GetClusterInfo, GetMaxOffset, GetRoute};
 use rktmq_protocol::heartbeat::{Heartbeat, ProducerData};
 use rktmq_protocol::name::{self, AUTO_CREATE_TOPIC};
+use rktmq_protocol::operator::GetBrokerStatus;
 use rktmq_protocol::route::{BrokerData, QueueData, TopicRoute, perm};
 use rktmq_protocol::{ResponseCode, Version};
 use rktmq_remoting::Address;
 
 use self::FindingKind as Kind;
 pub use self::finding::{Finding, FindingKind, Severity};
+pub(crate) use self::group::diagnose_group;
 use self::probe::{Probe, Refusal};
 use crate::error::{Error, ErrorKind};
 use crate::link::Link;
 
 /// With authorization on, 5.5 refuses a heartbeat that names no group.
 const GROUP: &str = "rktmq-diagnosis";
+
+/// By default a broker refuses writes when this share of its disk is used. From 85% it already
+/// deletes messages before their time.
+const DISK_FULL: f64 = 0.90;
+const DISK_NEARLY_FULL: f64 = 0.80;
 
 /// What one name server, or one proxy, says.
 struct View {
@@ -218,17 +226,34 @@ impl Probe<'_> {
         let checks = replicas.map(|(name, id, advertised)| async move {
             let role = if id == 0 { "broker" } else { "slave of" };
             let subject = format!("{role} {name} at {advertised}");
-            let (mut finding, version) =
+            let (finding, version) =
                 self.greet(&subject, advertised, Kind::BrokerUnreachable).await;
+            let mut findings = vec![finding];
+            if version.is_some() {
+                findings.extend(self.disk(&subject, advertised).await);
+            }
             // Producers do not talk to slaves.
-            if id != 0 {
+            for finding in findings.iter_mut().filter(|_| id != 0) {
                 finding.severity = finding.severity.min(Severity::Warning);
             }
-            (finding, version)
+            (findings, version)
         });
-        let (mut findings, seen): (Vec<_>, Vec<_>) = join_all(checks).await.into_iter().unzip();
+        let (findings, seen): (Vec<_>, Vec<_>) = join_all(checks).await.into_iter().unzip();
+        let mut findings: Vec<Finding> = findings.concat();
         findings.extend(versions(seen.into_iter().flatten().collect()));
         findings
+    }
+
+    /// Nothing if the broker does not tell, as for an account that is no admin.
+    async fn disk(&self, subject: &str, advertised: &str) -> Option<Finding> {
+        let address = self.link.settings.broker_address(advertised).ok()?;
+        let used = self.ask(&address, &GetBrokerStatus {}).await.ok()?.1.ok()?.disk_used()?;
+        let kind = match used {
+            DISK_FULL.. => Kind::DiskFull,
+            DISK_NEARLY_FULL.. => Kind::DiskNearlyFull,
+            _ => Kind::Healthy,
+        };
+        Some(kind.about(subject, format_args!("its disk is {:.0}% full", used * 100.0)))
     }
 
     /// The proxy gives its own address for every broker, and passes a query for an offset on.

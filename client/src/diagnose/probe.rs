@@ -18,6 +18,9 @@ use crate::{Error, ErrorKind};
 /// 5.x servers wait for 12 bytes before they look at any.
 const SHORT_HELLO: [u8; 13] = [0x16, 3, 1, 0, 8, 1, 0, 0, 4, 3, 3, 0, 0];
 const ALERT: u8 = 0x15;
+/// An HTTP/2 server answers this with a frame of three bytes of length and the type `SETTINGS`.
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+const SETTINGS: u8 = 4;
 
 /// A server's own words for an error, as the source of what [`Probe::ask`] returns.
 #[derive(Debug, thiserror::Error)]
@@ -75,6 +78,11 @@ impl<'a> Probe<'a> {
         let kind = match error.kind() {
             ErrorKind::BrokerUnreachable if is_refused_dial(error) => Kind::Refused,
             ErrorKind::BrokerUnreachable => Kind::Unreachable,
+            // The gRPC port takes TLS too, so this comes first.
+            ErrorKind::ConnectionLost if self.speaks_http2(server).await => {
+                return Kind::GrpcPort
+                    .about(subject, "speaks HTTP/2, as the proxy's gRPC port does");
+            }
             ErrorKind::ConnectionLost if self.speaks_tls(server).await => {
                 return Kind::TlsRequired.about(subject, "speaks TLS, and refuses plain text");
             }
@@ -92,13 +100,27 @@ impl<'a> Probe<'a> {
     }
 
     async fn speaks_tls(&self, server: &Address) -> bool {
-        let first_byte = async {
-            let mut stream = self.link.settings.transport.connect(server).await?;
-            stream.write_all(&SHORT_HELLO).await?;
+        matches!(self.first_bytes(server, &SHORT_HELLO).await, Some([ALERT]))
+    }
+
+    async fn speaks_http2(&self, server: &Address) -> bool {
+        matches!(self.first_bytes(server, HTTP2_PREFACE).await, Some([0, 0, _, SETTINGS]))
+    }
+
+    /// How a server's answer to `greeting` begins, on a new connection.
+    async fn first_bytes<const N: usize>(
+        &self,
+        server: &Address,
+        greeting: &[u8],
+    ) -> Option<[u8; N]> {
+        let exchange = async {
+            let (mut stream, mut answer) =
+                (self.link.settings.transport.connect(server).await?, [0; N]);
+            stream.write_all(greeting).await?;
             stream.flush().await?;
-            stream.read_u8().await
+            stream.read_exact(&mut answer).await.map(|_| answer)
         };
-        matches!(timeout_at(self.deadline(), first_byte).await, Ok(Ok(ALERT)))
+        timeout_at(self.deadline(), exchange).await.ok()?.ok()
     }
 
     fn deadline(&self) -> Instant {

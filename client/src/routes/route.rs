@@ -60,6 +60,16 @@ impl Route {
         self.data.read_queues().map_err(|error| Error::broken(&self.name_server, error))
     }
 
+    /// Every queue that may hold messages, whatever its permission.
+    pub(crate) fn all_queues(&self) -> Result<Vec<Queue>, Error> {
+        let mut data = self.data.clone();
+        for queues in &mut data.queues {
+            queues.perm |= perm::READ;
+            queues.read_queues = queues.read_queues.max(queues.write_queues);
+        }
+        data.read_queues().map_err(|error| Error::broken(&self.name_server, error))
+    }
+
     /// The address to dial for that broker's master.
     pub fn master(&self, broker: &str) -> Option<&Address> {
         self.addresses.get(broker)?.get(&0)

@@ -145,7 +145,9 @@ impl SenderView {
             }
         }
         let Some((server, mut data)) = fetch_template(topic, sources).await? else {
-            return Err(not_found.clone());
+            return Err(not_found
+                .clone()
+                .with_remedy("create it, or check its name and its brokers"));
         };
         let absent = match self.last.as_ref().filter(|last| last.borrowed) {
             Some(last) => self.absences.keep(last.data(), &mut data, Instant::now()),

@@ -5,12 +5,15 @@ mod admin;
 #[cfg(feature = "discovery")]
 mod discovery;
 mod endpoints;
+mod groups;
 mod heartbeats;
 mod lifetime;
 mod name_servers;
 mod namespaces;
 mod reading;
 mod routes;
+mod scans;
+mod services;
 
 use std::time::Duration;
 

@@ -6,11 +6,10 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use rktmq_client::{Error, ErrorKind};
+use rktmq_client::{Error, ErrorKind, Filter};
 use rktmq_protocol::{DamagedRecord, Decompressor, Frame, Records, StoredMessage};
 
 use crate::batch::Record;
-use crate::filter::Filter;
 use crate::order::{NO_KEY, Order};
 use crate::shielded;
 

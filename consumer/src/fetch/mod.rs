@@ -17,7 +17,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rktmq_client::Error;
-use rktmq_client::link::{Connection, Event};
+use rktmq_client::link::{Connection, Event, pull_header};
 use rktmq_protocol::Frame;
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::mpsc;
@@ -26,7 +26,7 @@ use tokio::time::{Instant, Sleep, sleep};
 use self::planner::Pull;
 use self::reader::{Answer, Next, Reader};
 use self::verdict::{Verdict, judge};
-use crate::brokers::{Location, pull_header};
+use crate::brokers::Location;
 use crate::budget::{Charge, Room};
 use crate::context::Context;
 use crate::delivery::{Command, Feed};
@@ -252,7 +252,8 @@ impl Fetcher {
     fn on_result(&mut self, from: &Location, token: Token, result: Result<&mut Frame, Error>) {
         let Token { reader: id, queue, pull, charge } = token;
         let result = result.and_then(|frame| {
-            let (header, body) = (pull_header(from, frame)?, std::mem::take(&mut frame.body));
+            let (header, body) =
+                (pull_header(&from.address, frame)?, std::mem::take(&mut frame.body));
             Ok((judge(frame.response_code(), &frame.remark, pull.offset, &header), header, body))
         });
         // The broker tells of a reset once, so it counts even on a pull that is out of date.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use rktmq_client::{Error, ErrorKind};
+use rktmq_client::{Error, ErrorKind, Filter};
 use rktmq_protocol::Frame;
 use rktmq_protocol::consumer::pull_flag::{INLINE_FILTER, LONG_POLL};
 use rktmq_protocol::header::{PullMessage, PullResponse};
@@ -21,7 +21,6 @@ use crate::budget::{Charge, Room};
 use crate::context::Context;
 use crate::delivery::{Command, Feed};
 use crate::event::Event;
-use crate::filter::Filter;
 
 /// How long a broker holds a long poll. It may answer up to 5 s later than this.
 const HOLD: Duration = Duration::from_secs(15);

@@ -5,8 +5,8 @@ use std::time::SystemTime;
 
 use futures_util::future::{join_all, select_ok};
 use futures_util::stream::{self, StreamExt, TryStreamExt};
-use rktmq_client::link::{GroupEvent, Registration, Role};
-use rktmq_client::{Error, ErrorKind};
+use rktmq_client::link::{GroupEvent, Registration, Role, epoch_ms};
+use rktmq_client::{Error, ErrorKind, Filter, Start};
 use rktmq_protocol::ResponseCode;
 use rktmq_protocol::consumer::{CheckFilter, Connections, GetConnections, TopicQueue};
 use rktmq_protocol::heartbeat::{
@@ -15,9 +15,6 @@ use rktmq_protocol::heartbeat::{
 
 use crate::brokers::Location;
 use crate::context::Context;
-use crate::epoch_ms;
-use crate::filter::Filter;
-use crate::position::Start;
 
 /// How many queues are asked at once about their start points.
 const START_REQUESTS: usize = 16;

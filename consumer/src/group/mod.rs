@@ -16,7 +16,7 @@ use std::time::{Duration, SystemTime};
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use rktmq_client::link::{GroupEvent, Registration};
+use rktmq_client::link::{GroupEvent, Registration, epoch_ms};
 use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::{Frame, RequestCode};
@@ -28,7 +28,6 @@ use self::membership::{Hints, Membership, Share};
 use self::owner::Owner;
 use crate::context::Context;
 use crate::delivery::Command;
-use crate::epoch_ms;
 use crate::event::ResetCause;
 use crate::fetch::{Change, Fetcher};
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rktmq_client::link::ServerRequest;
+use rktmq_client::link::{ServerRequest, epoch_ms};
 use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::heartbeat::ConsumeType;
 use rktmq_protocol::operator::{ConsumeDirectly, ConsumeReport, ConsumeResult, GetMemberOffsets};
@@ -14,7 +14,6 @@ use tokio::time::{Instant, timeout};
 use super::join::subscriptions;
 use crate::batch::{Batch, Record};
 use crate::context::Context;
-use crate::epoch_ms;
 use crate::outcome::Outcome;
 
 /// A broker waits 10 s for the result of a message that it asked a member to handle.
@@ -29,9 +28,7 @@ pub(super) fn new_offsets(
     let mut offsets: Vec<(TopicQueue, i64)> =
         frame.parse::<NewOffsets>()?.offsets.into_iter().collect();
     for (queue, _) in &mut offsets {
-        if let Some(topic) = namespace.strip(&queue.topic) {
-            queue.topic = topic;
-        }
+        queue.topic = namespace.bare(&queue.topic);
     }
     offsets.retain(|(_, offset)| *offset >= 0);
     Ok(offsets)
@@ -108,7 +105,7 @@ async fn handle_directly(context: &Context, frame: &Frame) -> Result<ConsumeRepo
     let mut message = tokio::task::spawn_blocking(decompress).await.map_err(DecodeError::new)??;
     let namespace = context.brokers.link().namespace();
     let queue = TopicQueue {
-        topic: namespace.strip(&message.topic).unwrap_or_else(|| message.topic.to_string()),
+        topic: namespace.bare(&message.topic),
         broker_name: asked.broker_name.unwrap_or_default(),
         queue_id: message.queue_id as u32,
     };

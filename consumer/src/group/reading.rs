@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use rktmq_client::Error;
+use rktmq_client::{Error, Start};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
@@ -14,7 +14,6 @@ use crate::context::Context;
 use crate::delivery::{Feed, Place};
 use crate::event::Event;
 use crate::fetch::Change;
-use crate::position::Start;
 
 /// How soon progress is committed, and how exactly unsettled messages are timed.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);

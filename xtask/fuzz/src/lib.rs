@@ -120,6 +120,8 @@ pub fn json(input: &[u8]) -> bool {
         consumer::LockQueues,
         consumer::Locked,
         consumer::CheckFilter,
+        consumer::GroupConfigs,
+        operator::BrokerStatus,
         operator::NewOffsets,
         operator::MemberOffsets,
         operator::RunningInfo,

@@ -1,6 +1,14 @@
 //! `rktmq send`. One thread reads lines and hands them to the producer; the main thread reports
 //! their results in the order of the input.
 
+mod csv;
+mod intake;
+mod lines;
+mod report;
+mod row;
+mod source;
+mod text;
+
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::path::PathBuf;
@@ -8,37 +16,20 @@ use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result, bail};
-use clap::{Args, ValueEnum};
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
-use rktmq_producer::{Delivery, Message, Producer, SendError};
+use rktmq_producer::Producer;
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{Notify, Semaphore, mpsc};
 
+use self::intake::{Admission, Event, Intake, MAX_UNREPORTED_BYTES, ROW_BYTES};
+use self::report::Report;
+use self::row::{Key, Keys, Properties, Row};
+use self::source::Format;
 use crate::connection::Connection;
-use crate::lines::Lines;
 use crate::output::{OutputOption, note};
-use crate::report::Report;
-use crate::row::{Keys, MAX_ROW_BYTES, Properties, Row};
 use crate::signal::Interrupts;
-
-/// Ctrl-C also ends the program that writes our input, maybe in mid-line. So a last line without
-/// a newline waits this long for the signal.
-const SIGNAL_TIME: Duration = Duration::from_millis(50);
-/// The most bytes between reading and reporting. The producer's own bound is not enough when the
-/// output is not read, since a failure holds its message until it is printed.
-const MAX_UNREPORTED_BYTES: usize = 16 << 20;
-/// The least that a row counts as.
-const ROW_BYTES: usize = 1 << 10;
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Input {
-    /// Each line is a body
-    Lines,
-    /// Each line is a JSON object: body or body_base64, and optionally tag, keys, properties, flag,
-    /// order_key, delay_level or delay_ms
-    Jsonl,
-}
 
 #[derive(Args)]
 pub(crate) struct Send {
@@ -47,9 +38,12 @@ pub(crate) struct Send {
     topic: String,
     /// The file to send [default: standard input]
     file: Option<PathBuf>,
-    /// What a line holds
+    /// What the input holds
     #[arg(short, long, value_enum, default_value = "lines", value_name = "FORMAT")]
-    input: Input,
+    input: Format,
+    /// Give the rows that `read` has printed their old message ids
+    #[arg(long)]
+    keep_ids: bool,
     /// The tag of every message
     #[arg(long)]
     tag: Option<String>,
@@ -83,17 +77,6 @@ pub(crate) struct Send {
     connection: Connection,
 }
 
-enum Event {
-    Row(u64, Admission, OwnedSemaphorePermit),
-    End(io::Result<()>),
-}
-
-enum Admission {
-    Accepted(Delivery),
-    Refused(SendError),
-    Malformed(Error),
-}
-
 impl Send {
     pub(crate) async fn run(self) -> Result<ExitCode> {
         let defaults = self.defaults()?;
@@ -101,14 +84,23 @@ impl Send {
         let client = self.connection.connect().await?;
         let producer =
             Producer::builder(&client, &self.group).timeout(self.timeout).build().await?;
-        producer.queues(&self.topic).await.context("nothing was sent")?;
+        let queues = producer.queues(&self.topic).await.context("nothing was sent")?;
+        let is_new_topic = client.route(&self.topic).await?.is_borrowed();
 
         let room = Arc::new(Semaphore::new(MAX_UNREPORTED_BYTES));
         let stop = Arc::new(Notify::new());
         let status = watch_interrupts(room.clone(), stop.clone())?;
         let (events, results) = mpsc::channel(MAX_UNREPORTED_BYTES / ROW_BYTES);
-        let Self { topic, input: format, .. } = self;
-        let intake = Intake { topic, format, defaults, producer: producer.clone(), room, events };
+        let intake = Intake {
+            topic: self.topic.clone(),
+            format: self.input,
+            defaults,
+            keeps_ids: self.keep_ids,
+            queues: queues.into_iter().collect(),
+            producer: producer.clone(),
+            room,
+            events,
+        };
         let (runtime, input) = (Handle::current(), bar.wrap_read(input));
         // It is never joined: nothing can end a read of standard input.
         std::thread::spawn(move || runtime.block_on(intake.run(input)));
@@ -117,11 +109,16 @@ impl Send {
         let ending = collect(results, &stop, &mut report).await;
         // Every failure has been reported with its line.
         let _ = producer.close().await;
+        let has_created_topic = is_new_topic && report.has_stored();
         let all_stored = report.finish(ending);
+        if has_created_topic {
+            note(format_args!("topic {} did not exist, so this send has created it", self.topic));
+        }
         Ok(status.get().map_or(u8::from(!all_stored), |status| *status).into())
     }
 
     fn defaults(&self) -> Result<Row> {
+        ensure!(!self.keep_ids || self.input == Format::Jsonl, "--keep-ids needs --input jsonl");
         let mut properties = Properties::default();
         for pair in &self.property {
             let split = pair.split_once('=');
@@ -132,7 +129,7 @@ impl Send {
             tag: self.tag.clone(),
             keys: Some(Keys(self.key.clone())),
             properties: Some(properties),
-            order_key: self.order_key.clone(),
+            order_key: self.order_key.as_ref().map(|key| Key(key.into())),
             delay_level: self.delay_level,
             delay_ms: self.delay.map(|delay| delay.as_millis().try_into().unwrap_or(u64::MAX)),
             ..Row::default()
@@ -210,92 +207,6 @@ async fn collect(
             },
             Some(Event::End(end)) => return end.context("cannot read the input"),
             None => bail!("stopped early"),
-        }
-    }
-}
-
-struct Intake {
-    topic: String,
-    format: Input,
-    defaults: Row,
-    producer: Producer,
-    /// One permit for each of [`MAX_UNREPORTED_BYTES`]. Closed to stop the intake.
-    room: Arc<Semaphore>,
-    events: mpsc::Sender<Event>,
-}
-
-impl Intake {
-    async fn run(self, input: impl Read + 'static) {
-        if let Some(end) = self.take_in(input).await.transpose() {
-            let _ = self.events.send(Event::End(end)).await;
-        }
-    }
-
-    /// `None` if it was told to stop.
-    async fn take_in(&self, input: impl Read + 'static) -> io::Result<Option<()>> {
-        let limit = match self.format {
-            Input::Lines => Message::MAX_BODY_BYTES,
-            Input::Jsonl => MAX_ROW_BYTES,
-        };
-        let mut lines = Lines::new(input, limit)?;
-        while let Some(line) = lines.next()? {
-            if line.is_blank() {
-                continue;
-            } else if line.is_unfinished {
-                tokio::time::sleep(SIGNAL_TIME).await;
-            }
-            let text = line.text.as_ref().ok().copied();
-            let message = line.text.map_err(Error::msg).and_then(|text| self.message(text));
-            if message.is_err() {
-                self.pause_key_of(text);
-            }
-            if self.admit(line.number, message).await.is_none() {
-                return Ok(None);
-            }
-        }
-        Ok(Some(()))
-    }
-
-    fn message(&self, text: &str) -> Result<Message> {
-        let row = match self.format {
-            Input::Lines => Row::with_body(text),
-            Input::Jsonl => Row::parse(text)?,
-        };
-        row.into_message(&self.topic, &self.defaults)
-    }
-
-    /// A malformed row has the order key that it names, if that can be read, or else the option's.
-    fn pause_key_of(&self, text: Option<&str>) {
-        let own = text.filter(|_| matches!(self.format, Input::Jsonl)).and_then(Row::order_key_in);
-        if let Some(key) = own.as_ref().or(self.defaults.order_key.as_ref()) {
-            self.producer.pause(&self.topic, key.as_str());
-        }
-    }
-
-    async fn admit(&self, line: u64, message: Result<Message>) -> Option<()> {
-        let size = |message: &Message| message.body().len() + message.properties().as_str().len();
-        let bytes = message.as_ref().map_or(0, size).clamp(ROW_BYTES, MAX_UNREPORTED_BYTES);
-        let room = self.room.clone().acquire_many_owned(bytes as u32).await.ok()?;
-        // A closed channel waits for its reserved slots, so no message is sent and not reported.
-        let slot = self.events.reserve().await.ok()?;
-        let admission = match message {
-            Ok(message) => self.enqueue(message).await,
-            Err(error) => Admission::Malformed(error),
-        };
-        slot.send(Event::Row(line, admission, room));
-        Some(())
-    }
-
-    async fn enqueue(&self, message: Message) -> Admission {
-        match self.producer.enqueue(message).await {
-            Ok(delivery) => Admission::Accepted(delivery),
-            Err(error) => {
-                // The producer pauses a key by itself only for a message that it has admitted.
-                if let Some(key) = error.messages().first().and_then(Message::ordered_by) {
-                    self.producer.pause(&self.topic, key.clone());
-                }
-                Admission::Refused(error)
-            }
         }
     }
 }

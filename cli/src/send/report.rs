@@ -52,7 +52,7 @@ impl fmt::Display for LineResult {
     }
 }
 
-pub(crate) struct Report {
+pub(super) struct Report {
     output: Output,
     bar: ProgressBar,
     quiet: bool,
@@ -70,7 +70,7 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    pub(crate) fn new(output: Output, bar: ProgressBar, quiet: bool, stop: Arc<Notify>) -> Self {
+    pub(super) fn new(output: Output, bar: ProgressBar, quiet: bool, stop: Arc<Notify>) -> Self {
         Self {
             output,
             bar,
@@ -88,7 +88,7 @@ impl Report {
     }
 
     /// Awaits `future`. Results are printed before any wait, and together when there is none.
-    pub(crate) async fn wait_for<T>(&mut self, future: impl Future<Output = T>) -> T {
+    pub(super) async fn wait_for<T>(&mut self, future: impl Future<Output = T>) -> T {
         let mut future = pin!(unconstrained(future));
         if let Some(ready) = future.as_mut().now_or_never() {
             return ready;
@@ -97,7 +97,7 @@ impl Report {
         future.await
     }
 
-    pub(crate) fn sent(&mut self, line: u64, result: &Result<Receipt, SendError>) {
+    pub(super) fn sent(&mut self, line: u64, result: &Result<Receipt, SendError>) {
         let status = match result {
             Ok(receipt) => {
                 self.weakly_stored += u64::from(receipt.durability() != Durability::Ok);
@@ -125,12 +125,16 @@ impl Report {
         self.add(line, status);
     }
 
-    pub(crate) fn unsent(&mut self, line: u64, error: &Error) {
+    pub(super) fn unsent(&mut self, line: u64, error: &Error) {
         self.add(line, Status::NotStored { id: None, error: format!("{error:#}") });
     }
 
+    pub(super) fn has_stored(&self) -> bool {
+        self.stored > 0
+    }
+
     /// Prints the summary, and tells whether all is well. `ending` is how the input ended.
-    pub(crate) fn finish(mut self, ending: Result<()>) -> bool {
+    pub(super) fn finish(mut self, ending: Result<()>) -> bool {
         self.print();
         self.bar.finish_and_clear();
         let lost = self.output_error.filter(|error| error.kind() != io::ErrorKind::BrokenPipe);
@@ -177,12 +181,12 @@ impl Report {
             for result in unprinted.drain(..) {
                 let is_failure = !matches!(result.status, Status::Stored { .. });
                 if output_error.is_none() {
-                    *output_error = match is_failure && !output.is_json {
+                    *output_error = match is_failure && !output.is_json() {
                         true => output.flush().err(),
                         false => output.print(&result).err(),
                     };
                 }
-                if is_failure && (!output.is_json || output_error.is_some()) {
+                if is_failure && (!output.is_json() || output_error.is_some()) {
                     note(&result);
                 }
             }

@@ -1,12 +1,14 @@
-//! Which messages of a topic a group wants.
+//! Which messages of a topic a reader wants.
+
+use std::fmt;
 
 use rktmq_protocol::InvalidInput;
 use rktmq_protocol::heartbeat::Subscription;
 
-/// Which messages of a topic a group wants. The group's offsets move past the others for good.
+/// Which messages of a topic a reader wants. A group's offsets move past the others for good.
 ///
 /// ```
-/// use rktmq_consumer::Filter;
+/// use rktmq_client::Filter;
 ///
 /// let everything = Filter::all();
 /// let by_tag = Filter::tags(["paid", "refunded"]);
@@ -53,7 +55,8 @@ impl Filter {
     }
 
     /// The filter that a running member has given to the brokers.
-    pub(crate) fn of(subscription: &Subscription) -> Self {
+    #[doc(hidden)]
+    pub fn of(subscription: &Subscription) -> Self {
         match subscription.expression_type.as_str() {
             "SQL92" => Self::sql(&subscription.expression),
             _ => Self::tag_expression(&subscription.expression),
@@ -61,7 +64,8 @@ impl Filter {
     }
 
     /// Refuses a filter that brokers would read as something else.
-    pub(crate) fn check(&self) -> Result<(), InvalidInput> {
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), InvalidInput> {
         let refuse = |problem: String| Err(InvalidInput::new("filter", problem));
         match &self.0 {
             Kind::Sql(condition) if condition.trim().is_empty() => {
@@ -88,11 +92,13 @@ impl Filter {
         }
     }
 
-    pub(crate) fn is_sql(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_sql(&self) -> bool {
         matches!(self.0, Kind::Sql(_))
     }
 
-    pub(crate) fn subscription(&self, topic: &str, version: i64) -> Subscription {
+    #[doc(hidden)]
+    pub fn subscription(&self, topic: &str, version: i64) -> Subscription {
         match &self.0 {
             Kind::All => Subscription::tags(topic, "*", version),
             Kind::Tags(tags) => Subscription::tags(topic, &tags.join(" || "), version),
@@ -101,11 +107,19 @@ impl Filter {
     }
 
     /// Brokers compare only the hash of a tag, so the client must check the tag itself.
-    pub(crate) fn accepts<'a>(&self, tag: impl FnOnce() -> Option<&'a str>) -> bool {
+    #[doc(hidden)]
+    pub fn accepts<'a>(&self, tag: impl FnOnce() -> Option<&'a str>) -> bool {
         match &self.0 {
             Kind::Tags(tags) => tag().is_some_and(|tag| tags.iter().any(|wanted| wanted == tag)),
             Kind::All | Kind::Sql(_) => true,
         }
+    }
+}
+
+/// Its expression: `*`, tags joined by `||`, or the SQL condition.
+impl fmt::Display for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.subscription("", 0).expression)
     }
 }
 

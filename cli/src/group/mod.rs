@@ -1,0 +1,103 @@
+//! `rktmq group`.
+
+mod change;
+mod show;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use rktmq_producer::Start;
+
+use crate::confirm::Confirmation;
+use crate::connection::Connection;
+use crate::output::OutputOption;
+use crate::time::{TIME_HELP, parse_start};
+
+#[derive(Subcommand)]
+pub(crate) enum Group {
+    /// List the consumer groups, with their members and lag
+    List(Options),
+    /// Show a group's members, and the queues that each reads
+    Members(Named),
+    /// Show how far a group is behind in each queue
+    Lag {
+        #[command(flatten)]
+        named: Named,
+        /// Only this topic [default: all of the group's]
+        #[arg(short, long)]
+        topic: Option<String>,
+        /// Refresh at this interval, until Ctrl-C
+        #[arg(short, long, value_name = "INTERVAL", num_args = 0..=1, default_missing_value = "2s")]
+        #[arg(value_parser = humantime::parse_duration)]
+        watch: Option<Duration>,
+    },
+    /// Move a group's offsets, to read messages again or to skip them
+    #[command(after_help = TIME_HELP)]
+    Reset {
+        #[command(flatten)]
+        named: Named,
+        /// Only this topic [default: all of the group's, but not its retries]
+        #[arg(short, long)]
+        topic: Option<String>,
+        /// earliest, latest or a TIME
+        #[arg(long, value_name = "START", value_parser = parse_start)]
+        to: Start,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
+    /// Give a group's dead letters back to it
+    Redrive {
+        #[command(flatten)]
+        named: Named,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    output: OutputOption,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Args)]
+pub(crate) struct Named {
+    /// The consumer group
+    #[arg(short, long)]
+    group: String,
+    #[command(flatten)]
+    options: Options,
+}
+
+impl Group {
+    pub(crate) async fn run(self) -> Result<ExitCode> {
+        let (Self::List(options)
+        | Self::Members(Named { options, .. })
+        | Self::Lag { named: Named { options, .. }, .. }
+        | Self::Reset { named: Named { options, .. }, .. }
+        | Self::Redrive { named: Named { options, .. }, .. }) = &self;
+        let (client, output) = (options.connection.connect().await?, &mut options.output.open());
+        match &self {
+            Self::List(_) => show::list(&client, output).await,
+            Self::Members(named) => show::members(&client.group(&named.group), output).await,
+            Self::Lag { named, topic, watch } => {
+                let (group, topic) = (client.group(&named.group), topic.as_deref());
+                match watch {
+                    Some(interval) => show::watch_lag(&group, topic, *interval, output).await,
+                    None => show::lag(&group, topic, output).await,
+                }
+            }
+            Self::Reset { named, topic, to, confirmation } => {
+                let group = client.group(&named.group);
+                change::reset(&group, topic.as_deref(), *to, *confirmation, output).await
+            }
+            Self::Redrive { named, confirmation } => {
+                change::redrive(&client.group(&named.group), *confirmation, output).await
+            }
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! `rktmq group list`, `members` and `lag`.
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use rktmq_producer::{Client, Group, GroupMember, Listing, QueueLag};
+use serde::Serialize;
+
+use crate::output::{Output, note, note_errors};
+use crate::signal::exit_when_stopped;
+use crate::table::{self, TableRow, or_dash};
+use crate::time::short_age;
+
+/// Each refresh asks every member and every queue.
+const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(super) async fn list(client: &Client, output: &mut Output) -> Result<ExitCode> {
+    let groups = client.groups().await?;
+    let rows = groups.items.into_iter().map(|group| GroupRow {
+        group: group.name,
+        members: group.members,
+        lag: group.lag,
+        topics: group.topics,
+    });
+    table::print(output, &rows.collect::<Vec<GroupRow>>())?;
+    Ok(note_errors(&groups.errors))
+}
+
+pub(super) async fn members(group: &Group, output: &mut Output) -> Result<ExitCode> {
+    let members = group.members().await?;
+    table::print(output, &members.items.iter().map(MemberRow::new).collect::<Vec<MemberRow>>())?;
+    let mut reasons: Vec<String> =
+        members.items.iter().filter_map(|it| Some(it.report.as_ref().err()?.to_string())).collect();
+    reasons.dedup();
+    reasons.iter().for_each(note);
+    Ok(note_errors(&members.errors))
+}
+
+pub(super) async fn lag(
+    group: &Group,
+    topic: Option<&str>,
+    output: &mut Output,
+) -> Result<ExitCode> {
+    print_lag(&group.lag(topic).await?, output)
+}
+
+/// Only a failure of the first look ends it.
+pub(super) async fn watch_lag(
+    group: &Group,
+    topic: Option<&str>,
+    interval: Duration,
+    output: &mut Output,
+) -> Result<ExitCode> {
+    exit_when_stopped()?;
+    let mut look = Ok(group.lag(topic).await?);
+    loop {
+        output.clear_screen()?;
+        output.flush()?;
+        match look {
+            Ok(queues) => drop(print_lag(&queues, output)?),
+            Err(error) => drop(note_errors(&[error])),
+        }
+        tokio::time::sleep(interval.max(MIN_WATCH_INTERVAL)).await;
+        look = group.lag(topic).await;
+    }
+}
+
+fn print_lag(queues: &Listing<QueueLag>, output: &mut Output) -> Result<ExitCode> {
+    let rows: Vec<LagRow<'_>> = queues.items.iter().map(LagRow::new).collect();
+    table::print(output, &rows)?;
+    let (lag, expired): (i64, i64) =
+        (rows.iter().map(|row| row.lag).sum(), rows.iter().map(|row| row.expired).sum());
+    match expired {
+        0 => note(format_args!("total lag: {lag}")),
+        _ => note(format_args!("total lag: {lag}, of which {expired} have expired unread")),
+    }
+    Ok(note_errors(&queues.errors))
+}
+
+#[derive(Serialize)]
+struct GroupRow {
+    group: String,
+    members: usize,
+    lag: i64,
+    topics: Vec<String>,
+}
+
+impl TableRow for GroupRow {
+    const HEADINGS: &[&str] = &["GROUP", "MEMBERS", "LAG", "TOPICS"];
+
+    fn cells(&self) -> Vec<String> {
+        let topics = or_dash(Some(self.topics.join(" ")));
+        vec![self.group.clone(), self.members.to_string(), self.lag.to_string(), topics]
+    }
+}
+
+/// The last three are missing for a member that could not be asked.
+#[derive(Serialize)]
+struct MemberRow {
+    id: String,
+    address: String,
+    language: String,
+    version: String,
+    ordered: Option<bool>,
+    filters: Option<BTreeMap<String, String>>,
+    queues: Option<Vec<String>>,
+}
+
+impl MemberRow {
+    fn new(member: &GroupMember) -> Self {
+        let report = member.report.as_ref().ok();
+        Self {
+            id: member.id.clone(),
+            address: member.address.clone(),
+            language: member.language.clone(),
+            version: member.version.to_string(),
+            ordered: report.map(|report| report.is_ordered),
+            filters: report.map(|report| {
+                report.filters.iter().map(|(topic, it)| (topic.clone(), it.to_string())).collect()
+            }),
+            queues: report.map(|report| report.queues.iter().map(ToString::to_string).collect()),
+        }
+    }
+}
+
+impl TableRow for MemberRow {
+    const HEADINGS: &[&str] = &["MEMBER", "ADDRESS", "CLIENT", "QUEUES", "SUBSCRIPTIONS"];
+
+    fn cells(&self) -> Vec<String> {
+        let filters = self.filters.iter().flatten().map(|(topic, it)| format!("{topic} ({it})"));
+        vec![
+            self.id.clone(),
+            self.address.clone(),
+            format!("{} {}", self.language, self.version),
+            self.queues.as_ref().map_or("?".into(), |queues| queues.len().to_string()),
+            or_dash(Some(filters.collect::<Vec<String>>().join(", "))),
+        ]
+    }
+}
+
+#[derive(Serialize)]
+struct LagRow<'a> {
+    topic: &'a str,
+    broker: &'a str,
+    queue: u32,
+    offset: Option<i64>,
+    end: i64,
+    lag: i64,
+    expired: i64,
+    oldest_age_ms: Option<u64>,
+    owners: Option<&'a [String]>,
+}
+
+impl<'a> LagRow<'a> {
+    fn new(lag: &'a QueueLag) -> Self {
+        let age = |stored: SystemTime| stored.elapsed().unwrap_or_default().as_millis() as u64;
+        Self {
+            topic: &lag.topic,
+            broker: &lag.queue.broker,
+            queue: lag.queue.id,
+            offset: lag.offset,
+            end: lag.held.end,
+            lag: lag.lag,
+            expired: lag.offset.map_or(0, |offset| (lag.held.start - offset).max(0)),
+            oldest_age_ms: lag.oldest_waiting.map(age),
+            owners: lag.owners.as_deref(),
+        }
+    }
+}
+
+impl TableRow for LagRow<'_> {
+    const HEADINGS: &'static [&'static str] =
+        &["TOPIC", "QUEUE", "OFFSET", "END", "LAG", "OLDEST", "OWNER"];
+
+    fn cells(&self) -> Vec<String> {
+        vec![
+            self.topic.into(),
+            format!("{}/{}", self.broker, self.queue),
+            or_dash(self.offset),
+            self.end.to_string(),
+            self.lag.to_string(),
+            or_dash(self.oldest_age_ms.map(Duration::from_millis).map(short_age)),
+            self.owners.map_or("?".into(), |owners| or_dash(Some(owners.join(" ")))),
+        ]
+    }
+}

@@ -1,0 +1,90 @@
+//! What a topic is, and how much it holds.
+
+use std::ops::Range;
+
+use rktmq_protocol::Queue;
+use rktmq_protocol::Version;
+use rktmq_protocol::header::GetMaxOffset;
+use rktmq_protocol::topic_config::{GetTopicConfig, TopicConfig};
+
+use super::{Admin, Permission};
+use crate::error::Error;
+use crate::listing::Listing;
+use crate::read::Reader;
+use crate::routes::Route;
+
+/// A topic's settings and size, from [`Client::describe_topic`](crate::Client::describe_topic).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TopicInfo {
+    /// The 5.x message type, such as `FIFO`. 4.9 has none, the proxy does not tell it, and an
+    /// account may lack the right to see it.
+    pub message_type: Option<String>,
+    /// Its queues, with an error for each broker that did not answer.
+    pub queues: Listing<QueueInfo>,
+}
+
+/// One queue of a [`TopicInfo`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueInfo {
+    /// The queue.
+    pub queue: Queue,
+    /// What clients may do with it now.
+    pub permission: Permission,
+    /// The offsets that it holds: from its oldest message to after its newest.
+    pub offsets: Range<i64>,
+}
+
+impl TopicInfo {
+    /// How many messages the queues hold.
+    pub fn messages(&self) -> i64 {
+        self.queues.items.iter().map(|queue| queue.offsets.end - queue.offsets.start).sum()
+    }
+}
+
+impl Admin<'_> {
+    pub(crate) async fn describe_topic(&self, topic: &str) -> Result<TopicInfo, Error> {
+        let route = self.0.fetch_route(topic).await?;
+        let describe = async |queue: Queue| {
+            let offsets = Reader(self.0).bounds(topic, &queue).await;
+            let offsets =
+                offsets.map_err(|it| it.context(format_args!("cannot ask {}", queue.broker)))?;
+            Ok(QueueInfo { permission: permission(&route, &queue), queue, offsets })
+        };
+        let queues = Listing::gather(route.all_queues()?.into_iter().map(describe).collect()).await;
+        let answered = queues.items.first().map(|info| &info.queue);
+        let message_type = match answered {
+            Some(queue) => self.message_type(topic, &route, queue).await,
+            None => None,
+        };
+        Ok(TopicInfo { message_type, queues })
+    }
+
+    async fn message_type(&self, topic: &str, route: &Route, queue: &Queue) -> Option<String> {
+        let master = route.master(&queue.broker)?;
+        let broker_name = Some(queue.broker.to_string());
+        let any = GetMaxOffset { topic: topic.into(), queue_id: queue.id, broker_name };
+        if self.version_of(master, &any).await.ok()? < Version::V5_0_0 {
+            return None;
+        }
+        let mut config = self.call(master, &GetTopicConfig { topic: topic.into() }).await.ok()?;
+        // Brokers treat a topic without the attribute as one of this type.
+        Some(config.attributes.remove(TopicConfig::MESSAGE_TYPE).unwrap_or("NORMAL".into()))
+    }
+}
+
+fn permission(route: &Route, queue: &Queue) -> Permission {
+    let mut listed = route.data().queues.iter();
+    let Some(data) = listed.find(|data| *data.broker_name == *queue.broker) else {
+        return Permission::Closed;
+    };
+    // A static topic's ids are not those that the broker counts.
+    let id = if route.data().is_static() { 0 } else { queue.id };
+    let permission = Permission::from_bits(data.perm);
+    match (permission, id < data.read_queues, id < data.write_queues) {
+        (Permission::ReadWrite, true, false) => Permission::ReadOnly,
+        (Permission::ReadWrite, false, true) => Permission::WriteOnly,
+        _ => permission,
+    }
+}

@@ -1,0 +1,174 @@
+//! Giving dead letters back to their group.
+//!
+//! The broker copies each to the group's retry topic, as it does for a consumer that has failed a
+//! message. A plain send to that topic would not do: while a group holds locks, a 5.x broker turns
+//! such a message straight into a dead letter.
+//!
+//! Dead letters cannot be deleted. So the progress of redrives is stored as an offset in the dead
+//! letter topic, under the group of the operators' tools, and a queue's lock keeps two runs apart.
+
+use std::ops::Range;
+
+use rktmq_protocol::consumer::{LockQueues, SendBack, TopicQueue, UnlockQueues};
+use rktmq_protocol::name::DLQ_PREFIX;
+use rktmq_protocol::{DelayLevel, Queue};
+use rktmq_remoting::Address;
+
+use super::reset::commit;
+use super::servers::{Servers, stored_offset};
+use crate::error::{Error, ErrorKind};
+use crate::link::Link;
+use crate::listing::{Listing, concurrently};
+use crate::namespace::READER_GROUP;
+use crate::read::Reader;
+
+/// The lock lasts 60 s, and is renewed after this many messages.
+const PAGE: u32 = 8;
+
+/// What a [redrive](super::Group::redrive) will give back.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RedrivePlan {
+    /// The group's dead letter topic.
+    pub topic: String,
+    /// The offsets in each of its queues. Later dead letters are left for the next redrive.
+    pub queues: Vec<(Queue, Range<i64>)>,
+}
+
+impl RedrivePlan {
+    /// How many dead letters there are in all.
+    pub fn count(&self) -> i64 {
+        self.queues.iter().map(|(_, offsets)| offsets.end - offsets.start).sum()
+    }
+}
+
+pub(super) async fn plan(servers: &Servers<'_>) -> Result<RedrivePlan, Error> {
+    let (link, group) = (servers.link, servers.group);
+    servers.check_group_exists().await?;
+    if servers.is_broadcasting() {
+        let text = format!("group {group} is broadcasting, so its members get no retries");
+        return Err(Error::new(ErrorKind::Unsupported, text));
+    }
+    let topic = format!("{DLQ_PREFIX}{group}");
+    let queues: Vec<Queue> = match Reader(link).readable_queues(&topic).await {
+        // Brokers create it for the first dead letter.
+        Err(error) if error.kind() == ErrorKind::TopicNotFound => Vec::new(),
+        listed => listed?.complete()?,
+    };
+    let pending = async |queue: Queue| Ok((queue.clone(), pending(link, &topic, &queue).await?));
+    let mut queues = Listing::gather(queues.into_iter().map(pending).collect()).await.complete()?;
+    queues.retain(|(_, offsets)| !offsets.is_empty());
+    Ok(RedrivePlan { topic, queues })
+}
+
+async fn pending(link: &Link, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
+    let done = stored_offset(link, READER_GROUP, topic, queue).await?;
+    let held = Reader(link).bounds(topic, queue).await?;
+    // An offset past the end belongs to an earlier topic of this name.
+    Ok(done.filter(|done| *done <= held.end).unwrap_or(0).max(held.start)..held.end)
+}
+
+pub(super) async fn apply(link: &Link, group: &str, plan: &RedrivePlan) -> Listing<(Queue, u64)> {
+    let topic: &str = &plan.topic;
+    let runs = plan.queues.iter().map(|(queue, offsets)| async move {
+        let mut run = Run { link, group, topic, queue, count: 0, errors: Vec::new() };
+        let result = run.under_lock(offsets.end).await;
+        run.errors.extend(result.err().map(|it| it.context(format_args!("stopped in {queue}"))));
+        run
+    });
+    let mut listing: Listing<(Queue, u64)> = Listing::default();
+    for run in concurrently(runs.collect()).await {
+        listing.items.push((run.queue.clone(), run.count));
+        listing.errors.extend(run.errors);
+    }
+    listing
+}
+
+/// The redrive of one queue.
+struct Run<'a> {
+    link: &'a Link,
+    group: &'a str,
+    topic: &'a str,
+    queue: &'a Queue,
+    count: u64,
+    errors: Vec<Error>,
+}
+
+impl Run<'_> {
+    async fn under_lock(&mut self, end: i64) -> Result<(), Error> {
+        let (link, master) = (self.link, self.link.master(self.topic, self.queue).await?);
+        let lock = LockQueues {
+            consumer_group: READER_GROUP.into(),
+            client_id: link.settings.id.clone(),
+            queues: vec![TopicQueue::new(self.topic, self.queue)],
+        };
+        let lock = link.renamed(&lock);
+        let result = self.give_back(&master, &lock, end).await;
+        let LockQueues { consumer_group, client_id, queues } = lock;
+        // If this fails, the lock runs out by itself.
+        let _ = link.call(&master, &UnlockQueues { consumer_group, client_id, queues }).await;
+        result
+    }
+
+    async fn give_back(
+        &mut self,
+        master: &Address,
+        lock: &LockQueues,
+        end: i64,
+    ) -> Result<(), Error> {
+        let Self { link, topic, queue, .. } = *self;
+        let mut position: Option<i64> = None;
+        loop {
+            if link.call(master, lock).await?.queues.is_empty() {
+                let text = "another redrive is running, or was killed in the last minute";
+                return Err(Error::new(ErrorKind::Busy, text));
+            }
+            // Only under the lock is it certain how far the last run got.
+            let mut offset = match position {
+                Some(offset) => offset,
+                None => pending(link, topic, queue).await?.start,
+            };
+            if offset >= end {
+                return Ok(());
+            }
+            let count = PAGE.min((end - offset).try_into().unwrap_or(PAGE));
+            let (header, records) = Reader(link).records(topic, queue, offset, count).await?;
+            if header.next_offset <= offset {
+                let text = format!("the broker hands out nothing at offset {offset}");
+                return Err(Error::new(ErrorKind::BrokenResponse, text));
+            }
+            for record in records {
+                match record
+                    .map(|it| it.commit_log_offset)
+                    .or_else(|it| it.commit_log_offset.ok_or(it))
+                {
+                    Ok(commit_log_offset) => self.send_back(master, commit_log_offset).await?,
+                    Err(damaged) => {
+                        let text = format!("cannot give back {queue}@{offset}: {damaged}");
+                        self.errors.push(Error::new(ErrorKind::BrokenResponse, text));
+                    }
+                }
+                offset += 1;
+                commit(link, master, READER_GROUP, topic, queue, offset).await?;
+            }
+            position = Some(header.next_offset);
+        }
+    }
+
+    async fn send_back(&mut self, master: &Address, commit_log_offset: i64) -> Result<(), Error> {
+        let request = SendBack {
+            commit_log_offset,
+            consumer_group: self.group.into(),
+            // The shortest. With 0, the broker would pick one by the count of failures.
+            delay_level: DelayLevel::SECONDS_1.0 as i32,
+            message_id: None,
+            topic: Some(self.topic.into()),
+            unit_mode: false,
+            max_retries: Some(i32::MAX),
+            broker_name: Some(self.queue.broker.to_string()),
+        };
+        self.link.call(master, &self.link.renamed(&request)).await?;
+        self.count += 1;
+        Ok(())
+    }
+}

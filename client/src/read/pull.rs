@@ -1,0 +1,232 @@
+//! Asking one queue for its offsets, or for some of its messages.
+
+use std::ops::Range;
+
+use rktmq_protocol::consumer::pull_flag::INLINE_FILTER;
+use rktmq_protocol::header::{GetMaxOffset, GetMinOffset, PullMessage, PullResponse};
+use rktmq_protocol::route::{QueueData, perm};
+use rktmq_protocol::{DamagedRecord, Frame, Queue, Records, ResponseCode, StoredMessage};
+use rktmq_remoting::Address;
+
+use super::decode::{Pulled, decode};
+use super::search::first_stored_after;
+use crate::error::{Error, ErrorKind};
+use crate::filter::Filter;
+use crate::link::Link;
+use crate::listing::Listing;
+use crate::namespace::READER_GROUP;
+use crate::routes::Route;
+use crate::start::{Start, epoch_ms};
+
+/// A 4.9 broker allocates lists as long as a pull asks for. By default it returns 32 at most.
+const MAX_PULL_MESSAGES: u32 = 1024;
+
+/// The work behind the client's reading methods, which are documented there.
+#[derive(Clone, Copy)]
+pub(crate) struct Reader<'a>(pub(crate) &'a Link);
+
+impl Reader<'_> {
+    /// The queues that may be read, and an error for each broker with others, which may hold
+    /// messages too.
+    pub(crate) async fn readable_queues(self, topic: &str) -> Result<Listing<Queue>, Error> {
+        let route = self.0.fetch_route(topic).await?;
+        let mut listing = Listing { items: route.read_queues()?, errors: Vec::new() };
+        // All of a static topic's queues are tried, whatever their brokers list.
+        for data in route.data().queues.iter().filter(|_| !route.data().is_static()) {
+            let QueueData { broker_name, read_queues, write_queues, .. } = data;
+            let text = if data.perm & perm::READ == 0 {
+                format!("cannot read from {broker_name}: no read permission on topic {topic}")
+            } else if write_queues > read_queues {
+                format!(
+                    "cannot read all of {broker_name}: topic {topic} has {write_queues} write \
+                     queues there, and its read count is {read_queues}"
+                )
+            } else {
+                continue;
+            };
+            listing.fail(Error::new(ErrorKind::Server, text));
+        }
+        Ok(listing)
+    }
+
+    pub(crate) async fn offsets(self, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
+        let offsets = self.bounds(topic, queue).await?;
+        if offsets.end == 0 {
+            self.check_queue_exists(topic, queue).await?;
+        }
+        Ok(offsets)
+    }
+
+    /// As [`offsets`](Self::offsets), for a queue that a route lists.
+    pub(crate) async fn bounds(self, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
+        let broker = self.reader_address(topic, queue).await?;
+        let (name, queue_id) = (self.0.namespace().topic(topic)?, queue.id);
+        let broker_name = Some(queue.broker.to_string());
+        let min = GetMinOffset { topic: name.clone(), queue_id, broker_name: broker_name.clone() };
+        let max = GetMaxOffset { topic: name, queue_id, broker_name };
+        let (min, max) = tokio::join!(self.0.call(&broker, &min), self.0.call(&broker, &max));
+        let offsets = min.and_then(|min| Ok(min.offset.max(0)..max?.offset.max(0)));
+        offsets.inspect_err(|_| self.suspect(topic))
+    }
+
+    /// The offset among those `held` that a start point stands for.
+    pub(crate) async fn offset_of(
+        self,
+        topic: &str,
+        queue: &Queue,
+        held: Range<i64>,
+        start: Start,
+    ) -> Result<i64, Error> {
+        match start {
+            Start::Earliest => Ok(held.start),
+            Start::Latest => Ok(held.end),
+            Start::At(time) => self.stored_after(topic, queue, held, epoch_ms(time) - 1).await,
+        }
+    }
+
+    pub(crate) async fn stored_after(
+        self,
+        topic: &str,
+        queue: &Queue,
+        offsets: Range<i64>,
+        time: i64,
+    ) -> Result<i64, Error> {
+        first_stored_after(offsets, time, |offset| self.records(topic, queue, offset, 1)).await
+    }
+
+    /// Brokers give the offsets 0 and 0 for whatever they do not have, but they refuse a pull.
+    async fn check_queue_exists(self, topic: &str, queue: &Queue) -> Result<(), Error> {
+        match self.records(topic, queue, 0, 1).await {
+            Ok(_) => return Ok(()),
+            Err(error) if error.kind() == ErrorKind::TopicNotFound => return Err(error),
+            // A queue that exists may be closed to readers, so the route decides.
+            Err(_) => {}
+        }
+        let route = self.0.fetch_route(topic).await?;
+        let mut listed =
+            route.data().queues.iter().filter(|data| data.broker_name == *queue.broker);
+        if route.data().is_static()
+            || listed.any(|data| queue.id < data.read_queues.max(data.write_queues))
+        {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::Invalid, format!("topic {topic} has no queue {queue}")))
+    }
+
+    pub(crate) async fn pull(
+        self,
+        topic: &str,
+        queue: &Queue,
+        offset: i64,
+        max_messages: u32,
+        filter: &Filter,
+    ) -> Result<Pulled, Error> {
+        let request = self.request(topic, queue, offset, max_messages, filter)?;
+        let (header, mut records) = self.send(topic, queue, &request).await?;
+        // A batch that was stored whole may hold more, and `decode` takes those as it goes.
+        let first: Vec<Result<StoredMessage, DamagedRecord>> =
+            records.by_ref().take(request.max_messages as usize).collect();
+        let has_compressed = first.iter().flatten().any(StoredMessage::is_compressed);
+        let records = first.into_iter().chain(records);
+        let mut pulled = if has_compressed {
+            // Off the runtime's threads, since a small body may grow to megabytes.
+            let decoding = tokio::task::spawn_blocking(move || decode(&request, &header, records));
+            decoding.await.map_err(|error| {
+                Error::new(ErrorKind::Closed, "decoding a pull was cut short").with_source(error)
+            })?
+        } else {
+            decode(&request, &header, records)
+        };
+        for message in &mut pulled.messages {
+            self.0.namespace().strip_message(message);
+        }
+        Ok(pulled)
+    }
+
+    /// Records as the broker stores them: compressed, and with their namespace.
+    pub(crate) async fn records(
+        self,
+        topic: &str,
+        queue: &Queue,
+        offset: i64,
+        max_messages: u32,
+    ) -> Result<(PullResponse, Records), Error> {
+        let request = self.request(topic, queue, offset, max_messages, &Filter::all())?;
+        self.send(topic, queue, &request).await
+    }
+
+    fn request(
+        self,
+        topic: &str,
+        queue: &Queue,
+        offset: i64,
+        max_messages: u32,
+        filter: &Filter,
+    ) -> Result<PullMessage, Error> {
+        let subscription = filter.subscription(topic, 0);
+        Ok(PullMessage {
+            consumer_group: READER_GROUP.into(),
+            topic: self.0.namespace().topic(topic)?,
+            queue_id: queue.id,
+            queue_offset: offset,
+            max_messages: max_messages.clamp(1, MAX_PULL_MESSAGES),
+            // The filter travels with the pull, so the group needs no heartbeat.
+            sys_flag: INLINE_FILTER,
+            subscription: Some(subscription.expression),
+            expression_type: Some(subscription.expression_type),
+            broker_name: Some(queue.broker.to_string()),
+            ..PullMessage::default()
+        })
+    }
+
+    async fn send(
+        self,
+        topic: &str,
+        queue: &Queue,
+        request: &PullMessage,
+    ) -> Result<(PullResponse, Records), Error> {
+        let broker = self.reader_address(topic, queue).await?;
+        let response = self.0.request(&broker, Frame::request(request), self.0.deadline()).await;
+        let response = response.inspect_err(|_| self.suspect(topic))?;
+        Ok((pull_header(&broker, &response)?, Records::new(response.body)))
+    }
+
+    /// A broker that fails may have been replaced, so the route is read again soon.
+    fn suspect(self, topic: &str) {
+        self.0.watch_route(&self.0.namespace().wrap(topic)).suspect();
+    }
+
+    /// The master, or else a slave.
+    pub(crate) async fn reader_address(self, topic: &str, queue: &Queue) -> Result<Address, Error> {
+        let watch = self.0.watch_route(&self.0.namespace().topic(topic)?);
+        let find = |route: &Route| {
+            // A static queue may have moved. Its current broker serves all of its history.
+            let logical = route.data().is_static().then(|| route.write_queues());
+            let queue = logical.and_then(|queues| queues.get(queue.id as usize)).unwrap_or(queue);
+            route.replicas(&queue.broker).next().map(|(_, address)| address.clone())
+        };
+        let address = match find(&*watch.get().await?) {
+            Some(address) => Some(address),
+            None => find(&*watch.refresh().await?),
+        };
+        address.ok_or_else(|| {
+            let text = format!("the route of topic {topic} has no broker {:?}", queue.broker);
+            Error::new(ErrorKind::NoMaster, text)
+        })
+    }
+}
+
+/// The header of a pull's response, if its code is one that tells about the queue.
+pub fn pull_header(broker: &Address, response: &Frame) -> Result<PullResponse, Error> {
+    use ResponseCode as Code;
+    const ANSWERS: [Code; 4] = [
+        Code::SUCCESS,
+        Code::PULL_NOT_FOUND,
+        Code::PULL_RETRY_IMMEDIATELY,
+        Code::PULL_OFFSET_MOVED,
+    ];
+    if !ANSWERS.contains(&response.response_code()) {
+        return Err(Error::from_response(broker, response));
+    }
+    response.parse().map_err(|error| Error::broken(broker, error))
+}

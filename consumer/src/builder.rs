@@ -142,14 +142,13 @@ impl ConsumerBuilder {
         self
     }
 
-    /// Whether to write RocketMQ trace records to `RMQ_SYS_TRACE_TOPIC`. Default: off.
-    pub fn trace(mut self, on: bool) -> Self {
-        self.trace_topic = on.then(|| name::TRACE_TOPIC.into());
-        self
+    /// Writes RocketMQ trace records to `RMQ_SYS_TRACE_TOPIC`; brokers need `traceTopicEnable`.
+    pub fn trace(self) -> Self {
+        self.trace_to(name::TRACE_TOPIC)
     }
 
     /// Writes RocketMQ trace records to this topic.
-    pub fn trace_topic(mut self, topic: impl Into<String>) -> Self {
+    pub fn trace_to(mut self, topic: impl Into<String>) -> Self {
         self.trace_topic = Some(topic.into());
         self
     }

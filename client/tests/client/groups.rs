@@ -159,7 +159,8 @@ async fn a_diagnosis_names_why_a_group_is_not_consuming() {
 
     // Of four queues, the average gives the first member 0 and 1, and the circle the second 1 and 3.
     let other = member(&cluster, "b").await.subscribe(TOPIC, Filter::all());
-    let other = other.allocation(Allocation::Circle).replace_subscriptions(true).build().await.unwrap();
+    let other =
+        other.allocation(Allocation::Circle).replace_subscriptions(true).build().await.unwrap();
     sleep(secs(5)).await;
     assert!(kinds(&client).await.contains(&Kind::QueueWithoutOwner));
     other.close().await.unwrap();

@@ -86,7 +86,7 @@ async fn dropping_the_last_clone_closes_and_leaves_no_task() {
     sleep(secs(1)).await;
     let before = tasks();
     rig.put(0..1);
-    let member = rig.member_with("a", |consumer| consumer.trace_topic(TOPIC)).await;
+    let member = rig.member_with("a", |consumer| consumer.trace_to(TOPIC)).await;
     let message = member.next().await;
     drop(member);
     sleep(secs(1)).await;

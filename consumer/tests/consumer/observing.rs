@@ -100,7 +100,7 @@ async fn interceptors_see_each_delivery_even_after_one_that_panics() {
 async fn trace_records_have_javas_form_and_are_sent_before_a_close_ends() {
     let rig = Rig::start(masters(1, 1).topic("trace", 1)).await;
     let id = rig.queues[0].put(numbered(0).key("order-7")).id().to_owned();
-    let member = rig.member_with("a", |consumer| consumer.trace_topic("trace")).await;
+    let member = rig.member_with("a", |consumer| consumer.trace_to("trace")).await;
     member.next().await.ack();
     member.close().await.unwrap();
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, bail};
 use clap::{Args, ValueEnum};
-use rktmq_producer::Message;
+use rktmq_producer::Compression;
 use serde::{Deserialize, Serialize};
 
 /// The queues of a topic on each of the two brokers.
@@ -31,6 +31,47 @@ pub enum Mode {
     /// Only the producer's own limits hold the sender back. For rktmq alone; has no latencies.
     #[value(hide = true)]
     Enqueue,
+    /// One sender of one-way messages
+    Oneway,
+    /// 1,024 in flight, with the shortest delay level
+    Delayed,
+    /// 32 senders of explicit batches of 32
+    Batch,
+    /// 64 senders of requests, which the same process answers
+    Request,
+    /// 64 senders of half messages, each committed at once
+    Transaction,
+    /// Builds a message and its request, and sends nothing
+    Encode,
+    /// Decodes the answer to a pull, and sends nothing
+    Decode,
+    /// 16 SQL transactions at a time. Only `crash-test` does these four.
+    #[value(hide = true)]
+    SqlBare,
+    /// The same with the transaction log
+    #[value(hide = true)]
+    SqlLogged,
+    /// The same with the outbox
+    #[value(hide = true)]
+    SqlOutbox,
+    /// The same with the inbox
+    #[value(hide = true)]
+    SqlInbox,
+}
+
+/// A way in which a job differs from the default settings and from random bodies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum Extra {
+    /// Bodies are cut from the file orders.json in the working folder
+    Json,
+    /// Of 100 bodies of JSON, one has 1 MiB, 19 have 8 KiB and 80 have 300 B
+    Mixed,
+    /// LZ4 in place of zlib
+    Lz4,
+    /// zstd in place of zlib
+    Zstd,
+    /// RocketMQ's message trace
+    Trace,
 }
 
 impl Mode {
@@ -41,10 +82,17 @@ impl Mode {
     /// How many messages are without a result at once.
     pub fn outstanding(self) -> usize {
         match self {
-            Self::Single => 1,
-            Self::Concurrent => 64,
+            Self::Single | Self::Oneway => 1,
+            Self::SqlBare | Self::SqlLogged | Self::SqlOutbox | Self::SqlInbox => 16,
+            Self::Batch => 32,
+            Self::Concurrent | Self::Request | Self::Transaction => 64,
             _ => 1024,
         }
+    }
+
+    /// Whether its messages reach a broker.
+    pub fn stores(self) -> bool {
+        !matches!(self, Self::Encode | Self::Decode | Self::SqlBare | Self::SqlInbox)
     }
 }
 
@@ -75,16 +123,42 @@ pub struct Job {
     /// The most messages to send
     #[arg(long, default_value_t = 1_000_000)]
     pub messages: u64,
-    /// How many topics to send to in turn; for rktmq alone
+    /// How many topics to send to in turn
     #[arg(long, default_value_t = 1)]
     pub topics: usize,
+    /// What else differs
+    #[arg(long, value_delimiter = ',')]
+    pub extras: Vec<Extra>,
 }
 
 impl Job {
     /// A job of this many 128 B messages, with ample time.
     pub fn new(mode: Mode, topic: &str, messages: u64) -> Self {
-        let topic = topic.into();
-        Self { mode, topic, size: 128, outstanding: None, millis: 120_000, messages, topics: 1 }
+        let (topic, extras) = (topic.into(), Vec::new());
+        Self {
+            mode,
+            topic,
+            size: 128,
+            outstanding: None,
+            millis: 120_000,
+            messages,
+            topics: 1,
+            extras,
+        }
+    }
+
+    /// Whether it has this extra.
+    pub fn has(&self, extra: Extra) -> bool {
+        self.extras.contains(&extra)
+    }
+
+    /// The format of its compressed bodies.
+    pub fn compression(&self) -> Compression {
+        match (self.has(Extra::Lz4), self.has(Extra::Zstd)) {
+            (true, _) => Compression::Lz4,
+            (_, true) => Compression::Zstd,
+            _ => Compression::Zlib,
+        }
     }
 
     /// The topics to send to.
@@ -102,7 +176,12 @@ impl Job {
 impl fmt::Display for Job {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { mode, topic, size, millis, messages, topics, .. } = self;
-        write!(f, "{mode} {topic} {size} {} {millis} {messages} {topics}", self.width())
+        write!(f, "{mode} {topic} {size} {} {millis} {messages} {topics}", self.width())?;
+        for (index, extra) in self.extras.iter().enumerate() {
+            let name = extra.to_possible_value().ok_or(fmt::Error)?;
+            write!(f, "{}{}", if index == 0 { ' ' } else { ',' }, name.get_name())?;
+        }
+        Ok(())
     }
 }
 
@@ -111,9 +190,11 @@ impl FromStr for Job {
 
     fn from_str(line: &str) -> Result<Self> {
         let words: Vec<&str> = line.split(' ').collect();
-        let [mode, topic, size, width, millis, messages, topics] = words[..] else {
-            bail!("a job has seven words: {line:?}");
+        let [mode, topic, size, width, millis, messages, topics, ref extras @ ..] = words[..]
+        else {
+            bail!("a job has seven words, and perhaps its extras: {line:?}");
         };
+        let extras = extras.iter().flat_map(|list| list.split(','));
         Ok(Self {
             mode: Mode::from_str(mode, false).map_err(Error::msg)?,
             topic: topic.into(),
@@ -122,30 +203,11 @@ impl FromStr for Job {
             millis: millis.parse()?,
             messages: messages.parse()?,
             topics: topics.parse()?,
+            extras: extras
+                .map(|name| Extra::from_str(name, false))
+                .collect::<Result<_, _>>()
+                .map_err(Error::msg)?,
         })
-    }
-}
-
-/// Builds a job's messages, each with its own copy of seeded random bytes, a tag and a key.
-pub(crate) struct Messages {
-    topics: Vec<String>,
-    random: Vec<u8>,
-    size: usize,
-}
-
-impl Messages {
-    const STARTS: usize = 4096;
-
-    pub(crate) fn new(job: &Job) -> Self {
-        let mut random = vec![0; job.size + Self::STARTS];
-        fastrand::Rng::with_seed(1).fill(&mut random);
-        Self { topics: job.topic_names(), random, size: job.size }
-    }
-
-    pub(crate) fn build(&self, number: u64) -> Message {
-        let body = self.random[number as usize % Self::STARTS..][..self.size].to_vec();
-        let topic = &self.topics[number as usize % self.topics.len()];
-        Message::new(topic, body).tag("tag").key(itoa::Buffer::new().format(number))
     }
 }
 

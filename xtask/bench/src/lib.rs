@@ -4,12 +4,33 @@
 //! it, and prints one [`Outcome`] a line. The programs in `peers/` do the same. Consumers get the
 //! lines of [`read_job`].
 
+mod codec;
 mod job;
 pub mod load;
+mod messages;
 mod ours;
 pub mod read_job;
 mod replay;
 mod sink;
 
-pub use job::{Job, Mode, Outcome, QUEUES, Tally};
+pub use job::{Extra, Job, Mode, Outcome, QUEUES, Tally};
+pub use messages::{Messages, write_json};
 pub use replay::Frames;
+
+/// With the feature `metrics`, installs a Prometheus recorder, as a service would have one.
+pub fn install_recorder() -> anyhow::Result<()> {
+    #[cfg(feature = "metrics")]
+    {
+        let handle = metrics_exporter_prometheus::PrometheusBuilder::new()
+            .set_buckets(&[0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0])?
+            .install_recorder()?;
+        // Samples pile up until they are put into their buckets, and that work is part of the cost.
+        std::thread::spawn(move || {
+            loop {
+                std::thread::sleep(std::time::Duration::from_millis(100));
+                handle.run_upkeep();
+            }
+        });
+    }
+    Ok(())
+}

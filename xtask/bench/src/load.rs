@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, Parser, ValueEnum};
 use nix::time::ClockId;
-use rktmq_producer::{Client, NewTopic, Tls};
+use rktmq_producer::{Client, ClientBuilder, ClientConfig, NewTopic, Tls};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::{Builder, Runtime};
 
@@ -41,6 +41,9 @@ enum Command {
         /// The host that routes give for the brokers, which listen on 127.0.0.1
         #[arg(long, default_value_t = Ipv4Addr::LOCALHOST)]
         advertise: Ipv4Addr,
+        /// How many brokers to stand in for
+        #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(2..))]
+        brokers: u8,
     },
 }
 
@@ -78,7 +81,7 @@ impl Target {
             Flavor::Current => Builder::new_current_thread(),
         };
         let runtime = builder.enable_all().build()?;
-        let mut client = Client::builder(&self.name_server);
+        let mut client = ClientBuilder::from_config(&config(&self.name_server)?);
         if let Some(file) = &self.tls_ca {
             let tls = Tls::builder().ca_pem(std::fs::read(file)?).server_name("localhost");
             client = client.transport(tls.build()?);
@@ -86,6 +89,13 @@ impl Target {
         let client = runtime.block_on(client.connect())?;
         Ok((runtime, client))
     }
+}
+
+/// The environment's credentials, namespace and TLS settings, for this name server.
+pub fn config(name_server: &str) -> Result<ClientConfig> {
+    let mut config = ClientConfig::from_env()?;
+    config.name_servers = name_server.into();
+    Ok(config)
 }
 
 /// What `load run` prints.
@@ -105,6 +115,7 @@ pub struct Summary {
 /// Runs the program. `allocations` gives their number so far, if they are counted.
 pub fn main(allocations: fn() -> Option<usize>) -> Result<()> {
     let jobs = || std::io::stdin().lines().map(|line| line?.parse::<Job>());
+    crate::install_recorder()?;
     match Command::parse() {
         Command::Run { target, job, create } => {
             let (runtime, client) = target.connect()?;
@@ -130,8 +141,8 @@ pub fn main(allocations: fn() -> Option<usize>) -> Result<()> {
                 last = Some(replay);
             }
         }
-        Command::Sink { seconds, advertise } => {
-            println!("{}", sink::start(advertise)?);
+        Command::Sink { seconds, advertise, brokers } => {
+            println!("{}", sink::start(advertise, brokers)?);
             std::thread::sleep(Duration::from_secs(seconds));
         }
     }

@@ -1,45 +1,58 @@
 //! rktmq, with default settings and through its public API.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rktmq_producer::{Client, Delivery, Message, Producer};
+use rktmq_consumer::{Consumer, Filter};
+use rktmq_producer::{Client, DelayLevel, Delivery, Message, Producer};
+use rktmq_transaction::{TransactionProducer, TransactionState};
 use tokio::task::JoinSet;
 
-use crate::job::{GROUP, Job, Messages, Mode, Outcome, Tally};
+use crate::codec;
+use crate::job::{Extra, GROUP, Job, Mode, Outcome, Tally};
+use crate::messages::Messages;
 
 const ORDER_KEYS: u64 = 1000;
+const BATCH_MESSAGES: usize = 32;
+const REPLY_LIMIT: Duration = Duration::from_secs(30);
 
+/// Each part is built at its first use.
 pub(crate) struct Ours {
     client: Client,
-    /// Without batching and with it, each built at its first use.
-    producers: [Option<Producer>; 2],
+    /// By whether they batch, and by their extras.
+    producers: BTreeMap<(bool, Vec<Extra>), Producer>,
+    transactional: Option<TransactionProducer>,
+    responder: Option<Consumer>,
 }
 
 impl Ours {
     pub(crate) fn new(client: Client) -> Self {
-        Self { client, producers: [None, None] }
+        Self { client, producers: BTreeMap::new(), transactional: None, responder: None }
     }
 
     pub(crate) async fn run(&mut self, job: &Job) -> Result<Outcome> {
-        let batching = job.mode != Mode::Unbatched;
-        let producer = match &mut self.producers[usize::from(batching)] {
-            Some(producer) => producer,
-            empty => {
-                let group = format!("{GROUP}-{batching}");
-                empty.insert(
-                    Producer::builder(&self.client, group).batching(batching).build().await?,
-                )
+        match job.mode {
+            Mode::Encode | Mode::Decode => return codec::run(job),
+            Mode::Request if self.responder.is_none() => self.start_responder(job).await?,
+            Mode::Transaction if self.transactional.is_none() => {
+                let checker = async |_| Ok(TransactionState::Commit);
+                let builder =
+                    TransactionProducer::builder(&self.client, "bench-transaction", checker);
+                self.transactional = Some(builder.build().await?);
             }
-        };
-        let (messages, tally) = (Messages::new(job), Tally::default());
+            _ => {}
+        }
+        let producer = self.producer(job).await?;
+        let (messages, tally) = (Messages::new(job, Path::new("."))?, Tally::default());
         let started = Instant::now();
         let run = Arc::new(Run {
             job: job.clone(),
-            producer: producer.clone(),
+            producer,
+            transactional: self.transactional.clone(),
             messages,
             tally,
             offered: AtomicU64::new(0),
@@ -50,17 +63,49 @@ impl Ours {
             Mode::Single | Mode::Concurrent => {
                 (0..job.width()).for_each(|_| drop(tasks.spawn(run.clone().send_each())));
             }
+            Mode::Oneway | Mode::Batch | Mode::Request | Mode::Transaction => {
+                (0..job.width()).for_each(|_| drop(tasks.spawn(run.clone().call_each())));
+            }
             Mode::Enqueue => drop(tasks.spawn(run.clone().enqueue_all())),
             _ => drop(tasks.spawn(run.clone().pipeline())),
         }
         tasks.join_all().await;
+        if job.has(Extra::Trace) {
+            eprintln!("{} trace records have been dropped so far", run.producer.dropped_traces());
+        }
         Ok(run.tally.outcome(started.elapsed()))
+    }
+
+    async fn producer(&mut self, job: &Job) -> Result<Producer> {
+        let key = (job.mode != Mode::Unbatched, job.extras.clone());
+        if !self.producers.contains_key(&key) {
+            let builder =
+                Producer::builder(&self.client, format!("{GROUP}-{}", self.producers.len()));
+            let builder = builder.batching(key.0).compression(job.compression());
+            let builder = if job.has(Extra::Trace) { builder.trace() } else { builder };
+            self.producers.insert(key.clone(), builder.build().await?);
+        }
+        Ok(self.producers[&key].clone())
+    }
+
+    async fn start_responder(&mut self, job: &Job) -> Result<()> {
+        let builder =
+            Consumer::builder(&self.client, "responder").subscribe(&job.topic, Filter::all());
+        let (consumer, width) =
+            (self.responder.insert(builder.build().await?).clone(), job.width());
+        tokio::spawn(async move {
+            consumer
+                .run(width, async |request| Ok(request.reply(request.body.clone()).await?))
+                .await
+        });
+        Ok(())
     }
 }
 
 struct Run {
     job: Job,
     producer: Producer,
+    transactional: Option<TransactionProducer>,
     messages: Messages,
     tally: Tally,
     offered: AtomicU64,
@@ -74,6 +119,7 @@ impl Run {
             let message = self.messages.build(number);
             match self.job.mode {
                 Mode::Ordered => message.order_key((number % ORDER_KEYS) as i32),
+                Mode::Delayed => message.delay_level(DelayLevel::SECONDS_1),
                 _ => message,
             }
         })
@@ -85,6 +131,28 @@ impl Run {
             let result = self.producer.send(message).await;
             let offered = std::mem::replace(&mut now, Instant::now());
             self.tally.record(result, 1, now - offered);
+        }
+    }
+
+    async fn call_each(self: Arc<Self>) {
+        let mut now = Instant::now();
+        while let Some(message) = self.next(now) {
+            let (result, count): (Result<()>, usize) = match (self.job.mode, &self.transactional) {
+                (Mode::Batch, _) => {
+                    let more = std::iter::from_fn(|| self.next(now)).take(BATCH_MESSAGES - 1);
+                    let batch: Vec<Message> = [message].into_iter().chain(more).collect();
+                    let count = batch.len();
+                    (done(self.producer.send_batch(batch).await), count)
+                }
+                (Mode::Request, _) => (done(self.producer.request(message, REPLY_LIMIT).await), 1),
+                (Mode::Transaction, Some(producer)) => match producer.begin(message).await {
+                    Ok(transaction) => (done(transaction.commit().await), 1),
+                    refused => (done(refused), 1),
+                },
+                _ => (done(self.producer.send_oneway(message).await), 1),
+            };
+            let offered = std::mem::replace(&mut now, Instant::now());
+            self.tally.record(result, count as u32, now - offered);
         }
     }
 
@@ -128,4 +196,8 @@ impl Run {
         }
         self.tally.record(self.producer.flush().await, admitted, Duration::ZERO);
     }
+}
+
+fn done<T>(result: Result<T, impl Into<anyhow::Error>>) -> Result<()> {
+    result.map(drop).map_err(Into::into)
 }

@@ -54,12 +54,14 @@ pub struct ReadJob {
     pub messages: u64,
     /// The most milliseconds to handle them for.
     pub millis: u64,
+    /// Whether to write RocketMQ's message trace.
+    pub traces: bool,
 }
 
 impl fmt::Display for ReadJob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { mode, name_server, topic, group, messages, millis } = self;
-        write!(f, "{mode} {name_server} {topic} {group} {messages} {millis}")
+        let Self { mode, name_server, topic, group, messages, millis, traces } = self;
+        write!(f, "{mode} {name_server} {topic} {group} {messages} {millis} {traces}")
     }
 }
 
@@ -68,8 +70,8 @@ impl FromStr for ReadJob {
 
     fn from_str(line: &str) -> Result<Self> {
         let words: Vec<&str> = line.split(' ').collect();
-        let [mode, name_server, topic, group, messages, millis] = words[..] else {
-            bail!("a consumer's job has six words: {line:?}");
+        let [mode, name_server, topic, group, messages, millis, traces] = words[..] else {
+            bail!("a consumer's job has seven words: {line:?}");
         };
         Ok(Self {
             mode: ReadMode::from_str(mode, false).map_err(Error::msg)?,
@@ -78,6 +80,7 @@ impl FromStr for ReadJob {
             group: group.into(),
             messages: messages.parse()?,
             millis: millis.parse()?,
+            traces: traces.parse()?,
         })
     }
 }

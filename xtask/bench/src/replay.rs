@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::path::Path;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
@@ -13,7 +14,8 @@ use rktmq_producer::protocol::bytes::BytesMut;
 use rktmq_producer::protocol::{Frame, IdGenerator, Prepared, SendRequest};
 use rktmq_producer::{Client, Queue, ResponseCode};
 
-use crate::job::{GROUP, Job, Messages, Mode, Outcome, QUEUES, Tally};
+use crate::job::{GROUP, Job, Mode, Outcome, QUEUES, Tally};
+use crate::messages::Messages;
 
 const MAX_BATCH_BYTES: usize = 512 << 10;
 /// Output is written once it is this long, so that a broker works while the rest is built.
@@ -72,7 +74,7 @@ impl Replay {
 
     /// Sends from one thread for each broker.
     pub(crate) fn run(&self, job: &Job) -> Result<Outcome> {
-        let (messages, tally) = (Messages::new(job), Tally::default());
+        let (messages, tally) = (Messages::new(job, Path::new("."))?, Tally::default());
         let started = Instant::now();
         let run = &Run {
             messages,

@@ -1,4 +1,4 @@
-//! Two brokers that count messages, acknowledge them and keep nothing. Either is a name server.
+//! Brokers that count messages, acknowledge them and keep nothing. Each is a name server too.
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
@@ -25,13 +25,17 @@ struct Broker {
 }
 
 /// Starts the threads that serve, and returns the name server address.
-pub(crate) fn start(advertised_host: Ipv4Addr) -> Result<SocketAddr> {
-    let listeners = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
+pub(crate) fn start(advertised_host: Ipv4Addr, brokers: u8) -> Result<SocketAddr> {
+    let listeners = (0..brokers).map(|_| TcpListener::bind("127.0.0.1:0"));
+    let listeners: Vec<TcpListener> = listeners.collect::<Result<_, _>>()?;
     let name_server = listeners[0].local_addr()?;
     let mut route = TopicRoute::default();
-    for (listener, name) in listeners.iter().zip(["broker-a", "broker-b"]) {
+    let names =
+        ["a".into(), "b".into()].into_iter().chain((2..).map(|number: u8| number.to_string()));
+    for (listener, name) in listeners.iter().zip(names.map(|name: String| format!("broker-{name}")))
+    {
         route.queues.push(QueueData {
-            broker_name: name.into(),
+            broker_name: name.clone(),
             read_queues: QUEUES,
             write_queues: QUEUES,
             perm: perm::READ | perm::WRITE,
@@ -39,11 +43,7 @@ pub(crate) fn start(advertised_host: Ipv4Addr) -> Result<SocketAddr> {
         });
         let addresses =
             [(0, format!("{advertised_host}:{}", listener.local_addr()?.port()))].into();
-        route.brokers.push(BrokerData {
-            cluster: "sink".into(),
-            broker_name: name.into(),
-            addresses,
-        });
+        route.brokers.push(BrokerData { cluster: "sink".into(), broker_name: name, addresses });
     }
     for listener in listeners {
         let broker = Arc::new(Broker { route: route.clone(), counts: Default::default() });
@@ -64,7 +64,10 @@ impl Broker {
         // A client that exits may reset its connection.
         while input.fill().unwrap_or(false) {
             while let Some(request) = input.take()? {
-                self.answer(&request)?.encode(&mut output)?;
+                let answer = self.answer(&request)?;
+                if !request.is_oneway() {
+                    answer.encode(&mut output)?;
+                }
             }
             socket.write_all(&output)?;
             output.clear();

@@ -1,12 +1,13 @@
 //! `cargo xtask crash-test`: services that use the transaction log, the outbox and the inbox are
-//! killed and frozen, and then their databases are audited. `cargo xtask outbox-bench` runs here
+//! killed and frozen, and then their databases are audited. The benchmarks that need SQL run here
 //! too, on the same throwaway databases. Needs Linux.
 
-mod bench;
 mod chain;
 mod database;
 mod log;
+mod outbox_bench;
 mod process;
+mod sql_load;
 mod step;
 
 use std::time::{Duration, Instant};
@@ -58,7 +59,9 @@ enum Role {
     #[command(hide = true)]
     Shipping(chain::shipping::Settings),
     #[command(hide = true, bin_name = "cargo xtask outbox-bench")]
-    Bench(bench::Settings),
+    Bench(outbox_bench::Settings),
+    #[command(hide = true)]
+    Serve(sql_load::Settings),
 }
 
 /// One thread, since child processes are set to die with the thread that started them.
@@ -75,7 +78,8 @@ async fn main() -> Result<()> {
         Some(Role::Shipping(settings)) => {
             with_dialect!(settings.database, chain::shipping::run(settings))
         }
-        Some(Role::Bench(settings)) => bench::run(settings).await,
+        Some(Role::Bench(settings)) => outbox_bench::run(settings).await,
+        Some(Role::Serve(settings)) => sql_load::serve(settings).await,
         None => test(args).await,
     }
 }

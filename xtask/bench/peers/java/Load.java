@@ -14,28 +14,45 @@ import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageQueue;
 
 /** The official client: `Load NAME_SERVER`. src/job.rs describes jobs and outcomes. */
-public final class Load {
+public class Load {
     private static final int STARTS = 4096;
     private static final int ORDER_KEYS = 1000;
     /** Keeps its threads between jobs, so that starting them is not timed. */
     private static final ExecutorService SENDERS = Executors.newCachedThreadPool();
-    private static final DefaultMQProducer PRODUCER = new DefaultMQProducer("bench-java");
+    private static DefaultMQProducer plainProducer;
 
-    public static void main(String[] args) {
+    interface Jobs {
+        Load prepare(String[] job) throws Exception;
+    }
+
+    interface Sender {
+        void send(Offer offer) throws Exception;
+    }
+
+    public static void main(String[] args) throws Exception {
+        plainProducer = start(new DefaultMQProducer("bench-java"), args[0]);
+        serve(Load::new);
+    }
+
+    static DefaultMQProducer start(DefaultMQProducer producer, String nameServer) throws Exception {
+        producer.setNamesrvAddr(nameServer);
+        // A full window of large bodies may wait for longer than the default 3 s.
+        producer.setSendMsgTimeout(30_000);
+        if (Boolean.getBoolean("autobatch")) {
+            // This file also compiles against 4.9, which has no accumulator.
+            DefaultMQProducer.class.getMethod("setAutoBatch", boolean.class).invoke(producer, true);
+        }
+        producer.start();
+        producer.setAsyncSenderExecutor(new Inline());
+        producer.setCallbackExecutor(new Inline());
+        return producer;
+    }
+
+    static void serve(Jobs jobs) {
         try {
-            PRODUCER.setNamesrvAddr(args[0]);
-            // A full window of large bodies may wait for longer than the default 3 s.
-            PRODUCER.setSendMsgTimeout(30_000);
-            if (Boolean.getBoolean("autobatch")) {
-                // This file also compiles against 4.9, which has no accumulator.
-                DefaultMQProducer.class.getMethod("setAutoBatch", boolean.class).invoke(PRODUCER, true);
-            }
-            PRODUCER.start();
-            PRODUCER.setAsyncSenderExecutor(new Inline());
-            PRODUCER.setCallbackExecutor(new Inline());
-            BufferedReader jobs = new BufferedReader(new InputStreamReader(System.in));
-            for (String job; (job = jobs.readLine()) != null; ) {
-                System.out.println(new Load(job.split(" ")).run());
+            BufferedReader lines = new BufferedReader(new InputStreamReader(System.in));
+            for (String job; (job = lines.readLine()) != null; ) {
+                System.out.println(jobs.prepare(job.split(" ")).run());
             }
         } catch (Throwable error) {
             error.printStackTrace();
@@ -43,38 +60,48 @@ public final class Load {
         Runtime.getRuntime().halt(0);
     }
 
-    private final String mode;
-    private final String topic;
-    private final int size;
+    final String mode;
+    final String topic;
+    final int size;
+    final long messages;
+    final AtomicIntegerArray buckets = new AtomicIntegerArray(0x6000);
+    DefaultMQProducer producer = plainProducer;
+    long deadline;
     private final int width;
-    private final long messages;
+    private final long millis;
     private final byte[] random;
-    private final AtomicIntegerArray buckets = new AtomicIntegerArray(0x6000);
     private final AtomicLong offered = new AtomicLong();
     private final AtomicLong failed = new AtomicLong();
-    private final long jitBefore;
-    private final long started;
-    private final long deadline;
 
-    private Load(String[] job) {
+    Load(String[] job) {
         mode = job[0];
         topic = job[1];
         size = Integer.parseInt(job[2]);
         width = Integer.parseInt(job[3]);
+        millis = Long.parseLong(job[4]);
         messages = Long.parseLong(job[5]);
         random = new byte[size + STARTS];
         new Random(1).nextBytes(random);
-        jitBefore = jitMillis();
-        started = System.nanoTime();
-        deadline = started + Long.parseLong(job[4]) * 1_000_000;
     }
 
-    private String run() throws Exception {
+    void perform() throws Exception {
         switch (mode) {
-            case "single", "concurrent" -> sendEach();
+            case "single", "concurrent" -> sendEach(offer -> send(offer, null));
             case "ordered" -> sendInOrder();
             default -> pipeline();
         }
+    }
+
+    Message message(long number) {
+        int start = (int) (number % STARTS);
+        return new Message(topic, "tag", Long.toString(number), Arrays.copyOfRange(random, start, start + size));
+    }
+
+    private String run() throws Exception {
+        long jitBefore = jitMillis();
+        long started = System.nanoTime();
+        deadline = started + millis * 1_000_000;
+        perform();
         long nanos = System.nanoTime() - started;
         StringJoiner latencies = new StringJoiner(",", "{", "}");
         for (int bucket = 0; bucket < buckets.length(); bucket++) {
@@ -91,23 +118,25 @@ public final class Load {
         return messages == 1 ? 0 : ManagementFactory.getCompilationMXBean().getTotalCompilationTime();
     }
 
-    private record Offer(long at, long number, Message message) {}
+    record Offer(long at, long number, Message message) {}
 
     /** Null once the job is over. */
-    private Offer next() {
+    Offer next() {
         long now = System.nanoTime();
         long number = offered.getAndIncrement();
         if (number >= messages || now - deadline >= 0) {
             return null;
         }
-        int start = (int) (number % STARTS);
-        byte[] body = Arrays.copyOfRange(random, start, start + size);
-        return new Offer(now, number, new Message(topic, "tag", Long.toString(number), body));
+        return new Offer(now, number, message(number));
     }
 
-    private void record(Offer offer, Object result) {
+    void count(Offer offer, int acknowledged) {
+        buckets.addAndGet(Float.floatToRawIntBits(System.nanoTime() - offer.at) >> 16, acknowledged);
+    }
+
+    void record(Offer offer, Object result) {
         if (result instanceof SendResult sent && sent.getSendStatus() == SendStatus.SEND_OK) {
-            buckets.incrementAndGet(Float.floatToRawIntBits(System.nanoTime() - offer.at) >> 16);
+            count(offer, 1);
         } else if (failed.getAndIncrement() == 0) {
             System.err.println("the first failure: " + result);
         }
@@ -115,16 +144,20 @@ public final class Load {
 
     private void send(Offer offer, MessageQueue queue) {
         try {
-            record(offer, queue == null ? PRODUCER.send(offer.message) : PRODUCER.send(offer.message, queue));
+            record(offer, queue == null ? producer.send(offer.message) : producer.send(offer.message, queue));
         } catch (Exception error) {
             record(offer, error);
         }
     }
 
-    private void sendEach() throws Exception {
+    void sendEach(Sender each) throws Exception {
         Callable<Void> sender = () -> {
             for (Offer offer; (offer = next()) != null; ) {
-                send(offer, null);
+                try {
+                    each.send(offer);
+                } catch (Exception error) {
+                    record(offer, error);
+                }
             }
             return null;
         };
@@ -135,7 +168,7 @@ public final class Load {
         Semaphore room = new Semaphore(width - 1);
         for (Offer next; (next = next()) != null; room.acquire()) {
             Offer offer = next;
-            PRODUCER.send(offer.message, new SendCallback() {
+            producer.send(offer.message, new SendCallback() {
                 public void onSuccess(SendResult result) {
                     record(offer, result);
                     room.release();
@@ -155,7 +188,7 @@ public final class Load {
         Semaphore room = new Semaphore(width - 1);
         Offer end = new Offer(0, 0, null);
         List<BlockingQueue<Offer>> lanes = new ArrayList<>();
-        for (MessageQueue queue : PRODUCER.fetchPublishMessageQueues(topic)) {
+        for (MessageQueue queue : producer.fetchPublishMessageQueues(topic)) {
             BlockingQueue<Offer> lane = new LinkedBlockingQueue<>();
             lanes.add(lane);
             SENDERS.submit(() -> {

@@ -13,12 +13,15 @@ import java.util.concurrent.locks.LockSupport;
 import org.apache.rocketmq.client.consumer.DefaultLitePullConsumer;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.consumer.listener.*;
+import org.apache.rocketmq.client.consumer.rebalance.AllocateMessageQueueAveragely;
 import org.apache.rocketmq.common.consumer.ConsumeFromWhere;
 import org.apache.rocketmq.common.message.MessageExt;
+import org.apache.rocketmq.remoting.RPCHook;
 
 /**
  * The official consumers: `Read push|tuned-push|tuned-pull`. src/read_job.rs describes their jobs.
  */
+@SuppressWarnings("deprecation")
 public final class Read {
     private static final long HANDLER_WAIT_NANOS = 5_000_000;
     /** The job that the open consumer's messages count towards. */
@@ -49,7 +52,7 @@ public final class Read {
 
     private final String mode, nameServer, topic, group;
     private final long messages, millis;
-    private final boolean hasLatencies;
+    private final boolean hasLatencies, traces;
     private final AtomicIntegerArray buckets = new AtomicIntegerArray(0x6000);
     private final AtomicLong started = new AtomicLong(), handled = new AtomicLong();
     private final CountDownLatch first = new CountDownLatch(1), last = new CountDownLatch(1);
@@ -62,11 +65,15 @@ public final class Read {
         group = job[3];
         messages = Long.parseLong(job[4]);
         millis = Long.parseLong(job[5]);
+        traces = Boolean.parseBoolean(job[6]);
         hasLatencies = mode.equals("tail");
     }
 
     private AutoCloseable push(boolean tuned) throws Exception {
-        var consumer = new DefaultMQPushConsumer(group);
+        // This file also compiles against 4.9, whose client has no signer.
+        var signer = System.getenv("RKTMQ_ACCESS_KEY") == null ? null : (RPCHook) Class.forName("Wide").getMethod("signer").invoke(null);
+        var consumer = new DefaultMQPushConsumer(group, signer, new AllocateMessageQueueAveragely(), traces, null);
+        consumer.setNamespace(System.getenv("RKTMQ_NAMESPACE"));
         consumer.setNamesrvAddr(nameServer);
         consumer.setInstanceName(group);
         consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);

@@ -86,8 +86,7 @@ async fn mqadmin_has_a_message_handled_again(site: Site) -> Result<()> {
 
 async fn deliveries_are_traced(site: Site) -> Result<()> {
     let (topic, group, key) = (site.topic().await?, site.name("group"), site.name("键"));
-    let reader =
-        Reader::failing(site.consumer(&group, &topic).await?.trace(true), "fail", 1).await?;
+    let reader = Reader::failing(site.consumer(&group, &topic).await?.trace(), "fail", 1).await?;
     let message = Message::new(&topic, "x").tag("fail").key(&key);
     let id = site.producer().await?.send(message).await?.id().to_string();
     reader.wait_for(2).await?;

@@ -9,6 +9,7 @@ mod scenarios;
 mod stage;
 mod table;
 mod targets;
+mod wide;
 
 use std::fs;
 use std::path::PathBuf;
@@ -26,6 +27,7 @@ use crate::consume::ConsumePlan;
 use crate::programs::{Kind, Program};
 use crate::stage::{Network, Stage};
 use crate::table::{Plan, Table};
+use crate::wide::WidePlan;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -72,9 +74,12 @@ struct Bench {
     /// Bodies, in bytes [default: 128,1024,65536]
     #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     sizes: Option<Vec<u32>>,
-    /// [default: all; only the table if clients, modes, sizes or the network are chosen]
+    /// [default: all but wide; only the table if clients, modes, sizes or the network are chosen]
     #[arg(long, value_delimiter = ',')]
     scenarios: Option<Vec<Scenario>>,
+    /// Only the wide scenario's cases whose names hold one of these, such as acl, sql or command
+    #[arg(long, value_delimiter = ',')]
+    cases: Vec<String>,
     /// How often to take each figure
     #[arg(long, default_value = "3", value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
@@ -90,7 +95,7 @@ struct Bench {
     /// rktmq's tokio runtime; a second one joins the table as a further client
     #[arg(long, value_delimiter = ',', default_value = "multi")]
     runtime: Vec<Flavor>,
-    /// Another build of target/release/load, to join the table under its file name; repeatable
+    /// Another build of the program `load`, to join the table under its file name; repeatable
     #[arg(long, value_name = "FILE")]
     baseline: Vec<PathBuf>,
     /// Connect with TLS, which leaves out all clients but rktmq and Java
@@ -118,6 +123,8 @@ enum Scenario {
     Scale,
     /// Every consumer, in the modes drain, drain-one-queue, drain-by-key and tail
     Consume,
+    /// Every feature beside Java, SQL and the command; needs PostgreSQL, and runs only when named
+    Wide,
 }
 
 /// The producers' modes and the consumers'.
@@ -186,7 +193,7 @@ impl Bench {
         let build = |kind| Program::build(kind, self.on.server, self.runtime[0]);
         let mut programs: Vec<Program> = kinds.iter().copied().map(build).collect::<Result<_>>()?;
         for &runtime in &self.runtime[1..] {
-            programs.push(Program::ours(&format!("rktmq-{runtime}"), programs::load()?, runtime));
+            programs.push(Program::ours(&format!("rktmq-{runtime}"), &programs::load()?, runtime));
         }
         for file in &self.baseline {
             let name = file.file_name().unwrap_or_default().to_string_lossy();
@@ -203,8 +210,11 @@ impl Bench {
         if cfg!(debug_assertions) {
             eprintln!("warning: this is a debug build, so its figures mean nothing");
         }
-        let network =
-            Network { tls: self.tls, round_trip: self.round_trip.map(Duration::from_millis) };
+        let network = Network {
+            tls: self.tls,
+            round_trip: self.round_trip.map(Duration::from_millis),
+            ..Network::default()
+        };
         let is_standard = network == Network::default() && !self.sink;
         let is_narrowed = !is_standard
             || self.quick
@@ -218,6 +228,7 @@ impl Bench {
             (Some(chosen), _) => chosen.contains(&scenario),
             (None, Scenario::Table) => !plan.modes.is_empty(),
             (None, Scenario::Consume) => names_read_mode || !is_narrowed,
+            (None, Scenario::Wide) => false,
             (None, _) => !is_narrowed,
         };
         let compares = wants(Scenario::Table) || wants(Scenario::Start);
@@ -238,7 +249,7 @@ impl Bench {
         take(Scenario::Counts, &mut || scenarios::counts(runtime));
         if compares || wants(Scenario::Scale) {
             let stage = if self.sink {
-                Stage::sink(network)?
+                Stage::sink(network, 2)?
             } else {
                 Stage::cluster(self.on.server, network, 2 * plan.warm_up)?
             };
@@ -254,8 +265,25 @@ impl Bench {
         take(Scenario::Consume, &mut || {
             self.consume(&plan, &mut consumers).map(|()| consume::checks(&consumers))
         });
+        let (mut features, mut failed_cases) = (Table::default(), Vec::new());
+        take(Scenario::Wide, &mut || {
+            ensure!(
+                is_standard && self.on.server == Server::V5,
+                "the wide scenario sets up its own 5.x servers"
+            );
+            let large_topic = if self.quick { 1_000_000 } else { 10_000_000 };
+            let plan = WidePlan {
+                cases: self.cases.clone(),
+                rounds: self.rounds,
+                millis: self.seconds,
+                large_topic,
+            };
+            wide::measure(&plan, &mut features, &mut failed_cases)
+        });
+        failures.extend(failed_cases);
 
-        let on_brokers = compares || wants(Scenario::Scale) || wants(Scenario::Consume);
+        let on_brokers =
+            compares || wants(Scenario::Wide) || wants(Scenario::Scale) || wants(Scenario::Consume);
         let servers = if on_brokers && !self.sink {
             format!("Two RocketMQ {} brokers", self.on.server.version())
         } else {
@@ -268,10 +296,11 @@ impl Bench {
             plan.rounds
         );
         let targets = targets::markdown(&checks);
-        let markdown =
-            format!("{setting}{}{}{targets}", table.markdown(""), consumers.markdown("Consuming "));
+        let tables =
+            [table.markdown(""), consumers.markdown("Consuming "), wide::markdown(&features)];
+        let markdown = format!("{setting}{}{targets}", tables.concat());
         if self.json {
-            print!("{}{}", table.json_lines()?, consumers.json_lines()?);
+            print!("{}{}{}", table.json_lines()?, consumers.json_lines()?, features.json_lines()?);
             eprint!("{targets}");
         } else {
             print!("{markdown}");

@@ -79,14 +79,18 @@ impl Process {
         let (line, ended) = self.line()?;
         let cpu = Duration::from(clock.now()?) - before;
 
-        let status = fs::read_to_string(format!("/proc/{id}/status"))?;
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-        let rss_mib = peak.context("the kernel tells no peak RSS")?.trim().parse::<f64>()? / 1024.0;
+        let rss_mib = peak_rss_mib(id)?;
         let outcome: Outcome = serde_json::from_str(&line)
             .with_context(|| format!("{} said: {line:.500}", self.name))?;
         let cpu_us_per_msg = cpu.as_secs_f64() * 1e6 / outcome.acknowledged() as f64;
         Ok(Sample { outcome, ended, cpu_us_per_msg, rss_mib, catch_up: Duration::ZERO })
     }
+}
+
+pub(crate) fn peak_rss_mib(process: u32) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status"))?;
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+    Ok(peak.context("the kernel tells no peak RSS")?.trim().parse::<f64>()? / 1024.0)
 }
 
 impl Drop for Process {

@@ -1,10 +1,11 @@
 //! Building each client, and the command that starts it.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 use bench::Mode;
@@ -26,7 +27,7 @@ const JAVA_FLAGS: [&str; 7] = [
     "-Drocketmq.log.level=ERROR",
 ];
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub(crate) enum Kind {
     Rktmq,
     /// The official client of the server's version
@@ -82,7 +83,7 @@ impl Program {
     pub(crate) fn build(kind: Kind, server: Server, runtime: Flavor) -> Result<Self> {
         let name = kind.name();
         let words = match kind {
-            Kind::Rktmq => return Ok(Self::ours(&name, load()?, runtime)),
+            Kind::Rktmq => return Ok(Self::ours(&name, &load()?, runtime)),
             Kind::Replay => vec![load()?.into(), "replay".into()],
             Kind::Java => java(server, "Load", &["Load"])?,
             Kind::JavaAutobatch => java(Server::V5, "Load", &["-Dautobatch=true", "Load"])?,
@@ -119,6 +120,34 @@ impl Program {
             }
         };
         Ok(vec![Self { name: kind.name(), kind, words }])
+    }
+
+    /// A producer for the wide scenario, whose Java is always 5.x.
+    pub(crate) fn wide_producer(kind: Kind, has_metrics: bool) -> Result<Self> {
+        if kind == Kind::Rktmq {
+            let load = executable("bench", "load", if has_metrics { "metrics" } else { "" })?;
+            return Ok(Self::ours(&kind.name(), &load, Flavor::Multi));
+        }
+        let autobatch = format!("-Dautobatch={}", kind == Kind::JavaAutobatch);
+        Ok(Self {
+            name: kind.name(),
+            kind,
+            words: java(Server::V5, "Wide", &[&autobatch, "Wide"])?,
+        })
+    }
+
+    pub(crate) fn wide_consumer(kind: Kind, has_metrics: bool) -> Result<Self> {
+        let words = match kind {
+            Kind::Rktmq => {
+                vec![executable("bench", "read", if has_metrics { "metrics" } else { "" })?.into()]
+            }
+            _ => {
+                // It has the signer.
+                java(Server::V5, "Wide", &[])?;
+                java(Server::V5, "Read", &["Read", "tuned-push"])?
+            }
+        };
+        Ok(Self { name: kind.name(), kind, words })
     }
 
     pub(crate) fn ours(name: &str, load: &Path, runtime: Flavor) -> Self {
@@ -161,20 +190,29 @@ impl Program {
     }
 }
 
-/// Builds one of this package's programs, with the profile that this one was built with.
-pub(crate) fn sibling(name: &str) -> Result<PathBuf> {
-    let profile = if cfg!(debug_assertions) { "--profile=dev" } else { "--release" };
-    run(xtask::cargo().args(["build", "--quiet", profile, "-p", "bench", "--bin", name]))?;
-    Ok(std::env::current_exe()?.with_file_name(name))
+/// Builds a program of the workspace, with the profile that this one was built with. Each is built
+/// once, so that all scenarios measure the same code.
+pub(crate) fn executable(package: &str, name: &str, feature: &str) -> Result<PathBuf> {
+    static BUILT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let file = cache()?.join(format!("{name}-{feature}").trim_end_matches('-'));
+    if BUILT.lock().expect("no build panics").insert(file.clone()) {
+        let profile = if cfg!(debug_assertions) { "--profile=dev" } else { "--release" };
+        let build =
+            ["build", "--quiet", profile, "-p", package, "--bin", name, "--features", feature];
+        run(xtask::cargo().args(build))?;
+        // A build with other features takes the same place.
+        fs::copy(std::env::current_exe()?.with_file_name(name), &file)?;
+    }
+    Ok(file)
 }
 
-/// The `load` program, built once so that all scenarios measure the same code.
-pub(crate) fn load() -> Result<&'static Path> {
-    static LOAD: OnceLock<PathBuf> = OnceLock::new();
-    match LOAD.get() {
-        Some(file) => Ok(file),
-        None => sibling("load").map(|file| LOAD.get_or_init(|| file).as_path()),
-    }
+/// One of this package's programs.
+pub(crate) fn sibling(name: &str) -> Result<PathBuf> {
+    executable("bench", name, "")
+}
+
+pub(crate) fn load() -> Result<PathBuf> {
+    sibling("load")
 }
 
 /// Built only when its own source changed: Cargo would also link it anew, for minutes, after
@@ -211,7 +249,8 @@ fn java(server: Server, class: &str, last_words: &[&str]) -> Result<Vec<OsString
     }
     let path = format!("{}:{}", classes.display(), fs::read_to_string(listing)?);
     let source = format!("{PEERS}/java/{class}.java");
-    run(Command::new("javac").args(["-proc:none", "-cp", &path, &source, "-d"]).arg(classes))?;
+    let options = ["-proc:none", "-nowarn", "-sourcepath", &format!("{PEERS}/java"), "-cp", &path];
+    run(Command::new("javac").args(options).args([&source, "-d"]).arg(classes))?;
     let rest = ["-cp", &path].into_iter().chain(last_words.iter().copied());
     Ok(["java"].into_iter().chain(JAVA_FLAGS).chain(rest).map(OsString::from).collect())
 }

@@ -42,7 +42,7 @@ pub(crate) fn start(stage: &Stage, programs: &[Program], plan: &Plan) -> Result<
 }
 
 pub(crate) fn sink(ours: &Program, plan: &Plan) -> Result<Vec<Check>> {
-    let stage = Stage::sink(Network::default())?;
+    let stage = Stage::sink(Network::default(), 2)?;
     let job = Job { millis: plan.millis, ..Job::new(Mode::Pipelined, TOPIC, 1 << 30) };
     let rounds = interleave(&stage, ours, &[job], plan)?.remove(0);
     let per_core = Figure::of(&rounds, |sample| 1e6 / sample.cpu_us_per_msg).median;
@@ -55,7 +55,7 @@ pub(crate) fn sink(ours: &Program, plan: &Plan) -> Result<Vec<Check>> {
 
 /// Counts over a whole process, with enough messages that its start does not show.
 pub(crate) fn counts(runtime: Flavor) -> Result<Vec<Check>> {
-    let (load, stage) = (programs::sibling("load-counted")?, Stage::sink(Network::default())?);
+    let (load, stage) = (programs::sibling("load-counted")?, Stage::sink(Network::default(), 2)?);
     let report = stage.folder().join("perf");
     let mut checks = Vec::new();
     for mode in Mode::COMPARED {

@@ -9,10 +9,10 @@ use anyhow::{Context, Result, ensure};
 use bench::load::Flavor;
 use bench::{Job, Mode, QUEUES};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use rktmq_producer::{Address, Client, NewTopic, Producer, Tls};
+use rktmq_producer::{Address, Client, Compression, Credentials, NewTopic, Producer, Tls};
 use tempfile::TempDir;
 use tokio::runtime::{Handle, Runtime};
-use xtask::{Certificates, Cluster, Options, Server};
+use xtask::{ACCESS_KEY, Certificates, Cluster, Options, SECRET_KEY, Server};
 
 use crate::process::{Process, Sample};
 use crate::programs::{self, Kind, Program};
@@ -20,6 +20,7 @@ use crate::relay;
 
 /// The topic of all jobs. They run one at a time.
 pub(crate) const TOPIC: &str = "bench";
+const NAMESPACE: &str = "shop";
 const WINDOW_BYTES: u64 = 256 << 20;
 /// About what a broker stores beside each body.
 const RECORD_BYTES: u64 = 200;
@@ -32,6 +33,10 @@ const CATCH_UP_POLL: Duration = Duration::from_millis(15);
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Network {
     pub(crate) tls: bool,
+    /// Requests are signed, and topics and groups are in a namespace.
+    pub(crate) acl: bool,
+    /// Clients go through the 5.x proxy.
+    pub(crate) proxy: bool,
     /// What is added to each round trip.
     pub(crate) round_trip: Option<Duration>,
 }
@@ -54,7 +59,9 @@ pub(crate) fn window(mode: Mode, size: u32, millis: u64) -> Job {
 
 /// Dropping it ends the servers and removes what they stored.
 pub(crate) struct Stage {
+    /// For the clients that are measured.
     pub(crate) name_server: String,
+    pub(crate) network: Network,
     client: Client,
     runtime: Runtime,
     servers: Servers,
@@ -77,12 +84,18 @@ impl Servers {
 impl Stage {
     /// Two real brokers, warmed up for `warm_up` milliseconds with batches and as long without.
     pub(crate) fn cluster(server: Server, network: Network, warm_up: u64) -> Result<Self> {
-        let kind = if network.tls { Kind::Rktmq } else { Kind::Replay };
+        let is_plain = !(network.tls || network.acl || network.proxy);
+        let kind = if is_plain { Kind::Replay } else { Kind::Rktmq };
         let warmer = Program::build(kind, server, Flavor::Current)?;
         eprintln!("Starting RocketMQ {}", server.version());
         // After the default 200 ms brokers refuse what waits, and we would measure retries.
-        let mut options =
-            Options::new(server).benchmark().property("waitTimeMillsInSendQueue", 5000);
+        let mut options = Options::new(if network.proxy { Server::Proxy } else { server })
+            .benchmark()
+            .property("waitTimeMillsInSendQueue", 5000)
+            .property("traceTopicEnable", true);
+        if network.acl {
+            options = options.acl();
+        }
         if network.tls {
             options = options.tls(xtask::Tls::Enforcing);
         }
@@ -90,7 +103,7 @@ impl Stage {
             options = options.property("brokerIP1", relay::HOST);
         }
         let cluster = Cluster::start(options)?;
-        let stage = Self::new(cluster.name_server(), Servers::Real(cluster.into()))?;
+        let stage = Self::new(cluster.name_server(), network, Servers::Real(cluster.into()))?;
         stage.create(&[TOPIC.into()], QUEUES)?;
         stage.start_relays(network)?;
         let mut warmer = stage.start(&warmer)?;
@@ -100,32 +113,41 @@ impl Stage {
         Ok(stage)
     }
 
-    pub(crate) fn sink(network: Network) -> Result<Self> {
+    pub(crate) fn sink(network: Network, brokers: usize) -> Result<Self> {
         ensure!(!network.tls, "the sink has no TLS");
         let mut sink = Command::new(programs::load()?);
-        sink.arg("sink");
+        sink.arg("sink").arg(format!("--brokers={brokers}"));
         if network.round_trip.is_some() {
             sink.arg(format!("--advertise={}", relay::HOST));
         }
         let _process = Process::start("the sink", &mut sink)?;
         let name_server = _process.line()?.0;
-        let stage = Self::new(name_server, Servers::Sink { _process, home: tempfile::tempdir()? })?;
+        let servers = Servers::Sink { _process, home: tempfile::tempdir()? };
+        let stage = Self::new(name_server, network, servers)?;
         stage.start_relays(network)?;
         Ok(stage)
     }
 
-    fn new(name_server: String, servers: Servers) -> Result<Self> {
-        // Our own questions go round any relay.
-        let mut client = Client::builder(&name_server)
+    fn new(name_server: String, network: Network, servers: Servers) -> Result<Self> {
+        // Our own questions go round any relay or proxy.
+        let direct = match &servers {
+            Servers::Real(cluster) => cluster.admin_name_server(),
+            Servers::Sink { .. } => name_server.clone(),
+        };
+        let mut client = Client::builder(direct)
             .rewrite_addresses(|address| Address::new("127.0.0.1", address.port()))
             .request_timeout(CATCH_UP_LIMIT);
         if let Some(certificates) = servers.certificates() {
             let tls = Tls::builder().ca_pem(std::fs::read(&certificates.ca)?);
             client = client.transport(tls.server_name("localhost").build()?);
         }
+        if network.acl {
+            client =
+                client.credentials(Credentials::new(ACCESS_KEY, SECRET_KEY)).namespace(NAMESPACE);
+        }
         let runtime = Runtime::new()?;
         let client = runtime.block_on(client.connect())?;
-        Ok(Self { name_server, client, runtime, servers })
+        Ok(Self { name_server, network, client, runtime, servers })
     }
 
     fn start_relays(&self, network: Network) -> Result<()> {
@@ -150,9 +172,9 @@ impl Stage {
     }
 
     /// A producer in the harness's own process, which goes round any relay.
-    pub(crate) fn producer(&self) -> Result<Producer> {
+    pub(crate) fn producer(&self, compression: Compression) -> Result<Producer> {
         let builder = Producer::builder(&self.client, "harness").timeout(CATCH_UP_LIMIT);
-        Ok(self.runtime.block_on(builder.build())?)
+        Ok(self.runtime.block_on(builder.compression(compression).build())?)
     }
 
     pub(crate) fn create(&self, topics: &[String], queues: u32) -> Result<()> {
@@ -163,10 +185,24 @@ impl Stage {
 
     pub(crate) fn start(&self, program: &Program) -> Result<Process> {
         let certificates = self.servers.certificates();
-        Process::start(
-            &program.name,
-            &mut program.command(&self.name_server, self.folder(), certificates),
-        )
+        self.spawn(program, program.command(&self.name_server, self.folder(), certificates))
+    }
+
+    pub(crate) fn start_consumer(&self, program: &Program) -> Result<Process> {
+        let certificates = self.servers.certificates();
+        let mut command = program.bare_command(&self.name_server, self.folder(), certificates);
+        if let Some(certificates) = certificates {
+            command.env("RKTMQ_TLS_CA", &certificates.ca).env("RKTMQ_TLS_SERVER_NAME", "localhost");
+        }
+        self.spawn(program, command)
+    }
+
+    fn spawn(&self, program: &Program, mut command: Command) -> Result<Process> {
+        if self.network.acl {
+            command.env("RKTMQ_ACCESS_KEY", ACCESS_KEY).env("RKTMQ_SECRET_KEY", SECRET_KEY);
+            command.env("RKTMQ_NAMESPACE", NAMESPACE);
+        }
+        Process::start(&program.name, &mut command)
     }
 
     pub(crate) fn measure(&self, process: &mut Process, job: &Job) -> Result<Sample> {

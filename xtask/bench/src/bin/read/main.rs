@@ -24,6 +24,7 @@ struct Args {
 
 fn main() -> Result<()> {
     let args = Args::parse();
+    bench::install_recorder()?;
     let mut builder = match args.runtime {
         Flavor::Multi => Builder::new_multi_thread(),
         Flavor::Current => Builder::new_current_thread(),

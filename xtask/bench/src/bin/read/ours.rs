@@ -5,9 +5,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use bench::load::config;
 use bench::read_job::{HANDLER_WAIT, ORDER_KEYS, ReadJob, ReadMode, counted};
 use bench::{Outcome, Tally};
-use rktmq_consumer::{Client, Consumer, Filter, Order};
+use rktmq_consumer::{Client, ClientBuilder, Consumer, Filter, Order};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -21,9 +22,11 @@ impl Ours {
         let consumer = match &self.open {
             Some((_, consumer)) => consumer.clone(),
             None => {
-                let client = Client::connect(&job.name_server).await?;
+                let client =
+                    ClientBuilder::from_config(&config(&job.name_server)?).connect().await?;
                 let order = if job.mode == ReadMode::DrainByKey { Order::Key } else { Order::None };
                 let builder = Consumer::builder(&client, &job.group).order(order);
+                let builder = if job.traces { builder.trace() } else { builder };
                 let consumer = builder.subscribe(&job.topic, Filter::all()).build().await?;
                 self.open.insert((client, consumer)).1.clone()
             }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
 use bench::read_job::{ORDER_KEYS, ReadMode};
-use bench::{Job, Mode, QUEUES};
-use rktmq_producer::{Message, Queue};
+use bench::{Job, Messages, Mode, QUEUES};
+use rktmq_producer::{Compression, Message, Queue};
 
 use crate::stage::Stage;
 
@@ -33,25 +33,40 @@ pub(super) fn backlog(
     messages: u64,
 ) -> Result<()> {
     stage.create(&[topic.into()], if mode == ReadMode::DrainOneQueue { 1 } else { QUEUES })?;
-    let producer = stage.producer()?;
+    store(stage, &Job::new(Mode::Enqueue, topic, messages), |number| {
+        let message = message(topic, number, size, &[]);
+        match mode {
+            ReadMode::DrainByKey => message.order_key((number % ORDER_KEYS) as i32),
+            ReadMode::DrainOneQueue => message.queue(Queue::new("broker-a", 0)),
+            _ => message.queue(in_turn(number)),
+        }
+    })
+}
+
+/// As [`backlog`] for the mode `drain`, with the messages of a producer's job.
+pub(crate) fn fill(stage: &Stage, job: &Job) -> Result<()> {
+    stage.create(&job.topic_names(), QUEUES)?;
+    let messages = Messages::new(job, stage.folder())?;
+    // 100 is the period of mixed sizes, whose large bodies would otherwise share four queues.
+    store(stage, job, |number| messages.build(number).queue(in_turn(number + number / 100)))
+}
+
+/// Queues of equal length keep every client busy on all of them to the end.
+fn in_turn(number: u64) -> Queue {
+    let broker = if number.is_multiple_of(2) { "broker-a" } else { "broker-b" };
+    Queue::new(broker, (number / 2) as u32 % QUEUES)
+}
+
+fn store(stage: &Stage, job: &Job, build: impl Fn(u64) -> Message) -> Result<()> {
+    let producer = stage.producer(job.compression())?;
     stage.runtime().block_on(async {
-        for number in 0..messages {
-            let message = message(topic, number, size, &[]);
-            let message = match mode {
-                ReadMode::DrainByKey => message.order_key((number % ORDER_KEYS) as i32),
-                ReadMode::DrainOneQueue => message.queue(Queue::new("broker-a", 0)),
-                _ => {
-                    // Queues of equal length keep every client busy on all of them to the end.
-                    let broker = if number.is_multiple_of(2) { "broker-a" } else { "broker-b" };
-                    message.queue(Queue::new(broker, (number / 2) as u32 % QUEUES))
-                }
-            };
-            drop(producer.enqueue(message).await?);
+        for number in 0..job.messages {
+            drop(producer.enqueue(build(number)).await?);
         }
         anyhow::Ok(producer.close().await?)
     })?;
-    let (job, began) = (Job::new(Mode::Pipelined, topic, messages), Instant::now());
-    while stage.stored(&job)? < messages {
+    let began = Instant::now();
+    while stage.stored(job)? < job.messages {
         ensure!(began.elapsed() < READABLE_LIMIT, "the backlog did not become readable");
         std::thread::sleep(Duration::from_millis(100));
     }
@@ -66,7 +81,7 @@ pub(super) struct Steady {
 
 impl Steady {
     pub(super) fn start(stage: &Stage, topic: &str, size: u32) -> Result<Self> {
-        let (producer, runtime) = (stage.producer()?, stage.runtime().clone());
+        let (producer, runtime) = (stage.producer(Compression::Zlib)?, stage.runtime().clone());
         let (stopped, topic) = (Arc::<AtomicBool>::default(), topic.to_owned());
         let is_stopped = stopped.clone();
         // Tokio's timers have whole milliseconds, so a thread sets the pace.

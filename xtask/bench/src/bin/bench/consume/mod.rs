@@ -1,6 +1,6 @@
 //! The consumers' scenario: every client in every mode, interleaved.
 
-mod feed;
+pub(crate) mod feed;
 mod targets;
 
 use std::time::Duration;
@@ -25,7 +25,7 @@ const MAX_BACKLOG_BYTES: u64 = 512 << 20;
 /// One queue is read at about a tenth of the speed of sixteen, so its backlog is that much shorter.
 const ONE_QUEUE_SHARE: u64 = 10;
 /// A backlog is read to its end, so that nothing that a client has fetched goes uncounted.
-const NO_TIME_LIMIT: u64 = 200_000;
+pub(crate) const NO_TIME_LIMIT: u64 = 200_000;
 /// In `tail`, a consumer reads for this long before it is measured.
 const TAIL_LEAD_IN_MILLIS: u64 = 1000;
 
@@ -65,7 +65,7 @@ pub(crate) fn measure(
     for (mode, size) in cells {
         let rows = if mode == ReadMode::DrainOneQueue {
             // Brokers advertise the relay from their start, so this takes a second cluster.
-            let network = Network { tls: false, round_trip: Some(ADDED_ROUND_TRIP) };
+            let network = Network { round_trip: Some(ADDED_ROUND_TRIP), ..Network::default() };
             let far = Stage::cluster(server, network, BROKER_WARM_UP_MILLIS)?;
             consumers.measure_cell(&far, mode, size)
         } else {
@@ -87,9 +87,7 @@ impl<'a> Consumers<'a> {
     fn start(stage: &Stage, programs: &[Program], plan: &'a ConsumePlan) -> Result<Self> {
         let mut readers = Vec::new();
         for program in programs {
-            let mut command = program.bare_command(&stage.name_server, stage.folder(), None);
-            let process = Process::start(&program.name, &mut command)?;
-            readers.push(Reader { kind: program.kind, process });
+            readers.push(Reader { kind: program.kind, process: stage.start_consumer(program)? });
         }
         Ok(Self { plan, readers, jobs_done: 0 })
     }
@@ -146,7 +144,15 @@ impl<'a> Consumers<'a> {
             eprintln!("Storing {} messages for {mode}", number(messages as f64));
             feed::backlog(stage, &topic, mode, size, messages)?;
         }
-        Ok(ReadJob { mode, name_server, topic, group: String::new(), messages, millis })
+        Ok(ReadJob {
+            mode,
+            name_server,
+            topic,
+            group: String::new(),
+            messages,
+            millis,
+            traces: false,
+        })
     }
 
     /// Has one client do the job in a new group.
@@ -155,26 +161,35 @@ impl<'a> Consumers<'a> {
         let name = format!("read-{}", self.jobs_done);
         let (process, mut job) = (&mut self.readers[at].process, job.clone());
         job.group = name.clone();
-        let sample = if job.mode == ReadMode::Tail {
-            // A new group reads a young topic from its start, so each job has its own.
-            job.topic = name;
-            stage.create(&[job.topic.clone()], QUEUES)?;
-            let feed = feed::Steady::start(stage, &job.topic, SMALL)?;
-            process.run(&ReadJob { millis: TAIL_LEAD_IN_MILLIS, ..job.clone() })?;
-            let sample = process.run(&job)?;
-            feed.stop()?;
-            sample
-        } else {
-            process.run(&job)?
-        };
-        process.say(&CLOSE)?;
-        let (line, _) = process.line()?;
-        ensure!(line == CLOSE, "{} said: {line:.500}", process.name);
-        let handled = sample.outcome.acknowledged();
-        let is_whole = job.millis != NO_TIME_LIMIT || handled >= job.messages;
-        ensure!(is_whole, "{} read {handled} of {} messages", process.name, job.messages);
-        Ok(sample)
+        if job.mode != ReadMode::Tail {
+            return drain(process, &job);
+        }
+        // A new group reads a young topic from its start, so each job has its own.
+        job.topic = name;
+        stage.create(&[job.topic.clone()], QUEUES)?;
+        let feed = feed::Steady::start(stage, &job.topic, SMALL)?;
+        process.run(&ReadJob { millis: TAIL_LEAD_IN_MILLIS, ..job.clone() })?;
+        let sample = process.run(&job)?;
+        feed.stop()?;
+        close(process).map(|()| sample)
     }
+}
+
+/// Has a client read a backlog, and close its consumer.
+pub(crate) fn drain(process: &mut Process, job: &ReadJob) -> Result<Sample> {
+    let sample = process.run(job)?;
+    close(process)?;
+    let handled = sample.outcome.acknowledged();
+    let is_whole = job.millis != NO_TIME_LIMIT || handled >= job.messages;
+    ensure!(is_whole, "{} read {handled} of {} messages", process.name, job.messages);
+    Ok(sample)
+}
+
+fn close(process: &mut Process) -> Result<()> {
+    process.say(&CLOSE)?;
+    let (line, _) = process.line()?;
+    ensure!(line == CLOSE, "{} said: {line:.500}", process.name);
+    Ok(())
 }
 
 fn is_better(row: &Row, other: &Row, mode: ReadMode) -> bool {

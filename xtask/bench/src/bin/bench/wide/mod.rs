@@ -1,0 +1,262 @@
+//! The wide scenario: every feature beside Java doing the same, or beside the work without it.
+
+mod cases;
+mod command;
+mod ranking;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bench::load::Flavor;
+use bench::read_job::{ReadJob, ReadMode};
+use bench::{Extra, Job, Mode, QUEUES};
+use xtask::Server;
+
+use self::cases::{Case, Servers, Work};
+pub(crate) use self::ranking::markdown;
+use crate::consume::{NO_TIME_LIMIT, drain, feed};
+use crate::process::{Process, Sample};
+use crate::programs::{self, Kind, Program};
+use crate::stage::{Network, Stage, window};
+use crate::table::{Row, Table, is_cold, number};
+use crate::targets::Check;
+
+const MAX_WARM_UPS: usize = 5;
+const BROKER_WARM_UP_MILLIS: u64 = 1500;
+/// The most that a backlog holds, as the consumer gets it.
+const BACKLOG_BYTES: u64 = 256 << 20;
+const BACKLOG_MESSAGES: u64 = 300_000;
+const SQL_MODES: [Mode; 4] = [Mode::SqlBare, Mode::SqlLogged, Mode::SqlOutbox, Mode::SqlInbox];
+
+pub(crate) struct WidePlan {
+    /// A case runs if its name has one of these in it. All run if there are none.
+    pub(crate) cases: Vec<String>,
+    pub(crate) rounds: u8,
+    pub(crate) millis: u64,
+    /// The messages in the large topic of `rktmq read --last` and `rktmq find`.
+    pub(crate) large_topic: u64,
+}
+
+impl WidePlan {
+    fn wants(&self, name: &str) -> bool {
+        self.cases.is_empty() || self.cases.iter().any(|part| name.contains(part))
+    }
+}
+
+/// Adds a row for each case and client, and the checks of the command. A case that fails is noted
+/// in `failures`, and does not cost the others their figures.
+pub(crate) fn measure(
+    plan: &WidePlan,
+    table: &mut Table,
+    failures: &mut Vec<String>,
+) -> Result<Vec<Check>> {
+    for (servers, mut cases) in cases::all() {
+        cases.retain(|case| plan.wants(&case.name));
+        if cases.is_empty() {
+            continue;
+        }
+        let stage = start(servers)?;
+        let mut clients = Clients { stage: &stage, plan, processes: BTreeMap::new(), jobs_done: 0 };
+        for case in cases {
+            match clients.measure(&case) {
+                Ok(rows) => table.rows.extend(rows),
+                Err(error) => {
+                    failures.push(format!("{}: {error:#}", case.name));
+                    clients.processes.clear();
+                }
+            }
+        }
+    }
+    let mut checks = Vec::new();
+    if plan.wants("sql") || plan.wants("command") {
+        let stage = start(Servers::Cluster(Network::default()))?;
+        if plan.wants("sql") {
+            table.rows.extend(measure_sql(&stage, plan).context("sql")?);
+        }
+        if plan.wants("command") {
+            checks = command::measure(&stage, plan, table).context("command")?;
+        }
+    }
+    Ok(checks)
+}
+
+fn start(servers: Servers) -> Result<Stage> {
+    let stage = match servers {
+        Servers::Cluster(network) => Stage::cluster(Server::V5, network, BROKER_WARM_UP_MILLIS)?,
+        Servers::Sink(brokers) => Stage::sink(Network::default(), brokers)?,
+    };
+    bench::write_json(stage.folder())?;
+    Ok(stage)
+}
+
+/// Runs each contender once in every round, and turns the order round each time.
+fn interleave(
+    label: &str,
+    names: &[&str],
+    rounds: u8,
+    mut run: impl FnMut(usize) -> Result<Sample>,
+) -> Result<Vec<Vec<Sample>>> {
+    let mut order: Vec<usize> = (0..names.len()).collect();
+    for &at in &order {
+        for _ in 0..MAX_WARM_UPS {
+            if !is_cold(&run(at)?) {
+                break;
+            }
+        }
+    }
+    let mut samples: Vec<Vec<Sample>> = names.iter().map(|_| Vec::new()).collect();
+    for round in 1..=rounds {
+        for &at in &order {
+            let sample = run(at)?;
+            let (rate, cpu) = (number(sample.outcome.rate()), number(sample.cpu_us_per_msg));
+            let note = if is_cold(&sample) { " (cold JIT)" } else { "" };
+            eprintln!("{round}: {label:30} {:15} {rate:>10}/s {cpu:>6} µs{note}", names[at]);
+            samples[at].push(sample);
+        }
+        order.reverse();
+    }
+    Ok(samples)
+}
+
+/// Each client keeps one process for a stage, and with it a warm JIT compiler.
+struct Clients<'a> {
+    stage: &'a Stage,
+    plan: &'a WidePlan,
+    processes: BTreeMap<Role, Process>,
+    jobs_done: u32,
+}
+
+/// A program that a stage may start.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Role {
+    kind: Kind,
+    consumes: bool,
+    has_metrics: bool,
+}
+
+impl Clients<'_> {
+    fn measure(&mut self, case: &Case) -> Result<Vec<Row>> {
+        let kinds: &[Kind] = match case.work {
+            Work::Consume => &[Kind::Rktmq, Kind::JavaTuned],
+            // The accumulator takes only small messages that have no delay.
+            Work::Send(Mode::Pipelined) if case.size < 1024 => {
+                &[Kind::Rktmq, Kind::Java, Kind::JavaAutobatch]
+            }
+            Work::Send(_) => &[Kind::Rktmq, Kind::Java],
+        };
+        let names: Vec<String> = kinds.iter().map(|kind| kind.name()).collect();
+        let names: Vec<&str> = names.iter().map(String::as_str).collect();
+        let (label, rounds) = (format!("{} {}", case.name, case.size), self.plan.rounds);
+        let samples = match case.work {
+            Work::Send(mode) => {
+                let jobs: Vec<Job> = kinds.iter().map(|&kind| self.job(case, mode, kind)).collect();
+                self.create_topics(&jobs)?;
+                interleave(&label, &names, rounds, |at| {
+                    let (stage, process) = (self.stage, self.process(kinds[at], case)?);
+                    if mode.stores() {
+                        stage.measure(process, &jobs[at])
+                    } else {
+                        process.run(&jobs[at])
+                    }
+                })?
+            }
+            Work::Consume => {
+                let job = self.backlog(case)?;
+                interleave(&label, &names, rounds, |at| {
+                    self.jobs_done += 1;
+                    let job = ReadJob { group: format!("read-{}", self.jobs_done), ..job.clone() };
+                    drain(self.process(kinds[at], case)?, &job)
+                })?
+            }
+        };
+        let row = |(&kind, rounds): (&Kind, Vec<Sample>)| {
+            Row::of(&kind.name(), kind, &case.name, case.size, &rounds)
+        };
+        Ok(kinds.iter().zip(samples).map(row).collect())
+    }
+
+    fn job(&self, case: &Case, mode: Mode, kind: Kind) -> Job {
+        let mut job = window(mode, case.size, self.plan.millis);
+        (job.extras, job.topics) = (case.extras.clone(), case.topics);
+        match mode {
+            // Each client's own responder must get its requests.
+            Mode::Request => job.topic = format!("requests-{}", kind.name()),
+            Mode::Encode | Mode::Decode => job.messages = 1 << 30,
+            _ if case.topics > 1 => job.topic = "many".into(),
+            _ => {}
+        }
+        job
+    }
+
+    fn create_topics(&self, jobs: &[Job]) -> Result<()> {
+        match &jobs[0] {
+            // One queue on each broker, as each queue is a mapped file.
+            many if many.topics > 1 => self.stage.create(&many.topic_names(), 1),
+            Job { mode: Mode::Request, .. } => {
+                jobs.iter().try_for_each(|job| self.stage.create(&job.topic_names(), QUEUES))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Stores a case's backlog, and returns the job that reads it.
+    fn backlog(&self, case: &Case) -> Result<ReadJob> {
+        // Java gets 32 messages from each queue in a round trip.
+        let round_trip = self.stage.network.round_trip.unwrap_or_default();
+        let most = if round_trip > Duration::from_millis(5) { 30_000 } else { BACKLOG_MESSAGES };
+        let messages = most.min(BACKLOG_BYTES / u64::from(case.size));
+        let topic = format!("{}-{}", case.name, case.size);
+        let mut filling = Job::new(Mode::Enqueue, &topic, messages);
+        (filling.size, filling.extras) = (case.size as usize, case.extras.clone());
+        feed::fill(self.stage, &filling)?;
+        let (name_server, traces) = (self.stage.name_server.clone(), filling.has(Extra::Trace));
+        let (mode, group, millis) = (ReadMode::Drain, String::new(), NO_TIME_LIMIT);
+        Ok(ReadJob { mode, name_server, topic, group, messages, millis, traces })
+    }
+
+    fn process(&mut self, kind: Kind, case: &Case) -> Result<&mut Process> {
+        let has_metrics = case.has_metrics && kind == Kind::Rktmq;
+        let role = Role { kind, consumes: case.work == Work::Consume, has_metrics };
+        if !self.processes.contains_key(&role) {
+            let process = match role.consumes {
+                true => self.stage.start_consumer(&Program::wide_consumer(kind, has_metrics)?)?,
+                false => self.stage.start(&Program::wide_producer(kind, has_metrics)?)?,
+            };
+            self.processes.insert(role, process);
+        }
+        Ok(self.processes.get_mut(&role).expect("it has been started"))
+    }
+}
+
+/// One process on PostgreSQL, whose transactions have the log, the outbox, the inbox or none.
+fn measure_sql(stage: &Stage, plan: &WidePlan) -> Result<Vec<Row>> {
+    let program = Program::ours(
+        "rktmq",
+        &programs::executable("crash-test", "crash-test", "")?,
+        Flavor::Multi,
+    );
+    let (mut process, mut rows) = (stage.start(&program)?, Vec::new());
+    for size in [300, 8 << 10] {
+        let names = SQL_MODES.map(|mode| mode.to_string());
+        let samples = interleave(
+            &format!("sql {size}"),
+            &names.each_ref().map(String::as_str),
+            plan.rounds,
+            |at| {
+                let job =
+                    Job { extras: vec![Extra::Json], ..window(SQL_MODES[at], size, plan.millis) };
+                if job.mode.stores() {
+                    stage.measure(&mut process, &job)
+                } else {
+                    process.run(&job)
+                }
+            },
+        )?;
+        for (name, rounds) in names.iter().zip(&samples).skip(1) {
+            rows.push(Row::of("rktmq", Kind::Rktmq, name, size, rounds));
+            rows.push(Row::of("bare-sql", Kind::Replay, name, size, &samples[0]));
+        }
+    }
+    Ok(rows)
+}

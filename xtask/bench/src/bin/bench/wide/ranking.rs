@@ -1,0 +1,63 @@
+//! The wide scenario's cases, with the worst gap first.
+
+use crate::table::{Row, Table, grid, number, size_name};
+
+/// rktmq aims to be ahead of Java in throughput, at no more than this share of its CPU time.
+const CPU_SHARE: f64 = 0.5;
+
+struct Gap<'a> {
+    ours: &'a Row,
+    /// The fastest of the others, and the one that needs least CPU time.
+    fastest: &'a Row,
+    cheapest: &'a Row,
+}
+
+impl Gap<'_> {
+    fn rate(&self) -> f64 {
+        self.ours.rate.median / self.fastest.rate.median
+    }
+
+    fn cpu(&self) -> f64 {
+        self.ours.cpu.median / self.cheapest.cpu.median
+    }
+
+    /// Under 1 if a target is missed. Only a comparison with Java has targets.
+    fn margin(&self) -> Option<f64> {
+        self.fastest.kind.is_java().then(|| self.rate().min(CPU_SHARE / self.cpu()))
+    }
+}
+
+pub(crate) fn markdown(table: &Table) -> String {
+    let mut gaps: Vec<Gap<'_>> = Vec::new();
+    for rows in table.rows.chunk_by(|a, b| (&a.mode, a.size) == (&b.mode, b.size)) {
+        let (ours, others) = (&rows[0], &rows[1..]);
+        let fastest = others.iter().max_by(|a, b| a.rate.median.total_cmp(&b.rate.median));
+        let cheapest = others.iter().min_by(|a, b| a.cpu.median.total_cmp(&b.cpu.median));
+        gaps.extend(fastest.zip(cheapest).map(|(fastest, cheapest)| Gap {
+            ours,
+            fastest,
+            cheapest,
+        }));
+    }
+    if gaps.is_empty() {
+        return String::new();
+    }
+    let rank = |gap: &Gap<'_>| gap.margin().unwrap_or(f64::INFINITY);
+    gaps.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
+    let head =
+        ["Case", "Body", "Against", "msg/s", "Ratio", "CPU µs/msg", "Ratio", "RSS MiB", "Targets"];
+    let cells = gaps.iter().map(|gap| {
+        [
+            gap.ours.mode.clone(),
+            size_name(gap.ours.size),
+            gap.fastest.client.clone(),
+            gap.ours.rate.to_string(),
+            number(gap.rate()),
+            gap.ours.cpu.to_string(),
+            number(gap.cpu()),
+            number(gap.ours.rss.median),
+            gap.margin().map_or("", |margin| if margin >= 1.0 { "met" } else { "missed" }).into(),
+        ]
+    });
+    format!("\n### Every feature\n\n{}", grid(head, 3, cells))
+}

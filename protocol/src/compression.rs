@@ -6,6 +6,14 @@ use bytes::Bytes;
 
 use crate::{DecodeError, sys_flag};
 
+/// On JSON, level 1 takes 40% less time but its bodies are 40% larger. Java's level 5 gains little.
+const ZLIB_LEVEL: flate2::Compression = flate2::Compression::new(2);
+/// On JSON, the default level 3 is slower and no smaller.
+#[cfg(feature = "zstd")]
+const ZSTD_LEVEL: i32 = 1;
+/// Text seldom shrinks more than this, so most bodies are decompressed without growing a buffer.
+const LIKELY_RATIO: usize = 6;
+
 /// A format for compressed bodies. Consumers need Java client 4.9.4 or newer for all but zlib.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -82,6 +90,7 @@ impl Compression {
         limit: usize,
         plain: &mut Vec<u8>,
     ) -> Result<(), DecodeError> {
+        plain.reserve(body.len().saturating_mul(LIKELY_RATIO).min(limit));
         unpacker(sys_flag & sys_flag::CODEC_MASK, body)
             .and_then(|reader| reader.take((limit as u64).saturating_add(1)).read_to_end(plain))
             .map_err(|error| DecodeError::new(format_args!("cannot decompress a body: {error}")))?;
@@ -90,25 +99,29 @@ impl Compression {
                 "a body decompresses to over {limit} bytes"
             )));
         }
+        // Readers count memory by the body's length.
+        plain.shrink_to_fit();
         Ok(())
     }
 
     fn pack(self, body: &[u8]) -> io::Result<Vec<u8>> {
         match self {
             Self::Zlib => {
-                let mut out =
-                    flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
+                let mut out = flate2::write::ZlibEncoder::new(Vec::new(), ZLIB_LEVEL);
                 out.write_all(body)?;
                 out.finish()
             }
             #[cfg(feature = "lz4")]
             Self::Lz4 => {
-                let mut out = lz4_flex::frame::FrameEncoder::new(Vec::new());
+                use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
+                // Both ends allocate buffers of a block's size for each body.
+                let info = FrameInfo::new().block_size(BlockSize::Max64KB);
+                let mut out = FrameEncoder::with_frame_info(info, Vec::new());
                 out.write_all(body)?;
                 Ok(out.finish()?)
             }
             #[cfg(feature = "zstd")]
-            Self::Zstd => zstd::bulk::compress(body, zstd::DEFAULT_COMPRESSION_LEVEL),
+            Self::Zstd => zstd::bulk::compress(body, ZSTD_LEVEL),
         }
     }
 }

@@ -53,8 +53,6 @@ impl Decompressor {
             message.encode(&mut raw);
             return Err(DamagedRecord::of(message, Damage::Compression, raw.into(), error));
         }
-        // The buffer grew by doubling, and readers count memory by the body's length.
-        plain.shrink_to_fit();
         message.body = plain.into();
         message.sys_flag &= !(sys_flag::COMPRESSED | sys_flag::CODEC_MASK);
         Ok(message)

@@ -67,19 +67,29 @@ impl Message {
 
     /// Adds a key, by which the message can be looked up. It cannot hold a space.
     pub fn key(mut self, key: impl AsRef<str>) -> Self {
-        let key = key.as_ref();
-        if key.contains(' ') {
-            self.refuse(
-                "key",
-                format_args!("{} has a space, where brokers split keys", quoted(key)),
-            );
-        } else if self.accepts("key", key) {
-            // Brokers take keys of nothing but white space for none.
-            self.has_keys |= !key.chars().all(|c| c.is_whitespace() || c.is_control());
-            match self.find(KEYS).map(|keys| format!("{keys} {key}")) {
-                Some(keys) => self.put("key", KEYS, &keys),
-                None => self.put("key", KEYS, key),
+        if self.find(KEYS).is_some() {
+            return self.keys([key]);
+        }
+        if self.accepts_key(key.as_ref()) {
+            self.put("key", KEYS, key.as_ref());
+        }
+        self
+    }
+
+    /// Adds several [keys](Self::key).
+    pub fn keys(mut self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let mut joined: String = self.find(KEYS).unwrap_or_default().into();
+        for key in keys {
+            if joined.len() > Self::MAX_PROPERTY_BYTES || !self.accepts_key(key.as_ref()) {
+                break;
             }
+            if !joined.is_empty() {
+                joined.push(' ');
+            }
+            joined.push_str(key.as_ref());
+        }
+        if !joined.is_empty() {
+            self.put("key", KEYS, &joined);
         }
         self
     }
@@ -300,6 +310,17 @@ impl Message {
         } else {
             property::append(&mut self.text, name, value);
         }
+    }
+
+    fn accepts_key(&mut self, key: &str) -> bool {
+        if key.contains(' ') {
+            let problem = format_args!("{} has a space, where brokers split keys", quoted(key));
+            self.refuse("key", problem);
+        }
+        let is_accepted = self.accepts("key", key);
+        // Brokers take keys of nothing but white space for none.
+        self.has_keys |= is_accepted && !key.chars().all(|c| c.is_whitespace() || c.is_control());
+        is_accepted
     }
 
     fn accepts(&mut self, field: impl Display, text: &str) -> bool {

@@ -23,8 +23,6 @@ pub(crate) enum Group {
     Members(Named),
     /// Show how far a group is behind in each queue
     Lag {
-        #[command(flatten)]
-        named: Named,
         /// Only this topic [default: all of the group's]
         #[arg(short, long)]
         topic: Option<String>,
@@ -32,18 +30,20 @@ pub(crate) enum Group {
         #[arg(short, long, value_name = "INTERVAL", num_args = 0..=1, default_missing_value = "2s")]
         #[arg(value_parser = humantime::parse_duration)]
         watch: Option<Duration>,
+        #[command(flatten)]
+        named: Named,
     },
     /// Move a group's offsets, to read messages again or to skip them
     #[command(after_help = TIME_HELP)]
     Reset {
-        #[command(flatten)]
-        named: Named,
         /// Only this topic [default: all of the group's, but not its retries]
         #[arg(short, long)]
         topic: Option<String>,
         /// earliest, latest or a TIME
         #[arg(long, value_name = "START", value_parser = parse_start)]
         to: Start,
+        #[command(flatten)]
+        named: Named,
         #[command(flatten)]
         confirmation: Confirmation,
     },

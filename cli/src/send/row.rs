@@ -100,7 +100,9 @@ impl Row {
     fn apply(&self, mut message: Message) -> Message {
         message = self.id.iter().fold(message, Message::id);
         message = self.tag.iter().fold(message, Message::tag);
-        message = self.keys.iter().flat_map(|keys| &keys.0).fold(message, Message::key);
+        if let Some(Keys(keys)) = &self.keys {
+            message = message.keys(keys);
+        }
         for (name, value) in self.properties.iter().flat_map(|properties| &properties.0) {
             message.set_property(name, value);
         }

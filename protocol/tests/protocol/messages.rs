@@ -128,6 +128,16 @@ fn nothing_is_added_after_a_mistake_so_that_a_flood_of_keys_is_refused_quickly()
 }
 
 #[test]
+fn several_keys_at_once_are_as_one_by_one() {
+    let message = || Message::new("t", "b").key("first");
+    assert_eq!(message().keys(["a", "b"]), message().key("a").key("b"));
+    assert_eq!(message().keys([""; 0]), message());
+    for refused in [message().keys(["a", "b c"]), message().keys(std::iter::repeat("endless"))] {
+        assert_eq!(refused.validate().unwrap_err().field(), "key");
+    }
+}
+
+#[test]
 fn setting_again_replaces_and_keys_add_up() {
     let message = message().tag("a").key("订单").property("TAG", "TAGS").property("p", "1");
     let message =

@@ -10,6 +10,10 @@ mod pages {
     struct Consuming;
     #[doc = include_str!("../../docs/guarantees.md")]
     struct Guarantees;
+    #[doc = include_str!("../../docs/sending.md")]
+    struct Sending;
+    #[doc = include_str!("../../docs/services.md")]
+    struct Services;
     #[doc = include_str!("../../docs/testing.md")]
     struct Testing;
     #[doc = include_str!("../../docs/transactions.md")]

@@ -48,6 +48,7 @@ mod routes;
 mod settings;
 mod start;
 mod tasks;
+mod trace;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

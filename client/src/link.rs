@@ -3,7 +3,7 @@
 //!
 //! Everything here takes wire names, which already have the [`Namespace`] in front.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use rktmq_protocol::route::BrokerData;
 use rktmq_protocol::{Encode, Frame, Queue, Request};
@@ -26,6 +26,7 @@ use crate::routes::{Route, Routes};
 use crate::settings::Settings;
 pub use crate::start::epoch_ms;
 use crate::tasks::Tasks;
+pub use crate::trace::TraceWriter;
 
 /// A client's parts. Each owns its state, and uses only those that are listed before it.
 pub struct Link {
@@ -36,6 +37,9 @@ pub struct Link {
     membership: Membership,
     pub(crate) routes: Arc<Routes>,
     replies: Replies,
+    asks_for_proxy: Once,
+    /// Behind the proxy, a pull holds this until it has its answer.
+    pub(crate) pull_turn: tokio::sync::Mutex<()>,
 }
 
 impl Link {
@@ -60,6 +64,8 @@ impl Link {
             membership,
             routes: routes.into(),
             replies,
+            asks_for_proxy: Once::new(),
+            pull_turn: tokio::sync::Mutex::new(()),
         }
     }
 
@@ -118,6 +124,26 @@ impl Link {
     /// Whether the client talks to the 5.x proxy. Only a definite answer is remembered.
     pub async fn is_proxy(&self) -> Result<bool, Error> {
         self.name_servers.is_proxy().await
+    }
+
+    /// False once it is certain that the client does not talk to the proxy. The first call starts
+    /// finding that out.
+    ///
+    /// The proxy silently discards an answer while 64 KiB of earlier ones are waiting to be written
+    /// to that connection. So behind it, callers must not have that much outstanding.
+    pub fn may_be_proxy(&self) -> bool {
+        if let Some(is_proxy) = self.name_servers.known_to_be_proxy() {
+            return is_proxy;
+        }
+        self.asks_for_proxy.call_once(|| {
+            let (name_servers, pause) = (self.name_servers.clone(), self.settings.route_interval);
+            self.tasks.spawn(async move {
+                while name_servers.is_proxy().await.is_err() {
+                    tokio::time::sleep(pause).await;
+                }
+            });
+        });
+        true
     }
 
     /// Fails if the client talks to the 5.x proxy, which cannot do `what`.

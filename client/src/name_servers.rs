@@ -134,6 +134,11 @@ impl NameServers {
         Ok(())
     }
 
+    /// `None` until [`is_proxy`](Self::is_proxy) has had its answer.
+    pub(crate) fn known_to_be_proxy(&self) -> Option<bool> {
+        self.is_proxy.get().copied()
+    }
+
     /// The proxy gives routes as a name server does, but refuses to list the brokers.
     pub(crate) async fn is_proxy(&self) -> Result<bool, Error> {
         if let Some(&known) = self.is_proxy.get() {

@@ -62,7 +62,12 @@ impl Namespace {
             return Some(name.into());
         }
         let (prefix, rest) = split_prefix(name);
-        Some(format!("{prefix}{}", rest.strip_prefix(&self.v1)?.strip_prefix('%')?))
+        Some(format!("{prefix}{}", self.strip_plain(rest)?))
+    }
+
+    /// For a name that is not that of a retry or dead letter topic.
+    fn strip_plain<'a>(&self, name: &'a str) -> Option<&'a str> {
+        name.strip_prefix(&self.v1)?.strip_prefix('%')
     }
 
     /// As [`strip`](Self::strip), but a name from outside this namespace stays as it is.
@@ -75,7 +80,10 @@ impl Namespace {
         if self.v1.is_empty() {
             return;
         }
-        message.topic = self.bare(&message.topic).into();
+        message.topic = match self.strip_plain(&message.topic) {
+            Some(bare) => message.topic.slice_ref(bare),
+            None => self.bare(&message.topic).into(),
+        };
         message.wire_properties = self.strip_properties(&message.wire_properties).into();
     }
 
@@ -83,11 +91,14 @@ impl Namespace {
         if self.v1.is_empty() {
             return wire.into();
         }
-        let mut stripped: String = Properties::new(wire).with(INSTANCE_ID, "");
-        for name in [PGROUP, "REAL_TOPIC", "RETRY_TOPIC"] {
-            let properties = Properties::new(&stripped);
-            if let Some(bare) = properties.get(name).and_then(|name| self.strip(name)) {
-                stripped = properties.with(name, &bare);
+        let mut stripped = String::with_capacity(wire.len() + 1);
+        for (name, value) in Properties::new(wire).iter() {
+            match name {
+                INSTANCE_ID => {}
+                PGROUP | "REAL_TOPIC" | "RETRY_TOPIC" => {
+                    stripped.extend([name, "\u{1}", &self.bare(value), "\u{2}"]);
+                }
+                _ => stripped.extend([name, "\u{1}", value, "\u{2}"]),
             }
         }
         stripped

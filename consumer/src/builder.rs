@@ -7,6 +7,7 @@ use std::time::Duration;
 use rktmq_client::{Client, Error, Filter, Start};
 use rktmq_protocol::{InvalidInput, name};
 
+use crate::MAX_WAIT;
 use crate::allocation::Allocation;
 use crate::brokers::Brokers;
 use crate::budget::Budget;
@@ -19,8 +20,8 @@ use crate::offset_store::OffsetStore;
 use crate::order::Order;
 use crate::settings::Settings;
 use crate::telemetry::Meters;
-use crate::trace::TraceWriter;
-use crate::{MAX_WAIT, trace};
+use crate::trace::Tracer;
+use rktmq_client::link::TraceWriter;
 
 /// Settings for a [`Consumer`], from [`Consumer::builder`].
 #[must_use]
@@ -165,18 +166,20 @@ impl ConsumerBuilder {
         add_subscriptions(&mut settings, subscriptions)?;
         check_limits(&settings)?;
 
-        let mut trace_writer: Option<TraceWriter> = None;
+        let events = Arc::new(Events::new(&settings.group, listener));
+        let mut trace_writer: Option<Arc<TraceWriter>> = None;
         if let Some(topic) = trace_topic {
-            let (tracer, writer) = trace::start(&client, &settings.group, &topic)?;
-            settings.interceptors.push(Box::new(tracer));
-            trace_writer = Some(writer);
+            let events: Arc<Events> = events.clone();
+            let writer = TraceWriter::start(&client, &topic, move |_, error| events.error(error))?;
+            let writer: Arc<TraceWriter> = trace_writer.insert(writer.into()).clone();
+            settings.interceptors.push(Box::new(Tracer::new(writer, &settings.group)));
         }
         let context = Context {
             brokers: Brokers::new(&client, &settings.group, settings.filters.keys())?,
             // Sums of charges must not overflow.
             budget: Budget::new(settings.max_bytes.min(usize::MAX / 4)),
             dispatcher: Dispatcher::default(),
-            events: Events::new(&settings.group, listener),
+            events,
             meters: Meters::new(&settings.group),
             offset_store: Mutex::new(offset_store),
             settings,

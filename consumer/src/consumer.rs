@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use futures_util::future::{FutureExt, join_all};
 use futures_util::stream::{self, FuturesUnordered, Stream, StreamExt};
+use rktmq_client::link::TraceWriter;
 use rktmq_client::{Error, ErrorKind, Start};
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
-use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::context::Context;
@@ -21,7 +21,6 @@ use crate::group::{self, Group};
 use crate::position::Position;
 use crate::received::{Envelope, Received};
 use crate::status::QueueStatus;
-use crate::trace::TraceWriter;
 use crate::{BoxError, MAX_WAIT};
 
 /// How long a close waits for the last trace records.
@@ -51,24 +50,17 @@ impl Drop for EndDelivery {
 impl Consumer {
     pub(crate) async fn start(
         context: Arc<Context>,
-        trace: Option<TraceWriter>,
+        trace: Option<Arc<TraceWriter>>,
     ) -> Result<Self, Error> {
         let joined = group::join(&context).await?;
         let ((close, deadlines), (report, closed)) =
             (mpsc::unbounded_channel(), watch::channel(None));
-        let (stop_trace, stopped) = oneshot::channel();
-        let trace_task = trace.map(|writer| {
-            let context = context.clone();
-            let writing = writer.run(stopped, move |error| context.events.error(error));
-            AbortOnDropHandle::new(tokio::spawn(writing))
-        });
         let (group, end) = (Group::new(context.clone()), EndDelivery(context.clone()));
         tokio::spawn(async move {
             let result = group.run(joined, deadlines).await;
             end.0.drop_store();
-            if let Some(task) = trace_task {
-                let _ = stop_trace.send(());
-                let _ = timeout(TRACE_FLUSH_TIME, task).await;
+            if let Some(trace) = trace {
+                trace.close_within(TRACE_FLUSH_TIME).await;
             }
             if let Err(error) = &result {
                 end.0.events.error(error.clone());
@@ -84,6 +76,23 @@ impl Consumer {
     ///
     /// It is cancel safe: if the future is dropped, as in `select!`, no message is lost. Failures
     /// of brokers do not end it. They are reported as [events](crate::Event) and retried.
+    ///
+    /// ```
+    /// # use rktmq_consumer::{Client, Consumer, Filter};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::builder().topic("orders", 2).start().await?;
+    /// # cluster.put(rktmq_testkit::Message::new("orders", "42"));
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let consumer = Consumer::builder(&client, "shipping").subscribe("orders", Filter::all());
+    /// # let consumer = consumer.build().await?;
+    /// while let Some(message) = consumer.recv().await {
+    ///     println!("order {:?} has the id {}", message.body, message.id());
+    ///     message.ack();
+    /// #   break;
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn recv(&self) -> Option<Received> {
         let handout = self.context.dispatcher.next().await?;
         Some(Received::new(&self.context, handout))
@@ -121,6 +130,23 @@ impl Consumer {
     }
 
     /// The messages as a stream, which ends once the consumer has closed.
+    ///
+    /// ```
+    /// # use rktmq_consumer::{Client, Consumer, Filter};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::builder().topic("orders", 2).start().await?;
+    /// # cluster.put(rktmq_testkit::Message::new("orders", "42"));
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let consumer = Consumer::builder(&client, "shipping").subscribe("orders", Filter::all());
+    /// # let consumer = consumer.build().await?;
+    /// use futures_util::StreamExt;
+    ///
+    /// let messages = consumer.stream();
+    /// # let messages = messages.take(1);
+    /// messages.for_each_concurrent(16, async |message| message.ack()).await;
+    /// # Ok(()) }
+    /// ```
     pub fn stream(&self) -> impl Stream<Item = Received> + Send + Unpin + use<> {
         let next = |consumer: Self| async move { Some((consumer.recv().await?, consumer)) };
         Box::pin(stream::unfold(self.clone(), next).fuse())
@@ -201,6 +227,22 @@ impl Consumer {
     ///
     /// A queue's offset is that of its oldest unfinished message, so a commit does not cover an ack
     /// that lies behind an unfinished message.
+    ///
+    /// ```
+    /// # use rktmq_consumer::{Client, Consumer, Filter};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::builder().topic("orders", 2).start().await?;
+    /// # cluster.put(rktmq_testkit::Message::new("orders", "42"));
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let consumer = Consumer::builder(&client, "shipping").subscribe("orders", Filter::all());
+    /// # let consumer = consumer.build().await?;
+    /// let message = consumer.recv().await.ok_or("closed")?;
+    /// message.ack();
+    /// consumer.commit().await?;
+    /// assert_eq!(cluster.group("shipping").lag("orders"), 0);
+    /// # Ok(()) }
+    /// ```
     pub async fn commit(&self) -> Result<(), Error> {
         self.check_open()?;
         let commit = |feed: Arc<Feed>| async move {
@@ -284,6 +326,21 @@ impl Consumer {
     /// The progress and lag of each queue that this member reads now, retry queues included.
     ///
     /// It asks the brokers where the queues end. If one does not answer, the last known end stands.
+    ///
+    /// ```
+    /// # use rktmq_consumer::{Client, Consumer, Filter};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::builder().topic("orders", 2).start().await?;
+    /// # cluster.put(rktmq_testkit::Message::new("orders", "42"));
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let consumer = Consumer::builder(&client, "shipping").subscribe("orders", Filter::all());
+    /// # let consumer = consumer.build().await?;
+    /// # let _unsettled = consumer.recv().await;
+    /// let lag: u64 = consumer.status().await.iter().map(|queue| queue.lag).sum();
+    /// assert_eq!(lag, 1);
+    /// # Ok(()) }
+    /// ```
     pub async fn status(&self) -> Vec<QueueStatus> {
         let status = |feed: Arc<Feed>| async move {
             if let Ok(end) = self.context.brokers.find(&feed.queue, Start::Latest).await {

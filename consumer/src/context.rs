@@ -27,7 +27,7 @@ pub(crate) struct Context {
     pub(crate) brokers: Brokers,
     pub(crate) budget: Arc<Budget>,
     pub(crate) dispatcher: Dispatcher,
-    pub(crate) events: Events,
+    pub(crate) events: Arc<Events>,
     /// Only a broadcasting consumer has one, and only until it has closed.
     pub(crate) offset_store: Mutex<Option<Arc<dyn OffsetStore>>>,
     pub(crate) meters: Meters,

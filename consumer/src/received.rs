@@ -48,6 +48,26 @@ impl Envelope {
 
     /// Answers a request message with this body. Success means that the requester's client has the
     /// reply. The request must still be settled. The 5.x proxy carries no replies.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use rktmq_consumer::{Client, Consumer, Filter};
+    /// # use rktmq_producer::{Message, Producer};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::builder().topic("prices", 2).start().await?;
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let producer = Producer::builder(&client, "shop").build().await?;
+    /// let consumer = Consumer::builder(&client, "pricing").subscribe("prices", Filter::all());
+    /// let consumer = consumer.build().await?;
+    /// tokio::spawn(async move {
+    ///     consumer.run(16, async |request| Ok(request.reply("19.99").await?)).await;
+    /// });
+    ///
+    /// let reply = producer.request(Message::new("prices", "sku-7"), Duration::from_secs(3)).await?;
+    /// assert_eq!(reply.body(), "19.99");
+    /// # Ok(()) }
+    /// ```
     pub async fn reply(&self, body: impl Into<Bytes>) -> Result<(), Error> {
         self.context.brokers.reply(self.queue(), self, body.into()).await
     }

@@ -176,7 +176,7 @@ impl ProducerBuilder {
         let (draining, kept_client) = (trace.clone(), client.clone());
         let finish = async move |close_at: Instant| {
             if let Some(trace) = draining {
-                trace.close_within(TRACE_DRAIN.min(close_at - Instant::now())).await;
+                trace.writer.close_within(TRACE_DRAIN.min(close_at - Instant::now())).await;
             }
             if let Some(registration) = registration {
                 let _ = timeout_at(close_at, registration.unregister()).await;

@@ -55,8 +55,8 @@ mod with_metrics {
             self.retries.increment(messages as u64);
         }
 
-        pub(crate) fn dropped_trace(&self) {
-            self.dropped_traces.increment(1);
+        pub(crate) fn dropped_traces(&self, records: u64) {
+            self.dropped_traces.increment(records);
         }
 
         pub(crate) fn request(&self, messages: usize) {
@@ -88,7 +88,7 @@ mod without_metrics {
 
         pub(crate) fn retried(&self, _messages: usize) {}
 
-        pub(crate) fn dropped_trace(&self) {}
+        pub(crate) fn dropped_traces(&self, _: u64) {}
 
         pub(crate) fn request(&self, _messages: usize) {}
 

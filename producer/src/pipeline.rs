@@ -166,16 +166,6 @@ impl Pipeline {
         Box::pin(self.admit_after_waiting(submission, format)).await
     }
 
-    /// As [`admit`](Self::admit), but it neither compresses nor waits.
-    pub(crate) fn admit_now(&self, submission: Box<Submission>) -> Result<Delivery, SendError> {
-        let cause = match self.shared.intake.try_admit(&submission) {
-            Ok(Some(permit)) => return Ok(permit.admit(submission)),
-            Ok(None) => Error::new(ErrorKind::Busy, "the producer's memory budget is full"),
-            Err(cause) => cause,
-        };
-        Err(self.refuse(submission, cause))
-    }
-
     async fn admit_after_waiting(
         &self,
         mut submission: Box<Submission>,

@@ -24,9 +24,11 @@ use crate::{MAX_WAIT, control};
 
 /// Sends messages for one group. Clones share everything.
 ///
-/// Every way to send is cancel safe: a future dropped before admission sends nothing, and after
-/// admission the send goes on. Dropping the last clone starts the drain that
-/// [`close`](Self::close) waits for, which lasts only as long as the runtime.
+/// Every way to send is cancel safe. A message is *admitted* once it has room in the producer's
+/// memory. A future that is dropped before that sends nothing, and after that the send goes on.
+///
+/// Call [`close`](Self::close) before the program ends. If you only drop the last clone, its
+/// messages are sent for as long as the runtime lasts, and nobody waits for them.
 #[derive(Clone)]
 pub struct Producer {
     inner: Arc<Inner>,
@@ -39,7 +41,7 @@ struct Inner {
 }
 
 impl Producer {
-    /// Starts the settings for a producer in `group`, on this client's routes and heartbeats.
+    /// Starts the settings for a producer. `group` names the sending service, and need not exist.
     pub fn builder(client: &Client, group: impl Into<String>) -> ProducerBuilder {
         ProducerBuilder::new(client, group.into())
     }
@@ -68,7 +70,8 @@ impl Producer {
         Ok(receipt.expect("only a one-way message has no receipt"))
     }
 
-    /// Admits a message, waiting only for room, and returns its result to come.
+    /// Takes a message as soon as there is room for it in memory, and returns a [`Delivery`] to
+    /// await for its result.
     ///
     /// Messages with one order key are stored in the order in which their `enqueue`s ended. If one
     /// of them fails, its key is paused until you call [`resume`](Self::resume).
@@ -152,6 +155,18 @@ impl Producer {
 
     /// Sends a message and waits only until it is written to a connection. Nothing tells whether
     /// the broker stored it. With an order key it still waits for the broker, to keep the order.
+    ///
+    /// ```
+    /// # use rktmq_producer::{Client, Message, Producer};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::start().await?;
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let producer = Producer::builder(&client, "order-service").build().await?;
+    /// let id = producer.send_oneway(Message::new("clicks", "/checkout")).await?;
+    /// # assert_eq!(cluster.follow().next().await.1.id(), id.as_str());
+    /// # Ok(()) }
+    /// ```
     pub async fn send_oneway(&self, message: Message) -> Result<MessageId, SendError> {
         let submission = self.pipeline().prepare(message, Vec::new(), Call::Oneway)?;
         let id: MessageId = submission.first.id().clone();
@@ -162,6 +177,19 @@ impl Producer {
     ///
     /// They need the same topic, order key and queue, no delay, and 4 MiB in all; they are not
     /// compressed. For speed alone, [`enqueue`](Self::enqueue) does as well.
+    ///
+    /// ```
+    /// # use rktmq_producer::{Client, Message, Producer};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::start().await?;
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let producer = Producer::builder(&client, "order-service").build().await?;
+    /// let entries = ["debit 10", "credit 10"].map(|entry| Message::new("ledger", entry));
+    /// let receipts = producer.send_batch(entries).await?;
+    /// assert_eq!(receipts[0].queue(), receipts[1].queue());
+    /// # Ok(()) }
+    /// ```
     pub async fn send_batch(
         &self,
         messages: impl IntoIterator<Item = Message>,
@@ -181,6 +209,18 @@ impl Producer {
 
     /// Sends a message and waits for a consumer's reply, for `timeout` in all.
     /// Dropping the future frees its place at once. The 5.x proxy carries no replies.
+    ///
+    /// `rktmq-consumer` answers with its messages' `reply`, whose example shows both sides.
+    ///
+    /// ```no_run
+    /// # use std::time::Duration;
+    /// # use rktmq_producer::{Message, Producer, RequestError};
+    /// # async fn example(producer: Producer) -> Result<(), RequestError> {
+    /// let question = Message::new("prices", "sku-7");
+    /// let reply = producer.request(question, Duration::from_secs(3)).await?;
+    /// println!("it costs {:?}", reply.body());
+    /// # Ok(()) }
+    /// ```
     pub async fn request(
         &self,
         message: Message,
@@ -205,6 +245,22 @@ impl Producer {
 
     /// Withdraws a timer message that is not due yet, and returns its id. Needs 5.x brokers with
     /// `recallMessageEnable`. Success means that the broker has stored the withdrawal.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use rktmq_producer::{Client, Message, Producer};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::builder().recall(true).start().await?;
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let producer = Producer::builder(&client, "order-service").build().await?;
+    /// let reminder = Message::new("reminders", "42").deliver_after(Duration::from_secs(1800));
+    /// let receipt = producer.send(reminder).await?;
+    ///
+    /// let handle = receipt.recall_handle().ok_or("the broker allows no recall")?;
+    /// assert_eq!(&producer.recall("reminders", &handle).await?, receipt.id());
+    /// # Ok(()) }
+    /// ```
     pub async fn recall(&self, topic: &str, handle: &RecallHandle) -> Result<MessageId, Error> {
         let id: MessageId = control::recall(&self.pipeline().shared, topic, handle).await?;
         if let Some(trace) = &self.inner.trace {
@@ -220,16 +276,47 @@ impl Producer {
         control::end_transaction(&self.pipeline().shared, end).await
     }
 
-    /// Waits until every message admitted so far has its result.
+    /// Waits until every message admitted so far has its result. The error counts the failures among
+    /// them, and earlier ones whose [`Delivery`] was dropped unread.
+    ///
+    /// ```
+    /// # use rktmq_producer::{Client, Message, Producer};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::start().await?;
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let producer = Producer::builder(&client, "order-service").build().await?;
+    /// for number in 0..1000 {
+    ///     producer.enqueue(Message::new("orders", number.to_string())).await?;
+    /// }
+    /// producer.flush().await?;
+    /// assert_eq!(cluster.messages("orders").len(), 1000);
+    /// # Ok(()) }
+    /// ```
     pub async fn flush(&self) -> Result<(), Undelivered> {
         self.pipeline().flush().await
     }
 
-    /// Stops intake for all clones, waits for every admitted message, and leaves the group.
+    /// Refuses new messages on all clones, waits for the admitted ones, and leaves the group.
     ///
     /// It waits for as long as brokers are storing the messages, and for the
     /// [`timeout`](ProducerBuilder::timeout) if they are not. Trace records and a broker that does
     /// not answer the goodbye may add 3 s each. A second call succeeds.
+    ///
+    /// ```
+    /// # use rktmq_producer::{Client, Message, Producer};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::start().await?;
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// # let producer = Producer::builder(&client, "order-service").build().await?;
+    /// producer.enqueue(Message::new("orders", "paid")).await?;
+    /// if let Err(undelivered) = producer.close().await {
+    ///     eprintln!("{} messages were not stored", undelivered.not_stored);
+    /// }
+    /// # assert_eq!(cluster.messages("orders").len(), 1);
+    /// # Ok(()) }
+    /// ```
     pub async fn close(&self) -> Result<(), Undelivered> {
         self.close_within(MAX_WAIT).await
     }
@@ -239,7 +326,7 @@ impl Producer {
         self.pipeline().close_within(limit).await
     }
 
-    /// The queues that a topic's messages may go to, in the order that order keys index.
+    /// The queues that a topic's messages may go to. An order key's hash is an index into this list.
     pub async fn queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
         let route = self.client().route(topic).await?;
         route.check_writable().map(|()| route.write_queues().to_vec())
@@ -258,7 +345,7 @@ impl Producer {
 
     /// How many [trace](ProducerBuilder::trace) records found no room or could not be sent.
     pub fn dropped_traces(&self) -> u64 {
-        self.inner.trace.as_ref().map_or(0, Trace::dropped)
+        self.inner.trace.as_ref().map_or(0, |trace| trace.writer.dropped())
     }
 
     /// The client that this producer is built on.

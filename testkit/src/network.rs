@@ -19,8 +19,12 @@ use crate::Fault;
 use crate::dispatch::{Refusal, is_send};
 use crate::fault::Ending;
 use crate::tamper::{damage_record, keep_records};
-use crate::world::{Link, Peer, Shared};
+use crate::world::{Link, Peer, Role, Shared};
 
+/// The proxy discards an answer while this much is waiting to be written to its connection.
+const PROXY_BACKLOG_BYTES: usize = 64 << 10;
+/// About what the rest of an answer's header adds to that.
+const HEADER_BYTES: usize = 400;
 /// What a pipe holds in each direction before its writer has to wait, like a socket's buffers.
 const PIPE_BYTES: usize = 64 << 10;
 /// A broker closes a group member's connection this long after its last heartbeat, however busy.
@@ -110,11 +114,18 @@ impl Shared {
         mut frames: mpsc::UnboundedReceiver<Frame>,
     ) {
         let mut writer = FramedWrite::new(writer, Codec);
+        let is_proxy: bool = self.lock().nodes[node].role == Role::Proxy;
+        let mut unflushed: usize = 0;
         while let Some(frame) = frames.recv().await {
             self.thawed(node).await;
-            let _ = writer.feed(frame).await;
+            if !(is_proxy && frame.is_response() && unflushed > PROXY_BACKLOG_BYTES) {
+                let ids: &str = frame.fields.get("msgId").unwrap_or_default();
+                unflushed += HEADER_BYTES + ids.len() + frame.body.len();
+                let _ = writer.feed(frame).await;
+            }
             if frames.is_empty() {
                 let _ = writer.flush().await;
+                unflushed = 0;
             }
         }
     }

@@ -37,6 +37,10 @@ const PULL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The most pulls on one connection beyond the first of each queue. More would only wait in the
 /// broker, in front of other clients' pulls.
 const MAX_AHEAD: usize = 64;
+/// The proxy discards an answer while a large one is waiting on the same connection; see
+/// `Link::may_be_proxy`. So behind it, each of a broker's queues gets a connection of its own, up to
+/// this many. Queues that share one take turns, except for their long polls.
+const MAX_PROXY_CONNECTIONS: usize = 32;
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 /// How many answers are decompressed at once. Their output is not charged until they are done.
 const MAX_DECOMPRESSIONS: usize = 2;
@@ -56,19 +60,23 @@ struct Token {
     queue: Arc<TopicQueue>,
     pull: Pull,
     charge: Charge,
+    is_limited: bool,
 }
+
+/// A server, and which of the connections to it.
+type Line = (Location, usize);
 
 struct Server {
     connection: Connection<Token>,
-    /// How many of its pulls are not the first of their queue.
-    ahead: usize,
+    /// How many of its pulls count towards its limit.
+    limited: usize,
 }
 
 pub(crate) struct Fetcher {
     context: Arc<Context>,
     max_answer_bytes: usize,
     changes: mpsc::UnboundedReceiver<Change>,
-    servers: BTreeMap<Location, Server>,
+    servers: BTreeMap<Line, Server>,
     readers: BTreeMap<u64, Reader>,
     next_reader: u64,
     /// The readers that may want to pull, the one that has waited longest first.
@@ -122,7 +130,8 @@ impl Fetcher {
     fn apply(&mut self, change: Change) {
         match change {
             Change::Add(feed) => {
-                let reader = Reader::new(self.context.clone(), feed, self.max_answer_bytes);
+                let line: usize = self.choose_line(&feed.queue);
+                let reader = Reader::new(self.context.clone(), feed, line, self.max_answer_bytes);
                 self.next_reader += 1;
                 self.readers.insert(self.next_reader, reader);
                 self.list(self.next_reader);
@@ -136,6 +145,18 @@ impl Fetcher {
                 }
             }
         }
+    }
+
+    /// Which of the connections to its broker a new queue gets.
+    fn choose_line(&self, queue: &TopicQueue) -> usize {
+        if !self.context.brokers.link().may_be_proxy() {
+            return 0;
+        }
+        let mut users = [0_usize; MAX_PROXY_CONNECTIONS];
+        for reader in self.readers.values() {
+            users[reader.line] += usize::from(reader.feed.queue.broker_name == queue.broker_name);
+        }
+        (0..MAX_PROXY_CONNECTIONS).min_by_key(|line| users[*line]).unwrap_or(0)
     }
 
     /// Notes that the reader may want to pull, if it still exists.
@@ -174,20 +195,25 @@ impl Fetcher {
             };
             let location = reader.location.as_ref().expect("a reader that pulls has a location");
             let link = self.context.brokers.link();
-            let server = self.servers.entry(location.clone()).or_insert_with(|| Server {
-                connection: link.connection(&location.address),
-                ahead: 0,
+            let server = self.servers.entry((location.clone(), reader.line)).or_insert_with(|| {
+                Server { connection: link.connection(&location.address), limited: 0 }
             });
             has_work = true;
-            if !server.connection.ready() || !pull.is_first && server.ahead == MAX_AHEAD {
+            let (is_limited, limit) = if link.may_be_proxy() {
+                (!pull.long_poll, 1)
+            } else {
+                (!pull.is_first, MAX_AHEAD)
+            };
+            if !server.connection.ready() || is_limited && server.limited >= limit {
                 blocked.push_back(id);
                 continue;
             }
             let charge = reader.feed.account.charge(pull.expected_bytes);
-            let token = Token { reader: id, queue: reader.feed.queue.clone(), pull, charge };
+            let queue: Arc<TopicQueue> = reader.feed.queue.clone();
+            let token = Token { reader: id, queue, pull, charge, is_limited };
             let frame = reader.start(&pull);
             match server.connection.send(token, now + PULL_TIMEOUT, &link.signed(&frame)) {
-                Ok(()) => server.ahead += usize::from(!pull.is_first),
+                Ok(()) => server.limited += usize::from(is_limited),
                 Err((_, error)) => reader.fail(Error::from_broker(error)),
             }
             self.listed.push_back(id);
@@ -206,24 +232,24 @@ impl Fetcher {
     fn poll_servers(&mut self, cx: &mut task::Context<'_>) -> bool {
         let mut servers = std::mem::take(&mut self.servers);
         let mut has_happened = false;
-        servers.retain(|location, server| {
+        servers.retain(|line, server| {
             while let Poll::Ready(event) = server.connection.poll_event(cx) {
                 has_happened = true;
                 let (token, result) = match event {
                     Event::Response(token, frame) => (token, Ok(frame)),
                     Event::Failed(token, error) => (token, Err(Error::from_broker(error))),
                     Event::ConnectFailed(error) => {
-                        self.fail_readers_at(location, Error::from_broker(error));
+                        self.fail_readers_at(line, Error::from_broker(error));
                         continue;
                     }
                     Event::Closed => {
-                        self.interrupt_readers_at(location);
+                        self.interrupt_readers_at(line);
                         continue;
                     }
                     _ => continue,
                 };
-                server.ahead -= usize::from(!token.pull.is_first);
-                self.on_result(location, token, result);
+                server.limited -= usize::from(token.is_limited);
+                self.on_result(&line.0, token, result);
             }
             !server.connection.is_closed()
         });
@@ -231,26 +257,24 @@ impl Fetcher {
         has_happened
     }
 
-    fn fail_readers_at(&mut self, location: &Location, error: Error) {
+    fn fail_readers_at(&mut self, line: &Line, error: Error) {
         for reader in self.readers.values_mut() {
-            if reader.is_listed && reader.location.as_ref() == Some(location) {
+            if reader.is_listed && reader.is_on(line) {
                 reader.fail(error.clone());
             }
         }
     }
 
-    fn interrupt_readers_at(&mut self, location: &Location) {
+    fn interrupt_readers_at(&mut self, line: &Line) {
         for id in Vec::from_iter(self.readers.keys().copied()) {
-            if let Some(reader) =
-                self.list(id).filter(|one| one.location.as_ref() == Some(location))
-            {
+            if let Some(reader) = self.list(id).filter(|one| one.is_on(line)) {
                 reader.interrupted();
             }
         }
     }
 
     fn on_result(&mut self, from: &Location, token: Token, result: Result<&mut Frame, Error>) {
-        let Token { reader: id, queue, pull, charge } = token;
+        let Token { reader: id, queue, pull, charge, .. } = token;
         let result = result.and_then(|frame| {
             let (header, body) =
                 (pull_header(&from.address, frame)?, std::mem::take(&mut frame.body));

@@ -82,6 +82,9 @@ pub(crate) struct Planner<T> {
     /// How many offsets a full answer covers.
     stride: usize,
     record_bytes: Option<usize>,
+    /// A little more than the largest recent answer. Each pull reserves at least this, because an
+    /// answer that outgrows its reservation may have to be dropped and pulled again.
+    peak_bytes: usize,
     /// Grows by one with each answer that could have been predicted.
     depth: usize,
     max_answer_bytes: usize,
@@ -96,6 +99,7 @@ impl<T> Planner<T> {
             next_id: 0,
             stride: USUAL_MESSAGES,
             record_bytes: None,
+            peak_bytes: 0,
             depth: 1,
             max_answer_bytes,
         }
@@ -139,7 +143,7 @@ impl<T> Planner<T> {
         }
         let expected_bytes = match self.record_bytes {
             _ if at_end => 0,
-            Some(bytes) => bytes * span,
+            Some(bytes) => self.peak_bytes.max(bytes * span),
             None => USUAL_BYTES.min(self.max_answer_bytes),
         };
         Some(Pull {
@@ -172,8 +176,14 @@ impl<T> Planner<T> {
         if covered == 0 {
             return;
         }
+        let mut is_surprise = false;
         if extent.records > 0 {
-            self.record_bytes = Some(extent.bytes.div_ceil(extent.records).max(1));
+            let record_bytes = extent.bytes.div_ceil(extent.records).max(1);
+            let before: Option<usize> = self.record_bytes.replace(record_bytes);
+            is_surprise = before.is_some_and(|before| differ_twofold(before, record_bytes));
+            let fading_peak = self.peak_bytes - self.peak_bytes / 128;
+            let with_margin = (extent.bytes + extent.bytes / 4).min(2 * self.max_answer_bytes);
+            self.peak_bytes = fading_peak.max(with_margin);
         }
         if extent.records != covered {
             // A filter or compaction has left holes, so nobody can tell where an answer will end.
@@ -183,9 +193,11 @@ impl<T> Planner<T> {
         }
         let broker_stopped = extent.next < extent.queue_end && covered < pull.max_messages as usize;
         if broker_stopped || covered > self.stride {
+            is_surprise |= differ_twofold(self.stride, covered);
             self.stride = covered;
         }
-        self.depth = (self.depth + 1).min(MAX_DEPTH);
+        // Where small and large messages mix, ranges that are guessed ahead would mostly overlap.
+        self.depth = if is_surprise { 1 } else { (self.depth + 1).min(MAX_DEPTH) };
     }
 
     /// Keeps an answer that covers the offsets from the pull's up to `next`.
@@ -223,6 +235,10 @@ impl<T> Planner<T> {
     pub(crate) fn holds_answers(&self) -> bool {
         self.slots.iter().any(|slot| slot.answer.is_some())
     }
+}
+
+fn differ_twofold(a: usize, b: usize) -> bool {
+    a.max(b) >= 2 * a.min(b)
 }
 
 #[cfg(test)]
@@ -315,7 +331,34 @@ mod tests {
         let pull = planner.next().unwrap();
         planner.learn(&pull, Extent { next: 4, queue_end: 99, records: 4, bytes: 2 << 20 });
         let pull = planner.next().unwrap();
-        assert_eq!((pull.max_messages, pull.expected_bytes), (2, 1 << 20));
+        assert_eq!((pull.max_messages, pull.expected_bytes), (2, 2 << 20));
+    }
+
+    #[test]
+    fn small_and_large_messages_together_are_seldom_pulled_twice() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let sizes: Vec<usize> =
+            (0..20_000).map(|_| if random.u8(..20) == 0 { 1 << 20 } else { 500 }).collect();
+        let (mut planner, mut flying) = (Planner::new(0, 1 << 20), VecDeque::new());
+        let (mut pulled, mut answers, mut outgrown) = (0, 0, 0);
+        while planner.position() < 20_000 {
+            flying.extend(send_all(&mut planner));
+            let pull = flying.pop_front().unwrap();
+            // As a broker does, this gives a large message only at the start of an answer.
+            let wanted = &sizes[pull.offset as usize..];
+            let most = if wanted[0] > 500 { 1 } else { pull.max_messages.min(32) as usize };
+            let records = 1 + wanted.iter().take(most).skip(1).take_while(|it| **it == 500).count();
+            let (next, bytes) = (pull.offset + records as i64, wanted[..records].iter().sum());
+            (pulled, answers) = (pulled + bytes, answers + 1);
+            outgrown += usize::from(bytes > pull.expected_bytes);
+            if planner.awaits(&pull) {
+                planner.learn(&pull, Extent { next, queue_end: 20_000, records, bytes });
+                planner.answered(&pull, next, ());
+            }
+            while planner.pop().is_some() {}
+        }
+        assert!(pulled < sizes.iter().sum::<usize>() * 101 / 100);
+        assert!(outgrown < answers / 100, "{outgrown} of {answers}");
     }
 
     #[test]

@@ -10,6 +10,7 @@ use rktmq_protocol::consumer::pull_flag::{INLINE_FILTER, LONG_POLL};
 use rktmq_protocol::header::{PullMessage, PullResponse};
 use tokio::time::Instant;
 
+use super::Line;
 use super::continuity::Continuity;
 use super::decode::Decoded;
 use super::planner::{Extent, Planner, Pull};
@@ -56,6 +57,8 @@ pub(super) struct Reader {
     request: PullMessage,
     /// `None` until the route has been consulted.
     pub(super) location: Option<Location>,
+    /// Which of the connections to that location it uses.
+    pub(super) line: usize,
     failures: u32,
     pub(super) sleeps_until: Option<Instant>,
     /// While it has no room to pull, it asks the broker for news of a reset at this time.
@@ -65,7 +68,12 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new(context: Arc<Context>, feed: Arc<Feed>, max_answer_bytes: usize) -> Self {
+    pub(super) fn new(
+        context: Arc<Context>,
+        feed: Arc<Feed>,
+        line: usize,
+        max_answer_bytes: usize,
+    ) -> Self {
         let (queue, offset) = (&feed.queue, feed.state().backlog.offset());
         let filter = context.settings.filters[&queue.topic].clone();
         // The filter travels with each pull. The group's table on the broker belongs to whichever
@@ -89,6 +97,7 @@ impl Reader {
             continuity: Continuity::default(),
             request,
             location: None,
+            line,
             failures: 0,
             sleeps_until: None,
             asks_at: Instant::now() + HOLD,
@@ -129,6 +138,10 @@ impl Reader {
             return Next::Blocked(Some(room).filter(|_| self.is_wanted()));
         }
         if self.is_wanted() { Next::Pull(pull, room) } else { Next::Blocked(None) }
+    }
+
+    pub(super) fn is_on(&self, (location, line): &Line) -> bool {
+        self.location.as_ref() == Some(location) && self.line == *line
     }
 
     fn is_wanted(&self) -> bool {

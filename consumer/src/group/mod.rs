@@ -73,7 +73,10 @@ pub(crate) async fn join(context: &Context) -> Result<Joined, Error> {
         GroupEvent::Joined(server) if !heard.note_joined(server.clone()) => {}
         _ => drop(sender.try_send(event)),
     };
-    Ok(Joined { registration: join::join(context, on_event).await?, hints, events })
+    let registration = join::join(context, on_event).await?;
+    // Until this is known, the fetcher must act as it does behind the proxy.
+    let _ = context.brokers.link().is_proxy().await;
+    Ok(Joined { registration, hints, events })
 }
 
 impl Group {

@@ -9,6 +9,19 @@ use tokio::time::{Instant, sleep};
 use crate::rig::*;
 
 #[tokio::test(start_paused = true)]
+async fn the_proxy_gets_no_chance_to_discard_an_answer() {
+    // The second has more queues than a broker gets connections.
+    for queues in [4, 40] {
+        let rig = Rig::start(masters(1, queues).proxy()).await;
+        for number in 0..2000 {
+            let message = numbered(number).property("padding", "x".repeat(3000));
+            rig.queues[number as usize % rig.queues.len()].put(message);
+        }
+        assert_eq!(sorted(rig.member("a").await.drain().await), range(0..2000));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_frozen_broker_does_not_stall_the_other_brokers_queues() {
     for frozen in [0, 1] {
         let rig = Rig::start(masters(2, 1)).await;

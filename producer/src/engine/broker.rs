@@ -20,6 +20,8 @@ use crate::shared::Shared;
 
 /// Far below the 10,000 requests that a broker queues for all its clients.
 const MAX_IN_FLIGHT: usize = 1024;
+/// The proxy discards answers beyond 64 KiB; see [`Link::may_be_proxy`].
+const MAX_PROXY_ANSWER_BYTES: usize = 60 << 10;
 /// How long messages wait for a dial before they may go to another broker.
 const DIAL_WAIT: Duration = Duration::from_millis(10);
 /// About what a request takes besides its body.
@@ -53,6 +55,9 @@ pub(super) struct Broker {
     pub(super) record: HealthRecord,
     pub(super) window: Window,
     pub(super) in_flight: usize,
+    /// The likely size of those requests' answers, and whether the proxy could hold no more.
+    answer_bytes: usize,
+    has_too_many_answers: bool,
     /// Its release, once it has answered on the current stream.
     pub(super) version: Option<Version>,
     dialling_since: Option<Instant>,
@@ -78,6 +83,8 @@ impl Broker {
             record: HealthRecord::new(now),
             window: Window::new(),
             in_flight: 0,
+            answer_bytes: 0,
+            has_too_many_answers: false,
             version: None,
             dialling_since: None,
             buffer_is_full: false,
@@ -111,6 +118,7 @@ impl Broker {
     /// Whether it could take a request now, or after a short dial.
     pub(super) fn has_room(&self, now: Instant) -> bool {
         self.in_flight < MAX_IN_FLIGHT
+            && !self.has_too_many_answers
             && !self.is_stalled
             && self.window.has_room()
             && !(self.buffer_is_full && self.connection.is_connected())
@@ -175,6 +183,9 @@ impl Broker {
         };
         (flight.bytes, flight.load) = (bytes, self.window.add(bytes));
         flight.upload_time = timeout.upload_time(flight.load as u64);
+        self.answer_bytes += flight.answer_bytes();
+        self.has_too_many_answers =
+            self.answer_bytes > MAX_PROXY_ANSWER_BYTES && link.may_be_proxy();
         encoded.finish(Request::Send(flight));
         self.in_flight += 1;
         self.buffer_is_full = self.connection.is_connected() && !self.connection.ready();
@@ -259,6 +270,8 @@ impl Broker {
 
     fn note_end(&mut self, flight: &Flight, verdict: &Verdict, shared: &Shared, now: Instant) {
         self.in_flight -= 1;
+        self.answer_bytes -= flight.answer_bytes();
+        self.has_too_many_answers &= self.answer_bytes > MAX_PROXY_ANSWER_BYTES;
         self.window.remove(flight.bytes);
         if verdict.is_final() {
             self.settled_at = Some(now);

@@ -30,6 +30,12 @@ pub(super) struct Flight {
 }
 
 impl Flight {
+    /// About how large the answer will be. It has an offset id for each message.
+    pub(super) fn answer_bytes(&self) -> usize {
+        let messages: usize = self.records.iter().map(|record| record.submission.len()).sum();
+        448 + 33 * messages
+    }
+
     pub(super) fn is_oneway(&self) -> bool {
         self.records[0].submission.is_oneway()
     }

@@ -150,3 +150,15 @@ async fn a_broker_that_the_proxy_cannot_reach_is_waited_for_and_has_stored_nothi
         assert_eq!(rig.send(order("x").order_key(0)).await.queue(), &first_queue());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_proxy_gets_no_chance_to_discard_an_answer() {
+    let rig = Rig::with(masters(1).proxy(), |producer| producer.batching(false)).await;
+    // The window grows with each round.
+    for round in 1..=5 {
+        let proxy = rig.cluster.proxy().unwrap();
+        proxy.script_sends(|_| Some(Fault::delay(ms(10))));
+        assert!(timed(rig.send_all(orders(1000))).await.1 < secs(1));
+        assert_eq!(rig.cluster.messages(TOPIC).len(), round * 1000);
+    }
+}

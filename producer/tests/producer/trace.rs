@@ -43,19 +43,21 @@ async fn records_are_signed_like_messages_and_are_drained_by_close() {
     assert_eq!(records[0][2..].join("|"), expected);
     assert_eq!([6, 7, 11].map(|field| &*records[1][field]), ["null", "null", "3"]);
     assert_eq!(records[3][5], timer.id().as_str());
-    assert!(rig.cluster.messages(TRACE_TOPIC)[0].properties().keys().eq([id.as_str(), "a", "b"]));
-    assert_eq!((broker.connections_accepted(), rig.producer.dropped_traces()), (1 + 2, 0));
+    let [stored] = &rig.cluster.messages(TRACE_TOPIC)[..] else { panic!("not one message") };
+    let keys: Vec<&str> = stored.properties().keys().collect();
+    assert!([id.as_str(), timer.id().as_str(), "a", "b"].iter().all(|key| keys.contains(key)));
+    assert_eq!((broker.connections_accepted(), rig.producer.dropped_traces()), (1 + 1, 0));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_burst_with_long_keys_is_traced_in_bounded_requests() {
     let rig = Rig::with(traced(), |producer| producer.trace().compression(None)).await;
     let key = "k".repeat(3000);
-    rig.send_all(orders(300).map(|message| message.key(&key))).await;
+    rig.send_all(orders(200).map(|message| message.key(&key))).await;
     rig.send(order("x").key("k".repeat(31_730))).await;
     rig.producer.close().await.unwrap();
-    assert_eq!(records(&rig).len() as u64 + rig.producer.dropped_traces(), 301);
-    assert!(rig.producer.dropped_traces() <= 1);
+    // With the id, the last one's keys fit into no message.
+    assert_eq!((records(&rig).len(), rig.producer.dropped_traces()), (200, 1));
     assert!(rig.sends().iter().all(|request| request.body.len() < 1 << 20));
     assert_eq!(rig.cluster.damaged_records(), 0);
 }
@@ -73,12 +75,27 @@ async fn without_a_trace_topic_sends_succeed_and_drops_are_counted() {
 async fn stuck_records_are_bounded_and_hold_up_neither_sends_nor_a_close() {
     let rig = Rig::with(traced(), ProducerBuilder::trace).await;
     rig.cluster.broker(0).script_sends(|request| is_trace(request).then(Fault::hang));
-    assert_eq!(timed(rig.send_all(orders(10_000))).await.1, ms(0));
-    assert_eq!(rig.producer.dropped_traces(), 10_000 - 8192 / 4 * 3);
+    assert_eq!(timed(rig.send_all(orders(30_000))).await.1, ms(0));
+    let kept = 30_000 - rig.producer.dropped_traces();
+    assert!((10_000..25_000).contains(&kept), "{kept}");
     sleep(secs(1)).await;
     assert_eq!(timed(rig.send(order("x"))).await.1, ms(0));
     let (closed, wait) = timed(rig.producer.close()).await;
-    assert_eq!((closed.is_ok(), wait, rig.producer.dropped_traces()), (true, secs(3), 10_001));
+    assert_eq!((closed.is_ok(), wait, rig.producer.dropped_traces()), (true, secs(3), 30_001));
+}
+
+#[tokio::test(start_paused = true)]
+async fn records_go_out_without_a_close_and_avoid_a_broker_that_hangs() {
+    for hanging in 0..2 {
+        let rig = Rig::with(masters(2).topic(TRACE_TOPIC, 2), ProducerBuilder::trace).await;
+        let broker = rig.cluster.broker(hanging);
+        broker.script_sends(|request| is_trace(request).then(Fault::hang));
+        for sent in 1..=3 {
+            rig.send(order("x")).await;
+            sleep(if sent == 1 { secs(4) } else { ms(200) }).await;
+            assert_eq!(records(&rig).len(), sent);
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -23,6 +23,7 @@ conformance!(Open [v4 v5 proxy]
     broadcasting_members_each_read_everything,
     a_member_pauses_seeks_and_shows_its_lag,
     every_format_and_size_is_read,
+    no_answer_is_lost_in_a_burst_of_sends_or_pulls,
     a_namespace_covers_retries_and_locks,
 );
 conformance!(Open [v4 v5] a_consumer_answers_requests);
@@ -261,6 +262,26 @@ async fn a_member_pauses_seeks_and_shows_its_lag(site: Site) -> Result<()> {
     let places: Vec<_> =
         again.iter().map(|seen| (&seen.queue, seen.message.queue_offset)).collect();
     assert_eq!(places, [(&queue, 1), (&queue, 2)]);
+    Ok(())
+}
+
+/// The proxy discards answers when too many wait on one connection.
+async fn no_answer_is_lost_in_a_burst_of_sends_or_pulls(site: Site) -> Result<()> {
+    const COUNT: usize = 3000;
+    let (topic, client) = (site.topic().await?, site.client().await?);
+    let producer = site.producer_on(&client).batching(false).retry_unknown(false).build().await?;
+    pipeline(&producer, vec![Message::new(&topic, noise(3000)); COUNT]).await?;
+
+    // Each pull whose answer is lost would stop its queue for 30 s.
+    let reader = Reader::start(site.consumer(&site.name("group"), &topic).await?).await?;
+    reader.wait_for(COUNT).await?;
+
+    let (mut scan, mut scanned) = (client.scan(&topic).start().await?, 0);
+    while let Some(found) = scan.next().await {
+        found?;
+        scanned += 1;
+    }
+    assert_eq!(scanned, COUNT);
     Ok(())
 }
 

@@ -27,6 +27,9 @@ const BROKER_WARM_UP_MILLIS: u64 = 1500;
 /// The most that a backlog holds, as the consumer gets it.
 const BACKLOG_BYTES: u64 = 256 << 20;
 const BACKLOG_MESSAGES: u64 = 300_000;
+/// The proxy discards answers when many wait, and Java's client then waits for its timeout.
+const PROXY_IN_FLIGHT: usize = 100;
+const PROXY_DRAIN_MILLIS: u64 = 3000;
 const SQL_MODES: [Mode; 4] = [Mode::SqlBare, Mode::SqlLogged, Mode::SqlOutbox, Mode::SqlInbox];
 
 pub(crate) struct WidePlan {
@@ -139,6 +142,10 @@ impl Clients<'_> {
     fn measure(&mut self, case: &Case) -> Result<Vec<Row>> {
         let kinds: &[Kind] = match case.work {
             Work::Consume => &[Kind::Rktmq, Kind::JavaTuned],
+            // Without its accumulator, Java has so much in flight that the proxy discards answers.
+            Work::Send(Mode::Pipelined) if case.size < 1024 && self.stage.network.proxy => {
+                &[Kind::Rktmq, Kind::JavaAutobatch]
+            }
             // The accumulator takes only small messages that have no delay.
             Work::Send(Mode::Pipelined) if case.size < 1024 => {
                 &[Kind::Rktmq, Kind::Java, Kind::JavaAutobatch]
@@ -179,6 +186,9 @@ impl Clients<'_> {
     fn job(&self, case: &Case, mode: Mode, kind: Kind) -> Job {
         let mut job = window(mode, case.size, self.plan.millis);
         (job.extras, job.topics) = (case.extras.clone(), case.topics);
+        if self.stage.network.proxy && (mode == Mode::Unbatched || case.size >= 1024) {
+            job.outstanding = Some(PROXY_IN_FLIGHT);
+        }
         match mode {
             // Each client's own responder must get its requests.
             Mode::Request => job.topic = format!("requests-{}", kind.name()),
@@ -211,7 +221,8 @@ impl Clients<'_> {
         (filling.size, filling.extras) = (case.size as usize, case.extras.clone());
         feed::fill(self.stage, &filling)?;
         let (name_server, traces) = (self.stage.name_server.clone(), filling.has(Extra::Trace));
-        let (mode, group, millis) = (ReadMode::Drain, String::new(), NO_TIME_LIMIT);
+        let millis = if self.stage.network.proxy { PROXY_DRAIN_MILLIS } else { NO_TIME_LIMIT };
+        let (mode, group) = (ReadMode::Drain, String::new());
         Ok(ReadJob { mode, name_server, topic, group, messages, millis, traces })
     }
 

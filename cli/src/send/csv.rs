@@ -85,6 +85,8 @@ pub(super) struct Csv {
     reader: Reader<BufReader<Feed>>,
     header: ByteRecord,
     columns: Vec<Column>,
+    /// The header has a space after each delimiter, as people type it, and so will the rows.
+    is_spaced: bool,
     /// The lines up to the header's, which the reader has not seen.
     first_lines: u64,
     record: ByteRecord,
@@ -124,11 +126,13 @@ impl Csv {
             let columns: Vec<Column> = header.iter().map(Column::new).collect();
             if columns.contains(&Column::Body) || columns.contains(&Column::BodyBase64) {
                 check(&columns, &header)?;
+                let is_spaced = header.iter().skip(1).all(|heading| heading.starts_with(' '));
                 let (reader, header) = (builder.from_reader(feed), header.into_byte_record());
                 return Ok(Some(Self {
                     reader,
                     header,
                     columns,
+                    is_spaced,
                     first_lines,
                     record: ByteRecord::new(),
                 }));
@@ -181,8 +185,14 @@ impl Csv {
     fn row(&self) -> Result<Row> {
         let mut row = Row::default();
         for (index, cell) in self.record.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
-            let cell =
+            let mut cell =
                 as_text(cell).context("the row is not UTF-8 text; save the file as CSV UTF-8")?;
+            if self.is_spaced && index > 0 {
+                let remedy =
+                    "a quote must follow the delimiter at once; remove the space before it";
+                ensure!(!cell.starts_with(" \""), remedy);
+                cell = cell.strip_prefix(' ').unwrap_or(cell);
+            }
             self.columns.get(index).unwrap_or(&Column::Unnamed).fill(&mut row, cell)?;
         }
         Ok(row)

@@ -100,3 +100,13 @@ fn a_quote_that_is_left_open_ends_an_endless_input() {
     site.rktmq(SEND).feed(input).exits(1).says("limit of 9 MiB").says("line 3 and any after it");
     assert_eq!(site.bodies(), ["first"]);
 }
+
+#[test]
+fn a_space_after_each_delimiter_is_no_part_of_a_cell() {
+    let site = Site::new();
+    let input = "region, body, shop\neu, paid, north\neu, \"quoted\", south\n";
+    let ended = site.rktmq(SEND).feed(input).exits(1);
+    assert!(ended.column("error")[1].contains("remove the space before it"));
+    let [stored] = &site.messages("orders")[..] else { panic!("{:?}", site.bodies()) };
+    assert_eq!((&stored.body[..], stored.properties().get("shop")), (&b"paid"[..], Some("north")));
+}

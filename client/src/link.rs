@@ -5,6 +5,7 @@
 
 use std::sync::{Arc, Once};
 
+use rktmq_protocol::header::PullMessage;
 use rktmq_protocol::route::BrokerData;
 use rktmq_protocol::{Encode, Frame, Queue, Request};
 use rktmq_remoting::Address;
@@ -38,8 +39,6 @@ pub struct Link {
     pub(crate) routes: Arc<Routes>,
     replies: Replies,
     asks_for_proxy: Once,
-    /// Behind the proxy, a pull holds this until it has its answer.
-    pub(crate) pull_turn: tokio::sync::Mutex<()>,
 }
 
 impl Link {
@@ -65,7 +64,6 @@ impl Link {
             routes: routes.into(),
             replies,
             asks_for_proxy: Once::new(),
-            pull_turn: tokio::sync::Mutex::new(()),
         }
     }
 
@@ -83,6 +81,17 @@ impl Link {
         deadline: Instant,
     ) -> Result<Frame, Error> {
         self.requester.request(broker, frame, deadline).await.map_err(Error::with_route_hint)
+    }
+
+    /// As [`request`](Self::request), with the usual deadline, for a pull. Its answer may be so
+    /// large that [the proxy](Self::may_be_proxy) would discard others on the same connection.
+    pub async fn pull(&self, broker: &Address, request: &PullMessage) -> Result<Frame, Error> {
+        let frame = Frame::request(request);
+        if !self.may_be_proxy() {
+            return self.request(broker, frame, self.deadline()).await;
+        }
+        let response = self.requester.clone().request_alone(broker.clone(), frame);
+        response.await.map_err(Error::with_route_hint)
     }
 
     /// As [`request`](Self::request), with the usual deadline, for a response that must be a success.
@@ -221,4 +230,14 @@ impl Drop for Link {
     fn drop(&mut self) {
         self.tasks.cancel();
     }
+}
+
+/// Whether the "error" of a send says that the broker has the message, although not yet on its
+/// disk or on a slave.
+pub fn is_weak_success(error: &Error) -> bool {
+    use rktmq_protocol::ResponseCode as Code;
+    matches!(
+        error.code(),
+        Some(Code::FLUSH_DISK_TIMEOUT | Code::SLAVE_NOT_AVAILABLE | Code::FLUSH_SLAVE_TIMEOUT)
+    )
 }

@@ -1,23 +1,31 @@
 //! What every request goes through: the client's encoding, its signature and its connections.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use rktmq_protocol::{BodySink, Encode, Fields, Frame, Head, Payload, ResponseCode};
 use rktmq_remoting::{Address, Handler, Pool};
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::credentials::{Credentials, SIGNATURE, Signature};
 use crate::error::{Error, ErrorKind};
+use crate::lock;
 use crate::settings::Settings;
 
 /// How often a request is sent to a server that keeps saying GO_AWAY.
 const GO_AWAY_ATTEMPTS: u32 = 4;
+/// How many requests at once may have a connection to themselves.
+const MAX_ALONE: usize = 16;
 
 pub(crate) struct Requester {
     pub(crate) settings: Arc<Settings>,
     /// The control connections: routes, heartbeats, admin, and brokers' own requests.
     pub(crate) pool: Pool,
+    /// For [`request_alone`](Self::request_alone): its turns, and the pools that are not in use.
+    turns: Semaphore,
+    spare_pools: Mutex<Vec<Pool>>,
     credentials: RwLock<Option<Arc<Credentials>>>,
     closed: AtomicBool,
 }
@@ -30,7 +38,8 @@ impl Requester {
     ) -> Self {
         let pool = Pool::new(settings.transport.clone(), handler, settings.connect_timeout);
         let credentials = RwLock::new(credentials.map(Arc::new));
-        Self { settings, pool, credentials, closed: AtomicBool::new(false) }
+        let (turns, spare_pools) = (Semaphore::new(MAX_ALONE), Mutex::default());
+        Self { settings, pool, turns, spare_pools, credentials, closed: AtomicBool::new(false) }
     }
 
     pub(crate) fn credentials(&self) -> Option<Arc<Credentials>> {
@@ -56,10 +65,44 @@ impl Requester {
         Frame { fields, encoding: self.settings.encoding, ..frame }
     }
 
-    /// Returns the response whatever its code. A server that says GO_AWAY has done nothing, so the
-    /// request is sent again on a new connection.
+    /// Returns the response whatever its code.
     pub(crate) async fn request(
         &self,
+        server: &Address,
+        frame: Frame,
+        deadline: Instant,
+    ) -> Result<Frame, Error> {
+        self.request_on(&self.pool, server, frame, deadline).await
+    }
+
+    /// As [`request`](Self::request), on a connection that carries nothing else meanwhile. The usual
+    /// deadline starts when one is free.
+    pub(crate) async fn request_alone(
+        self: Arc<Self>,
+        server: Address,
+        frame: Frame,
+    ) -> Result<Frame, Error> {
+        // In a task, so that a caller who stops polling does not keep its turn.
+        let task = AbortOnDropHandle::new(tokio::spawn(async move {
+            let _turn = self.turns.acquire().await;
+            let Settings { transport, connect_timeout, .. } = &*self.settings;
+            let spare: Option<Pool> = lock(&self.spare_pools).pop();
+            let pool = spare
+                .unwrap_or_else(|| Pool::new(transport.clone(), Arc::new(()), *connect_timeout));
+            // After a failure the answer may still come, so the connection is not used again.
+            let response = self.request_on(&pool, &server, frame, self.deadline()).await?;
+            let mut spare_pools = lock(&self.spare_pools);
+            self.check_open()?;
+            spare_pools.push(pool);
+            Ok(response)
+        }));
+        task.await.unwrap_or_else(|_| Err(closed()))
+    }
+
+    /// A server that says GO_AWAY has done nothing, so the request is sent again on a new connection.
+    async fn request_on(
+        &self,
+        pool: &Pool,
         server: &Address,
         frame: Frame,
         deadline: Instant,
@@ -68,7 +111,7 @@ impl Requester {
         let mut attempts: u32 = 0;
         loop {
             self.check_open()?;
-            let response = self.pool.call(server, frame.clone(), deadline).await?;
+            let response = pool.call(server, frame.clone(), deadline).await?;
             attempts += 1;
             if response.response_code() != ResponseCode::GO_AWAY || attempts == GO_AWAY_ATTEMPTS {
                 return Ok(response);
@@ -86,7 +129,10 @@ impl Requester {
 
     pub(crate) async fn close(&self) {
         self.closed.store(true, Ordering::Relaxed);
-        self.pool.close().await;
+        let spare_pools: Vec<Pool> = std::mem::take(&mut lock(&self.spare_pools));
+        for pool in spare_pools.iter().chain([&self.pool]) {
+            pool.close().await;
+        }
     }
 }
 

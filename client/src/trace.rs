@@ -17,6 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::client::Client;
 use crate::error::{Error, ErrorKind};
+use crate::link::is_weak_success;
 use crate::listing::concurrently;
 use crate::lock;
 use crate::routes::RouteWatch;
@@ -226,9 +227,10 @@ impl Sender {
             tried.push(&queue.broker);
             let request = SendRequest::new(&self.group, queue, now_ms, [&message])?;
             match self.client.link().call(master, &request).await {
-                Ok(_) => return Ok(place),
-                Err(error) => last_error = Some(error),
+                Err(error) if !is_weak_success(&error) => last_error = Some(error),
+                _ => return Ok(place),
             }
+            self.route.suspect();
         }
         Err(last_error.expect("a writable route has a queue with a master"))
     }

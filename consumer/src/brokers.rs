@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use rktmq_client::link::{Link, RouteWatch, epoch_ms, first_stored_after, pull_header};
+use rktmq_client::link::{
+    Link, RouteWatch, epoch_ms, first_stored_after, is_weak_success, pull_header,
+};
 use rktmq_client::{Address, Client, Error, ErrorKind, Route, Start};
 use rktmq_protocol::consumer::pull_flag::INLINE_FILTER;
 use rktmq_protocol::consumer::{
@@ -242,7 +244,7 @@ impl Brokers {
             broker_name: to.name(),
             ..PullMessage::default()
         };
-        let response = link.request(&to.address, Frame::request(&request), link.deadline()).await?;
+        let response = link.pull(&to.address, &request).await?;
         Ok((pull_header(&to.address, &response)?, Records::new(response.body)))
     }
 
@@ -261,12 +263,8 @@ impl Brokers {
     }
 
     pub(crate) async fn send(&self, to: &Location, request: SendRequest<'_>) -> Result<(), Error> {
-        use ResponseCode as Code;
-        // The broker has the message, although not yet on its disk or on a slave.
-        const STORED: [Code; 3] =
-            [Code::FLUSH_DISK_TIMEOUT, Code::SLAVE_NOT_AVAILABLE, Code::FLUSH_SLAVE_TIMEOUT];
         match self.call(to, request).await {
-            Err(error) if error.code().is_none_or(|code| !STORED.contains(&code)) => Err(error),
+            Err(error) if !is_weak_success(&error) => Err(error),
             _ => Ok(()),
         }
     }

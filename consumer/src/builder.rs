@@ -4,15 +4,17 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use rktmq_client::link::TraceWriter;
 use rktmq_client::{Client, Error, Filter, Start};
 use rktmq_protocol::{InvalidInput, name};
+use tokio::sync::Semaphore;
 
 use crate::MAX_WAIT;
 use crate::allocation::Allocation;
 use crate::brokers::Brokers;
 use crate::budget::Budget;
 use crate::consumer::Consumer;
-use crate::context::Context;
+use crate::context::{Context, MAX_PROXY_SEND_BACKS};
 use crate::delivery::Dispatcher;
 use crate::event::{Event, Events, Listener};
 use crate::interceptor::Interceptor;
@@ -21,7 +23,6 @@ use crate::order::Order;
 use crate::settings::Settings;
 use crate::telemetry::Meters;
 use crate::trace::Tracer;
-use rktmq_client::link::TraceWriter;
 
 /// Settings for a [`Consumer`], from [`Consumer::builder`].
 #[must_use]
@@ -182,6 +183,7 @@ impl ConsumerBuilder {
             events,
             meters: Meters::new(&settings.group),
             offset_store: Mutex::new(offset_store),
+            send_back_turns: Semaphore::new(MAX_PROXY_SEND_BACKS),
             settings,
         };
         let group: String = context.settings.group.clone();

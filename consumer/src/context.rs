@@ -9,6 +9,7 @@ use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::StoredMessage;
 use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::property::RETRY_TOPIC;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use crate::brokers::Brokers;
@@ -20,6 +21,8 @@ use crate::settings::Settings;
 use crate::telemetry::Meters;
 use crate::{BoxError, lock};
 
+/// The proxy would discard the answers of many more; see `Link::may_be_proxy`.
+pub(crate) const MAX_PROXY_SEND_BACKS: usize = 100;
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Context {
@@ -31,6 +34,8 @@ pub(crate) struct Context {
     /// Only a broadcasting consumer has one, and only until it has closed.
     pub(crate) offset_store: Mutex<Option<Arc<dyn OffsetStore>>>,
     pub(crate) meters: Meters,
+    /// Behind the proxy, each request that hands a failed message back takes one of these.
+    pub(crate) send_back_turns: Semaphore,
 }
 
 impl Context {

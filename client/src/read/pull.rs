@@ -186,10 +186,7 @@ impl Reader<'_> {
         request: &PullMessage,
     ) -> Result<(PullResponse, Records), Error> {
         let broker = self.reader_address(topic, queue).await?;
-        // Of two large answers on one connection, the proxy would discard the second.
-        let _turn = if self.0.may_be_proxy() { Some(self.0.pull_turn.lock().await) } else { None };
-        let response = self.0.request(&broker, Frame::request(request), self.0.deadline()).await;
-        let response = response.inspect_err(|_| self.suspect(topic))?;
+        let response = self.0.pull(&broker, request).await.inspect_err(|_| self.suspect(topic))?;
         Ok((pull_header(&broker, &response)?, Records::new(response.body)))
     }
 

@@ -68,7 +68,8 @@ type Line = (Location, usize);
 
 struct Server {
     connection: Connection<Token>,
-    /// How many of its pulls count towards its limit.
+    /// How many pulls are in flight, and how many of those count towards its limit.
+    pulls: usize,
     limited: usize,
 }
 
@@ -156,7 +157,12 @@ impl Fetcher {
         for reader in self.readers.values() {
             users[reader.line] += usize::from(reader.feed.queue.broker_name == queue.broker_name);
         }
-        (0..MAX_PROXY_CONNECTIONS).min_by_key(|line| users[*line]).unwrap_or(0)
+        // A feed that has ended may have left a long poll behind.
+        let mut pulls = [0_usize; MAX_PROXY_CONNECTIONS];
+        for ((_, line), server) in &self.servers {
+            pulls[*line] += server.pulls;
+        }
+        (0..MAX_PROXY_CONNECTIONS).min_by_key(|line| (users[*line], pulls[*line])).unwrap_or(0)
     }
 
     /// Notes that the reader may want to pull, if it still exists.
@@ -196,7 +202,7 @@ impl Fetcher {
             let location = reader.location.as_ref().expect("a reader that pulls has a location");
             let link = self.context.brokers.link();
             let server = self.servers.entry((location.clone(), reader.line)).or_insert_with(|| {
-                Server { connection: link.connection(&location.address), limited: 0 }
+                Server { connection: link.connection(&location.address), pulls: 0, limited: 0 }
             });
             has_work = true;
             let (is_limited, limit) = if link.may_be_proxy() {
@@ -213,7 +219,10 @@ impl Fetcher {
             let token = Token { reader: id, queue, pull, charge, is_limited };
             let frame = reader.start(&pull);
             match server.connection.send(token, now + PULL_TIMEOUT, &link.signed(&frame)) {
-                Ok(()) => server.limited += usize::from(is_limited),
+                Ok(()) => {
+                    server.pulls += 1;
+                    server.limited += usize::from(is_limited);
+                }
                 Err((_, error)) => reader.fail(Error::from_broker(error)),
             }
             self.listed.push_back(id);
@@ -248,6 +257,7 @@ impl Fetcher {
                     }
                     _ => continue,
                 };
+                server.pulls -= 1;
                 server.limited -= usize::from(token.is_limited);
                 self.on_result(&line.0, token, result);
             }

@@ -231,6 +231,11 @@ impl<T> Planner<T> {
         self.rewind();
     }
 
+    /// Has the next pull reserve only its likely size, for a queue that has long had no room.
+    pub(crate) fn forget_peak(&mut self) {
+        self.peak_bytes = 0;
+    }
+
     /// Whether answers wait for an earlier one, and so hold memory that cannot be freed by acks.
     pub(crate) fn holds_answers(&self) -> bool {
         self.slots.iter().any(|slot| slot.answer.is_some())

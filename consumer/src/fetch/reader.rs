@@ -128,6 +128,7 @@ impl Reader {
             if self.asks_at <= now && self.is_wanted() {
                 self.asks_at = now + HOLD;
                 self.continuity.doubt();
+                self.planner.forget_peak();
                 return self.next(queues, now);
             }
             if pull.is_first && self.planner.holds_answers() {

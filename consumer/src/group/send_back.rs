@@ -54,6 +54,8 @@ async fn attempt(context: &Context, item: &SendBack, as_copy: bool) -> Result<()
     let (brokers, record, queue) = (&context.brokers, item.record(), &*item.batch.queue);
     let to = brokers.master(queue)?;
     check_retry_queues(context, &to)?;
+    let is_limited: bool = brokers.link().may_be_proxy();
+    let _turn = if is_limited { context.send_back_turns.acquire().await.ok() } else { None };
     // A static topic's older messages may lie on another broker than the one that leads it now.
     let is_static = *to.broker != *queue.broker_name;
     // Some brokers add a batch's id to each member's, and their own copy would keep only the batch's.

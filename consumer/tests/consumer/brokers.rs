@@ -17,7 +17,13 @@ async fn the_proxy_gets_no_chance_to_discard_an_answer() {
             let message = numbered(number).property("padding", "x".repeat(3000));
             rig.queues[number as usize % rig.queues.len()].put(message);
         }
-        assert_eq!(sorted(rig.member("a").await.drain().await), range(0..2000));
+        let member = rig.member("a").await;
+        let messages = member.take().await;
+        assert_eq!(sorted(numbers(&messages)), range(0..2000));
+
+        messages.into_iter().for_each(|message| message.dead_letter());
+        sleep(secs(20)).await;
+        assert_eq!(rig.group.dead_letters().len(), 2000);
     }
 }
 

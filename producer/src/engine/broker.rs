@@ -20,8 +20,9 @@ use crate::shared::Shared;
 
 /// Far below the 10,000 requests that a broker queues for all its clients.
 const MAX_IN_FLIGHT: usize = 1024;
-/// The proxy discards answers beyond 64 KiB; see [`Link::may_be_proxy`].
-const MAX_PROXY_ANSWER_BYTES: usize = 60 << 10;
+/// With the answer to one more automatic batch, this stays within the 64 KiB beyond which the
+/// proxy discards answers; see [`Link::may_be_proxy`].
+const MAX_PROXY_ANSWER_BYTES: usize = 30 << 10;
 /// How long messages wait for a dial before they may go to another broker.
 const DIAL_WAIT: Duration = Duration::from_millis(10);
 /// About what a request takes besides its body.

@@ -2,7 +2,7 @@
 
 use rktmq_producer::protocol::name::TRACE_TOPIC;
 use rktmq_producer::{ClientBuilder, Credentials, DelayLevel, ProducerBuilder};
-use rktmq_testkit::{Builder, Fault, Frame};
+use rktmq_testkit::{Builder, Fault, Frame, ResponseCode};
 use tokio::time::sleep;
 
 use crate::rig::*;
@@ -96,6 +96,18 @@ async fn records_go_out_without_a_close_and_avoid_a_broker_that_hangs() {
             assert_eq!(records(&rig).len(), sent);
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_record_that_missed_a_slave_is_neither_repeated_nor_counted_as_dropped() {
+    let rig = Rig::with(masters(2).topic(TRACE_TOPIC, 1), ProducerBuilder::trace).await;
+    let weak = || Fault::error(ResponseCode::SLAVE_NOT_AVAILABLE, "").after_storing();
+    for broker in rig.cluster.brokers() {
+        broker.script_sends(move |request| is_trace(request).then(weak));
+    }
+    rig.send(order("x")).await;
+    rig.producer.close().await.unwrap();
+    assert_eq!((records(&rig).len(), rig.producer.dropped_traces()), (1, 0));
 }
 
 #[tokio::test(start_paused = true)]

@@ -35,7 +35,8 @@ impl ClientBuilder {
         }
     }
 
-    /// Starts from these settings. This reads their PEM files, and connecting reports any mistake.
+    /// Starts from these settings. This reads the PEM files that they name. Any mistake is reported
+    /// later, when you connect.
     pub fn from_config(config: &ClientConfig) -> Self {
         let build = || {
             let mut builder = Self::new(Ok(config.source()?))
@@ -47,14 +48,15 @@ impl ClientBuilder {
         build().unwrap_or_else(|error: InvalidInput| Self::new(Err(error)))
     }
 
-    /// Starts from an `http://` URL whose first line lists the name servers. It is read again
-    /// every two minutes, directly: not through the [`transport`](Self::transport) or a proxy.
+    /// Starts from an `http://` URL whose first line lists the name servers. The client reads the
+    /// URL again every two minutes. It does so directly, and not through the
+    /// [`transport`](Self::transport) or a proxy.
     #[cfg(feature = "discovery")]
     pub fn from_discovery_url(url: &str) -> Self {
         Self::new(crate::discovery::Discovery::new(url).map(Source::Discovery))
     }
 
-    /// Reaches all servers through this, in place of TCP.
+    /// Reaches all servers through this transport, in place of TCP.
     pub fn transport(mut self, transport: impl Transport) -> Self {
         self.settings.transport = Arc::new(transport);
         self
@@ -65,21 +67,22 @@ impl ClientBuilder {
         Self { credentials: Some(credentials), ..self }
     }
 
-    /// Puts `namespace%` before topics and groups on the wire. Without one, a name server
-    /// called `MQ_INST_<a>_<b>.<domain>` gives the namespace `MQ_INST_<a>_<b>`, as in Java.
+    /// Puts `namespace%` before topics and groups on the wire. If you set no namespace, a name
+    /// server called `MQ_INST_<a>_<b>.<domain>` gives the namespace `MQ_INST_<a>_<b>`, as in Java.
     pub fn namespace(mut self, namespace: impl Into<String>) -> Self {
         self.settings.namespace.v1 = namespace.into();
         self
     }
 
-    /// Names a namespace in every request and leaves names as they are. For cloud services:
-    /// Apache's brokers ignore it.
+    /// Sends this namespace in every request, and leaves the names of topics and groups as they
+    /// are. This is for cloud services; Apache's brokers ignore it.
     pub fn namespace_v2(mut self, namespace: impl Into<String>) -> Self {
         self.settings.namespace.v2 = namespace.into();
         self
     }
 
-    /// Maps each address that a broker advertises to the one to dial, as for a container's.
+    /// Maps each address that a broker advertises to the address to connect to. Use it when you
+    /// cannot reach the advertised address, as with a broker in a container.
     pub fn rewrite_addresses(
         mut self,
         rewrite: impl Fn(&Address) -> Address + Send + Sync + 'static,
@@ -88,7 +91,8 @@ impl ClientBuilder {
         self
     }
 
-    /// Starts the client id, which brokers list, with this. A process id and a random part follow.
+    /// Sets the first part of the client id, under which brokers list this client. A process id and
+    /// a random part follow it.
     pub fn label(self, label: &str) -> Self {
         let random = IdGenerator::new().next(0);
         self.client_id(format!("{label}@{}#{}", std::process::id(), &random.as_str()[..16]))
@@ -106,19 +110,20 @@ impl ClientBuilder {
         self
     }
 
-    /// The limit for a dial, with any TLS handshake. Default: 3 s.
+    /// The time limit for making a connection, including any TLS handshake. Default: 3 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.settings.connect_timeout = timeout;
         self
     }
 
-    /// The limit for each request other than a send. Default: 3 s.
+    /// The time limit for each request other than a send. Default: 3 s.
     pub fn request_timeout(mut self, timeout: Duration) -> Self {
         self.settings.request_timeout = timeout;
         self
     }
 
-    /// How often routes are read again when all is well. Default: 30 s.
+    /// How often the client asks name servers again for each topic's brokers and queues, while all
+    /// is well. Default: 30 s.
     pub fn route_interval(mut self, interval: Duration) -> Self {
         self.settings.route_interval = interval;
         self

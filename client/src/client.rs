@@ -26,7 +26,7 @@ use crate::routes::Route;
 /// A cluster's name servers, routes and heartbeats, shared by all its clones and by the producers
 /// and consumers built on them.
 ///
-/// It runs until [`close`](Self::close), or until the last of those is gone.
+/// It runs until [`close`](Self::close), or until the last clone, producer and consumer is gone.
 #[derive(Clone)]
 pub struct Client {
     link: Arc<Link>,
@@ -39,12 +39,13 @@ impl Client {
         Self::builder(name_servers).connect().await
     }
 
-    /// Connects as `NAMESRV_ADDR` and the other variables of [`ClientConfig`](crate::ClientConfig) say.
+    /// Connects with the settings in `NAMESRV_ADDR` and the other environment variables of
+    /// [`ClientConfig`](crate::ClientConfig).
     pub async fn from_env() -> Result<Self, Error> {
         ClientBuilder::from_env().connect().await
     }
 
-    /// Starts the settings for a client of these name servers.
+    /// Returns a builder for a client of these name servers.
     pub fn builder(name_servers: impl AsRef<str>) -> ClientBuilder {
         ClientBuilder::new(parse_list(name_servers.as_ref()).map(Source::List))
     }
@@ -71,15 +72,17 @@ impl Client {
         Ok(())
     }
 
-    /// The route for sending to a topic. The client keeps it fresh from then on.
+    /// The route for sending to a topic, which lists its brokers and queues. The client keeps the
+    /// route up to date from then on.
     ///
-    /// It outlives trouble at the name servers, and keeps [absent](Route::is_absent) brokers for a
-    /// while. If the topic does not exist and brokers create topics, it is [borrowed](Route::is_borrowed).
+    /// The route stays usable while name servers fail, and keeps [absent](Route::is_absent) brokers
+    /// for a while. If the topic does not exist and brokers create topics, the route is
+    /// [borrowed](Route::is_borrowed): it lists the brokers that would create the topic.
     pub async fn route(&self, topic: &str) -> Result<Arc<Route>, Error> {
         self.link.watch_send_route(&self.link.namespace().topic(topic)?).get().await
     }
 
-    /// Exactly what name servers say of a topic now.
+    /// The topic's route, exactly as name servers give it now.
     pub async fn fetch_route(&self, topic: &str) -> Result<Route, Error> {
         self.link.fetch_route(topic).await
     }
@@ -96,8 +99,9 @@ impl Client {
 
     /// Creates a topic, and waits until name servers show it.
     ///
-    /// If the topic exists, only the settings that were given change, only on the brokers that
-    /// have it, and no queue stops being read. [`NewTopic::extend`] puts it on the others too.
+    /// If the topic exists, this changes only the settings that you gave, and only on the brokers
+    /// that have the topic. No queue stops being read. [`NewTopic::extend`] puts the topic on the
+    /// other brokers too.
     ///
     /// If any broker fails, so does this, with [a report](Error::report) on all of them.
     ///
@@ -131,7 +135,8 @@ impl Client {
         Admin(&self.link).delete_topic_in(topic, cluster).await
     }
 
-    /// The topics in this client's namespace, sorted. Without one, RocketMQ's own are among them.
+    /// The topics in this client's namespace, sorted. Without a namespace, RocketMQ's own topics
+    /// are among them.
     pub async fn topics(&self) -> Result<Vec<String>, Error> {
         Admin(&self.link).topics().await
     }
@@ -192,7 +197,7 @@ impl Client {
         Reader(&self.link).pull(topic, queue, offset, max_messages, &Filter::all()).await
     }
 
-    /// Starts the settings for reading a topic outside any consumer group.
+    /// Returns a builder for reading a topic outside any consumer group.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")]
@@ -229,8 +234,8 @@ impl Client {
         Finder::new(&self.link, topic).await?.by_key(key).await
     }
 
-    /// As [`find_by_key`](Self::find_by_key), for every copy of a message id, or for the one copy
-    /// at an offset id.
+    /// As [`find_by_key`](Self::find_by_key), but by id. A message id finds every copy of the
+    /// message. An offset id, which names a place in a broker's log, finds the one copy there.
     pub async fn find_by_id(&self, topic: &str, id: &str) -> Result<Listing<Found>, Error> {
         Finder::new(&self.link, topic).await?.by_id(id).await
     }
@@ -240,7 +245,8 @@ impl Client {
         group::list(&self.link).await
     }
 
-    /// A handle for inspecting, resetting and redriving a consumer group.
+    /// A handle with which you can inspect a consumer group, reset its offsets and give its dead
+    /// letters back to it.
     pub fn group(&self, name: impl Into<String>) -> Group {
         Group::new(self.link.clone(), name.into())
     }
@@ -248,8 +254,9 @@ impl Client {
     /// Succeeds if a message could be sent to `topic` now: its route is known, and one of its
     /// masters answers and accepts the credentials. This suits a service's readiness probe.
     ///
-    /// It takes one round trip and stores nothing. Name servers that hang or are down do not fail
-    /// it once the route is known. It cannot see a full disk, or an account that may not publish.
+    /// It takes one round trip and stores nothing. Once the route is known, the check passes even
+    /// if name servers hang or are down. It cannot see a full disk, or an account that may not
+    /// publish.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")]
@@ -264,8 +271,9 @@ impl Client {
         health::check(&self.link, topic).await
     }
 
-    /// Checks each name server, whether they agree, the route of `topic` and each of its brokers:
-    /// address, release, TLS, credentials and disk. Without a topic, it checks all brokers.
+    /// Checks each name server, whether they agree, and the route of `topic`. For each of the
+    /// topic's brokers, it checks the address, version, TLS, credentials and disk. Without a topic,
+    /// it checks all brokers.
     ///
     /// It stores no message and creates no topic, so it cannot see an account that may connect but
     /// not publish. It fails only for a bad topic name or a closed client. Build the client
@@ -289,7 +297,7 @@ impl Client {
     }
 
     /// Joins a consumer group on all brokers of its topics, for a consumer of your own making.
-    /// In a clustering group, the other members then leave some queues to this one.
+    /// Unless the group is broadcasting, the other members then leave some queues to this one.
     pub fn register_consumer(
         &self,
         mut consumer: ConsumerData,
@@ -300,8 +308,8 @@ impl Client {
         Ok(ConsumerRegistration { registration, _routes, _client: self.clone() })
     }
 
-    /// Leaves all groups and closes all connections, for every clone. Close producers and
-    /// consumers first: what they still hold would fail.
+    /// Leaves all groups and closes all connections, for every clone. Close producers and consumers
+    /// first, or the messages that they still hold will fail.
     pub async fn close(&self) {
         self.link.close().await;
     }
@@ -323,7 +331,8 @@ impl fmt::Debug for Client {
     }
 }
 
-/// A place in a consumer group, from [`Client::register_consumer`]. Dropping it leaves the group.
+/// A membership in a consumer group, from [`Client::register_consumer`]. Dropping it leaves the
+/// group.
 #[derive(Debug)]
 pub struct ConsumerRegistration {
     registration: Registration,

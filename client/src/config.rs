@@ -12,8 +12,9 @@ use crate::name_servers::{Source, parse_list};
 
 /// How to reach a cluster, for [`ClientBuilder::from_config`](crate::ClientBuilder::from_config).
 ///
-/// It can be deserialized from any format, where only `name_servers` is required. Each field also
-/// has an environment variable, which the `rktmq` command reads too. An empty value is no value.
+/// It can be deserialized from any format, and only `name_servers` is required. Each field but
+/// `tls_insecure` also has an environment variable, which the `rktmq` command reads too. An empty
+/// value counts as not set.
 ///
 /// ```
 /// use rktmq_client::{ClientBuilder, ClientConfig};
@@ -32,13 +33,13 @@ pub struct ClientConfig {
     /// A list such as `a:9876;b:9876`, or the 5.x proxy's remoting port. With the feature
     /// `discovery`, it may be an `http://` URL with a path. (`NAMESRV_ADDR`)
     pub name_servers: String,
-    /// Goes before topics and groups. (`RKTMQ_NAMESPACE`)
+    /// A prefix for topics and groups. (`RKTMQ_NAMESPACE`)
     pub namespace: Option<String>,
-    /// Is named in every request, for cloud services. (`RKTMQ_NAMESPACE_V2`)
+    /// A namespace that is sent in every request, for cloud services. (`RKTMQ_NAMESPACE_V2`)
     pub namespace_v2: Option<String>,
     /// The ACL account. (`RKTMQ_ACCESS_KEY`)
     pub access_key: Option<String>,
-    /// Its secret. (`RKTMQ_SECRET_KEY`)
+    /// The account's secret. (`RKTMQ_SECRET_KEY`)
     pub secret_key: Option<String>,
     /// The token of temporary credentials. (`RKTMQ_SECURITY_TOKEN`)
     pub security_token: Option<String>,
@@ -52,10 +53,10 @@ pub struct ClientConfig {
     pub tls_server_name: Option<String>,
     /// A PEM file with the certificate chain to show to servers. (`RKTMQ_TLS_CERT`)
     pub tls_cert: Option<PathBuf>,
-    /// A PEM file with its unencrypted key. (`RKTMQ_TLS_KEY`)
+    /// A PEM file with that certificate's unencrypted key. (`RKTMQ_TLS_KEY`)
     pub tls_key: Option<PathBuf>,
     /// Accepts any certificate, so anyone on the path can read and change the traffic. It has no
-    /// variable.
+    /// environment variable.
     pub tls_insecure: bool,
 }
 

@@ -7,7 +7,7 @@ use rktmq_protocol::route::BrokerData;
 use rktmq_protocol::{DecodeError, Frame, InvalidInput, ResponseCode};
 use rktmq_remoting::Address;
 
-/// The cause of a failure, for the client and for what is built on it.
+/// The cause of a failure in the client, a producer or a consumer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -33,9 +33,10 @@ pub enum ErrorKind {
     Timeout,
     /// The server is overloaded.
     Busy,
-    /// The server refused the credentials, or what they were used for.
+    /// The server refused the credentials, or the account lacks the permission.
     Denied,
-    /// The server cannot do this: a timer on 4.x, or topic admin through the proxy.
+    /// The server cannot do what was asked, such as a timer on 4.x or topic admin through the
+    /// proxy.
     Unsupported,
     /// The broker found the message illegal.
     Illegal,
@@ -154,7 +155,7 @@ impl Error {
         self.code
     }
 
-    /// Whether a server may have got the request. `false` is certain.
+    /// Whether a server may have got the request. If this is `false`, certainly none did.
     pub fn maybe_sent(&self) -> bool {
         self.maybe_sent
     }

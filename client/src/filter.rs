@@ -5,7 +5,8 @@ use std::fmt;
 use rktmq_protocol::InvalidInput;
 use rktmq_protocol::heartbeat::Subscription;
 
-/// Which messages of a topic a reader wants. A group's offsets move past the others for good.
+/// Which messages of a topic a reader wants. A group's offsets move past the other messages, so the
+/// group skips them for good.
 ///
 /// ```
 /// use rktmq_client::Filter;

@@ -2,7 +2,8 @@
 
 use std::time::SystemTime;
 
-/// A place in every queue of a topic: where a new group starts, a scan begins or a reset leads.
+/// A place in every queue of a topic. It says where a new group starts, where a scan begins, or
+/// where a reset moves a group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Start {
     /// At the oldest message that the brokers still hold.

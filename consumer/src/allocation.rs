@@ -39,8 +39,9 @@ impl fmt::Debug for CustomAllocation {
 }
 
 impl Allocation {
-    /// A strategy of your own. It gets this member's id, the ids of all members and the queues of
-    /// one topic, both sorted as Java sorts them, and returns this member's queues.
+    /// Makes a strategy of your own. The function gets this member's id, the ids of all members and
+    /// the queues of one topic, and returns this member's queues. Both lists are sorted as Java
+    /// sorts them.
     ///
     /// ```
     /// use rktmq_consumer::Allocation;

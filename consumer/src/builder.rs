@@ -36,7 +36,7 @@ pub struct ConsumerBuilder {
 }
 
 impl Consumer {
-    /// Starts the settings for a member of this consumer group.
+    /// Returns a builder for a member of this consumer group.
     ///
     /// The members of a group share the messages of its topics, and its progress is stored on the
     /// brokers. A client can have one member in each group.
@@ -78,21 +78,23 @@ impl ConsumerBuilder {
         self
     }
 
-    /// Has every member read every message. Each keeps its offsets in a store of its own, and
-    /// retries failed messages in place. The store is dropped when the consumer closes.
+    /// Makes every member read every message. Each member keeps its offsets in a store of its own,
+    /// and retries a failed message itself instead of handing it back to the broker. The store is
+    /// dropped when the consumer closes.
     pub fn broadcast(mut self, store: impl OffsetStore) -> Self {
         self.offset_store = Some(Arc::new(store));
         self
     }
 
     /// The most memory for messages that are being pulled, buffered or unsettled, over all queues.
-    /// Default: 32 MiB. A message that is too large for it is still delivered, on its own.
+    /// Default: 32 MiB. A message that is too large for this limit is still delivered, on its own.
     pub fn max_bytes(mut self, bytes: usize) -> Self {
         self.settings.max_bytes = bytes;
         self
     }
 
-    /// How often a message may fail before it becomes a dead letter. Default: 17, as in Java.
+    /// The number of failed attempts after which a message becomes a dead letter. Default: 17, as
+    /// in Java.
     ///
     /// An ordered or broadcasting consumer has no limit by default, so that a message which keeps
     /// failing is never overtaken by the next one.
@@ -101,14 +103,16 @@ impl ConsumerBuilder {
         self
     }
 
-    /// How long a message may stay unsettled before it counts as failed. Default: 15 minutes.
+    /// How long the application may hold a message without settling it, as with `ack` or `retry`.
+    /// After that, the message counts as failed. Default: 15 minutes.
     pub fn ack_timeout(mut self, timeout: Duration) -> Self {
         self.settings.ack_timeout = timeout.min(MAX_WAIT);
         self
     }
 
-    /// How long a hand-over or a close waits for unsettled messages. What is unfinished then is
-    /// delivered again. Default: 10 s. Give all members of a group the same value.
+    /// How long the consumer waits for unsettled messages when it closes or hands a queue over to
+    /// another member. Messages that are still unfinished then are delivered again. Default: 10 s.
+    /// Give all members of a group the same value.
     ///
     /// The hand-over of an ordered queue also waits for handlers that are still running then.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
@@ -116,8 +120,8 @@ impl ConsumerBuilder {
         self
     }
 
-    /// Whether to join although the running members have other topics or filters. Default: off,
-    /// and [`build`](Self::build) then fails.
+    /// Whether to join although the running members have other topics or filters. Default: off, so
+    /// [`build`](Self::build) fails in that case.
     ///
     /// Until the last of the old members has left, each member skips what its own filter rejects.
     pub fn replace_subscriptions(mut self, on: bool) -> Self {
@@ -126,7 +130,7 @@ impl ConsumerBuilder {
     }
 
     /// Whether to wait for topics that do not exist yet, and read them from their beginning when
-    /// they appear. Default: off, and [`build`](Self::build) then fails.
+    /// they appear. Default: off, so [`build`](Self::build) fails if a topic is missing.
     pub fn wait_for_topics(mut self, on: bool) -> Self {
         self.settings.wait_for_topics = on;
         self
@@ -157,7 +161,7 @@ impl ConsumerBuilder {
 
     /// Joins the group. This member's queues are assigned a moment later.
     ///
-    /// It fails if a topic does not exist, if a broker refuses a filter or the credentials, or if
+    /// This fails if a topic does not exist, if a broker refuses a filter or the credentials, or if
     /// the group's running members have other subscriptions.
     pub async fn build(self) -> Result<Consumer, Error> {
         let Self { client, mut settings, subscriptions, offset_store, listener, trace_topic } =

@@ -74,8 +74,9 @@ impl Consumer {
 
     /// Waits for the next message. Returns `None` once the consumer has closed.
     ///
-    /// It is cancel safe: if the future is dropped, as in `select!`, no message is lost. Failures
-    /// of brokers do not end it. They are reported as [events](crate::Event) and retried.
+    /// It is cancel safe: if the future is dropped, as in `select!`, no message is lost. A broker's
+    /// failure does not end the wait: the consumer reports it as an [event](crate::Event) and tries
+    /// again.
     ///
     /// ```
     /// # use rktmq_consumer::{Client, Consumer, Filter};
@@ -98,8 +99,9 @@ impl Consumer {
         Some(Received::new(&self.context, handout))
     }
 
-    /// Waits for a message, and appends it with those that are ready, up to `limit` in all.
-    /// Returns how many it appended, which is 0 once the consumer has closed or if `limit` is 0.
+    /// Waits for a message, and appends it and any others that are ready to `messages`, up to
+    /// `limit` in all. Returns how many it appended, which is 0 once the consumer has closed or if
+    /// `limit` is 0.
     ///
     /// It is cancel safe. An ordered consumer gives at most one message of each queue or key.
     ///
@@ -225,8 +227,8 @@ impl Consumer {
     /// Stores the offset of every queue now, and waits until that is confirmed. The consumer also
     /// does this by itself, every second.
     ///
-    /// A queue's offset is that of its oldest unfinished message, so a commit does not cover an ack
-    /// that lies behind an unfinished message.
+    /// A queue's offset is that of its oldest unfinished message, so a commit does not cover an
+    /// acked message that comes after an unfinished one.
     ///
     /// ```
     /// # use rktmq_consumer::{Client, Consumer, Filter};
@@ -267,7 +269,7 @@ impl Consumer {
         self.set_paused(None, true);
     }
 
-    /// Undoes [`pause`](Self::pause). Queues that were paused by name stay paused.
+    /// Undoes [`pause`](Self::pause). Queues that were paused with `pause_queue` stay paused.
     pub fn resume(&self) {
         self.set_paused(None, false);
     }
@@ -287,7 +289,8 @@ impl Consumer {
         self.context.budget.wake_fetcher();
     }
 
-    /// Moves the group's offset in one of this member's queues, commits it and returns it.
+    /// Moves the group's offset in one of this member's queues, commits the new offset and returns
+    /// it.
     ///
     /// Buffered messages of the queue are dropped, and settling one that was received earlier no
     /// longer has any effect. If only the commit fails, the move has happened all the same.
@@ -325,7 +328,8 @@ impl Consumer {
 
     /// The progress and lag of each queue that this member reads now, retry queues included.
     ///
-    /// It asks the brokers where the queues end. If one does not answer, the last known end stands.
+    /// It asks the brokers where the queues end. If a broker does not answer, the last known end is
+    /// used.
     ///
     /// ```
     /// # use rktmq_consumer::{Client, Consumer, Filter};
@@ -352,19 +356,20 @@ impl Consumer {
     }
 
     /// Stops delivery, waits for unsettled messages up to the
-    /// [`drain_timeout`](crate::ConsumerBuilder::drain_timeout), commits, unlocks and leaves the
-    /// group. After that, `recv` returns `None`.
+    /// [`drain_timeout`](crate::ConsumerBuilder::drain_timeout), commits the offsets, unlocks the
+    /// queues and leaves the group. After that, `recv` returns `None`.
     ///
     /// An error means that some messages will be delivered again. None is lost.
     ///
-    /// Keep receiving while this runs. With [`Order::Key`](crate::Order::Key), messages that later
-    /// ones have overtaken are still delivered, so that the next owner need not repeat anything.
+    /// Keep receiving while this runs. With [`Order::Key`](crate::Order::Key), the consumer still
+    /// delivers the messages that later ones have overtaken, so that the next owner need not repeat
+    /// anything.
     pub async fn close(&self) -> Result<(), Error> {
         self.close_within(self.context.settings.drain_timeout).await
     }
 
     /// As [`close`](Self::close), waiting up to `limit` for unsettled messages. If brokers do not
-    /// answer, the commits and the leaving may take some seconds more.
+    /// answer, committing and leaving the group may take some seconds more.
     pub async fn close_within(&self, limit: Duration) -> Result<(), Error> {
         for feed in self.context.dispatcher.feeds() {
             feed.state().backlog.drain();

@@ -15,8 +15,8 @@ use crate::{lock, shielded};
 /// An error that lasts is reported again after this time.
 const REPEAT_AFTER: Duration = Duration::from_secs(30);
 
-/// Something that happened to a consumer. Each is logged through `tracing`, and given to the
-/// function of [`on_event`](crate::ConsumerBuilder::on_event).
+/// Something that happened to a consumer. Each is logged through `tracing`, and passed to the
+/// function that you gave to [`on_event`](crate::ConsumerBuilder::on_event).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Event {
@@ -43,7 +43,7 @@ pub enum Event {
         /// The queue.
         queue: TopicQueue,
     },
-    /// A queue is this member's to read, but another member has held its lock for some seconds.
+    /// A queue is assigned to this member, but another member has held its lock for some seconds.
     /// The lock of a member that crashed lasts for 60 s.
     #[non_exhaustive]
     WaitingForLock {
@@ -65,7 +65,7 @@ pub enum Event {
         queue: TopicQueue,
         /// The new offset.
         offset: i64,
-        /// Who moved it.
+        /// Why the offset moved.
         cause: ResetCause,
     },
     /// A message was not settled within the [`ack_timeout`](crate::ConsumerBuilder::ack_timeout),
@@ -95,7 +95,8 @@ pub enum Event {
         /// Its offset there.
         offset: i64,
     },
-    /// Something failed, and the consumer keeps trying. An error that lasts is repeated every 30 s.
+    /// Something failed, and the consumer keeps trying. An error that persists is reported again
+    /// every 30 s.
     #[non_exhaustive]
     Error {
         /// What failed.

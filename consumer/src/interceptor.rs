@@ -10,7 +10,7 @@ use crate::outcome::Outcome;
 /// Sees each message as it is delivered and as it is settled. Interceptors run in the order in
 /// which they were added, on the application's task.
 ///
-/// The methods must not block. One that panics is skipped.
+/// The methods must not block. A panic in one of them is ignored.
 ///
 /// ```
 /// use std::time::Duration;
@@ -29,7 +29,8 @@ pub trait Interceptor: Send + Sync + 'static {
     /// Runs just before the application gets a message.
     fn on_receive(&self, delivered: &Delivered<'_>) {}
 
-    /// Runs when the application settles or drops the message, `elapsed` after it got it.
+    /// Runs when the application settles or drops the message. `elapsed` is the time since the
+    /// application got it.
     fn on_settle(&self, delivered: &Delivered<'_>, outcome: Outcome, elapsed: Duration) {}
 }
 
@@ -41,8 +42,8 @@ pub struct Delivered<'a> {
     pub message: &'a StoredMessage,
     /// The queue that it was read from.
     pub queue: &'a TopicQueue,
-    /// Which attempt this is, from 1.
+    /// Which attempt this is, counting from 1.
     pub attempt: u32,
-    /// Tells this delivery from all others of the same consumer.
+    /// A number that no other delivery of the same consumer has.
     pub number: u64,
 }

@@ -1,4 +1,5 @@
-//! A consumer for Apache RocketMQ 4.9 and 5.x that shares groups with Java and loses nothing.
+//! A consumer for Apache RocketMQ 4.9 and 5.x that can share a group with Java consumers and loses
+//! no message.
 //!
 //! ```
 //! use rktmq_consumer::{Client, Consumer, Filter};
@@ -24,8 +25,9 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The group's stored offset never passes a message that is neither acked nor stored for a retry.
-//! A message that is dropped without an answer is retried. After a crash, messages may come again.
+//! The group's stored offset never passes a message that is neither acked nor stored for a retry. A
+//! message that you drop without acking it is retried. After a crash, messages may be delivered
+//! again.
 //!
 //! | Feature | Adds |
 //! |---|---|

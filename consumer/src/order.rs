@@ -14,8 +14,8 @@ pub(crate) const NO_KEY: u64 = 0;
 /// Which messages must wait for each other.
 ///
 /// In every order but `None`, the next message of a queue or key is delivered only when the one
-/// before it is settled, a failed message is retried in place, and the consumer holds the brokers'
-/// locks on its queues.
+/// before it is acked or is a dead letter. The consumer retries a failed message itself instead of
+/// handing it back to the broker, and holds the brokers' locks on its queues.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub enum Order {
@@ -44,9 +44,9 @@ impl fmt::Debug for CustomKey {
 }
 
 impl Order {
-    /// As [`Order::Key`], with the key that `key` finds. Senders must put all messages of one key
-    /// in one queue. The function runs on the consumer's task and must not block. If it panics,
-    /// the message counts as damaged.
+    /// As [`Order::Key`], with the key that the function `key` returns for each message. Senders
+    /// must put all messages of one key in one queue. The function runs on the consumer's task and
+    /// must not block. If it panics, the message counts as damaged.
     ///
     /// ```
     /// use rktmq_consumer::Order;

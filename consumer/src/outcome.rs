@@ -6,12 +6,12 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// It is done.
+    /// The message is done.
     Ack,
-    /// It should come again. Dropping a message means this too.
+    /// The message should be delivered again. Dropping a message means this too.
     Retry,
-    /// It should come again after this delay.
+    /// The message should be delivered again after this delay.
     RetryAfter(Duration),
-    /// It should go to the group's dead letters.
+    /// The message should go to the group's dead letters.
     DeadLetter,
 }

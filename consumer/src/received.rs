@@ -21,8 +21,9 @@ use crate::{MAX_WAIT, shielded, telemetry};
 
 /// A message with what is known about its delivery. It dereferences to [`StoredMessage`].
 ///
-/// This is what the handler of [`run`](crate::Consumer::run) gets. It cannot settle the message,
-/// since the handler's result does that. It holds a part of the memory budget until it is dropped.
+/// This is what the handler of [`run`](crate::Consumer::run) gets. An envelope cannot settle the
+/// message, since the handler's result does that. It counts towards the consumer's `max_bytes`
+/// until it is dropped.
 #[derive(Clone)]
 pub struct Envelope {
     context: Arc<Context>,
@@ -40,8 +41,8 @@ impl Envelope {
         &self.batch.queue
     }
 
-    /// Which attempt this is, from 1. Attempts in place are counted in memory, so their count
-    /// starts again when the queue goes to another member.
+    /// Which attempt this is, counting from 1. An ordered or broadcasting consumer counts its
+    /// retries in memory, so the count starts again when the queue goes to another member.
     pub fn attempt(&self) -> u32 {
         self.attempt
     }
@@ -91,7 +92,8 @@ impl fmt::Debug for Envelope {
     }
 }
 
-/// A message that must be settled. It dereferences to [`StoredMessage`].
+/// A message that must be *settled* by a call to `ack`, `retry`, `retry_after` or `dead_letter`. It
+/// dereferences to [`StoredMessage`].
 ///
 /// Settling does not wait and cannot fail: the consumer tells the broker in the background.
 /// Dropping the message, as a panic does, means [`retry`](Self::retry).
@@ -139,16 +141,17 @@ impl Received {
         received
     }
 
-    /// The message is done. The group's offset may now move past it.
+    /// Marks the message as done. The group's offset may now move past it.
     pub fn ack(mut self) {
         self.settle(Outcome::Ack);
     }
 
-    /// The message failed, and should come again until its
+    /// Marks the message as failed, so that it is delivered again until its
     /// [attempts](crate::ConsumerBuilder::max_attempts) are used up.
     ///
     /// The broker delivers it again after 10 s, then 30 s, and so on up to 2 h. An ordered or
-    /// broadcasting consumer retries it in place after 1 s.
+    /// broadcasting consumer retries it *in place*: the consumer keeps the message, and delivers it
+    /// again after 1 s.
     pub fn retry(mut self) {
         self.settle(Outcome::Retry);
     }
@@ -161,7 +164,7 @@ impl Received {
         self.settle(Outcome::RetryAfter(delay.min(MAX_WAIT)));
     }
 
-    /// The message can never succeed. It goes to the topic `%DLQ%` followed by the group's name.
+    /// Gives up a message that can never succeed. It goes to the topic `%DLQ%<group>`.
     pub fn dead_letter(mut self) {
         self.settle(Outcome::DeadLetter);
     }

@@ -20,11 +20,11 @@ pub struct QueueStatus {
     pub lag: u64,
     /// How many messages have been pulled and are not finished.
     pub buffered: usize,
-    /// What the queue holds of the memory budget.
+    /// How much of the consumer's `max_bytes` this queue is using.
     pub buffered_bytes: usize,
     /// How many messages the application has received and not settled.
     pub unsettled: usize,
-    /// For how long it has had the oldest of them, to within a second.
+    /// How long the application has had the oldest unsettled message, to within a second.
     pub oldest_unsettled: Option<Duration>,
     /// Whether delivery is paused.
     pub paused: bool,

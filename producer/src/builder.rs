@@ -32,32 +32,37 @@ impl ProducerBuilder {
 
     /// How long a message may wait for a route, a connection and its attempts. Default: 10 s.
     ///
-    /// The time does not run while brokers are storing the messages ahead of it, or while its own
-    /// request is on its way over a slow link. So a slow cluster slows you down and fails nothing.
+    /// The time does not run while brokers are storing the messages ahead of this one, or while its
+    /// own request is on its way over a slow link. So a slow cluster slows you down, but makes no
+    /// send fail.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.settings.timeout = timeout;
         self
     }
 
-    /// When to give up on one broker if another can take the message; at most half the
-    /// [`timeout`](Self::timeout). Default: 3 s.
+    /// How long to wait for one broker when another could take the message. The producer waits at
+    /// most half the [`timeout`](Self::timeout), whatever you set here. Default: 3 s.
     ///
-    /// A sync-flush or sync-master broker may take 5 s to answer. A shorter limit then makes duplicates.
+    /// A broker that flushes or replicates before it answers may take 5 s. With such a broker, a
+    /// shorter limit causes duplicates.
     pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
         self.settings.attempt_timeout = timeout;
         self
     }
 
-    /// The most bytes of messages without a result; callers wait for room. Default: 32 MiB.
+    /// The most bytes that the producer holds for messages that have no result yet. At the limit,
+    /// callers wait for room. Default: 32 MiB.
     ///
-    /// One topic or queue may fill three quarters of this and of
-    /// [`max_messages`](Self::max_messages). The rest keeps the others going if it is stuck.
+    /// One topic or queue may fill three quarters of this limit and of
+    /// [`max_messages`](Self::max_messages). If it gets stuck, the last quarter keeps the others
+    /// going.
     pub fn max_bytes(mut self, max_bytes: usize) -> Self {
         self.settings.max_bytes = max_bytes;
         self
     }
 
-    /// The most messages without a result; callers wait for room. Default: 65,536.
+    /// The most messages that may be waiting for their results. At the limit, callers wait for
+    /// room. Default: 65,536.
     pub fn max_messages(mut self, max_messages: usize) -> Self {
         self.settings.max_messages = max_messages;
         self
@@ -69,7 +74,8 @@ impl ProducerBuilder {
         self
     }
 
-    /// The format for large bodies, where it makes them smaller; `None` for none. Default: zlib.
+    /// The compression format for large bodies, or `None` to turn compression off. A body is sent
+    /// compressed only if that makes it smaller. Default: zlib.
     pub fn compression(mut self, format: impl Into<Option<Compression>>) -> Self {
         self.settings.compression = format.into();
         self
@@ -81,14 +87,14 @@ impl ProducerBuilder {
         self
     }
 
-    /// The field names of send requests. Default: V2.
+    /// Whether send requests use long field names (V1) or one-letter ones (V2). Default: V2.
     pub fn send_form(mut self, form: SendForm) -> Self {
         self.settings.form = form;
         self
     }
 
-    /// Whether to try again after an attempt that may have stored the message. Off, the
-    /// producer makes no duplicates, and more sends fail as `MaybeStored`. Default: on.
+    /// Whether to try again after an attempt that may have stored the message. When this is off,
+    /// the producer makes no duplicates, and more sends fail as `MaybeStored`. Default: on.
     pub fn retry_unknown(mut self, on: bool) -> Self {
         self.settings.retry_unknown = on;
         self
@@ -101,7 +107,8 @@ impl ProducerBuilder {
         self
     }
 
-    /// Whether to pass over brokers that fail or are slow, until a probe finds them well. Default: on.
+    /// Whether to avoid a broker that fails or is slow, until it answers a small test query
+    /// promptly. Default: on.
     pub fn avoid_bad_brokers(mut self, on: bool) -> Self {
         self.settings.avoid_bad_brokers = on;
         self
@@ -113,8 +120,9 @@ impl ProducerBuilder {
         self
     }
 
-    /// Picks each message's queue, as an index into the topic's list, and with it no failover.
-    /// `None` leaves the choice to the order key or the rotation. It must not block.
+    /// Sets a function that picks each message's queue, by returning an index into the topic's
+    /// queues. Such a message never fails over to another queue. If the function returns `None`,
+    /// the order key decides, or else the queues take turns. The function must not block.
     pub fn selector(
         mut self,
         select: impl Fn(&Message, &[Queue]) -> Option<usize> + Send + Sync + 'static,
@@ -123,8 +131,9 @@ impl ProducerBuilder {
         self
     }
 
-    /// Gets the topic, the old list and the new one before the first send on a changed queue
-    /// list, which moves order keys. It must not block.
+    /// Sets a function to call when a topic's queue list changes, which moves order keys to other
+    /// queues. The function gets the topic, the old list and the new list before the first send
+    /// that uses the new one. It must not block.
     pub fn on_queues_changed(
         mut self,
         watch: impl Fn(&str, &[Queue], &[Queue]) + Send + Sync + 'static,

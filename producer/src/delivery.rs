@@ -82,8 +82,8 @@ impl Drop for Completer {
     }
 }
 
-/// The result of a message that the producer has accepted. Dropping it does not stop the send;
-/// a failure is then reported by [`flush`](crate::Producer::flush) or
+/// A future for the result of a message that the producer has accepted. Dropping it does not stop
+/// the send; a failure is then reported by [`flush`](crate::Producer::flush) or
 /// [`close`](crate::Producer::close).
 pub struct Delivery {
     id: MessageId,

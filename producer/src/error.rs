@@ -8,10 +8,10 @@ use rktmq_protocol::{Message, MessageId, Prepared};
 /// What became of a message whose send failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Outcome {
-    /// No broker has it. Sending it again cannot make a duplicate.
+    /// No broker has the message. Sending it again cannot make a duplicate.
     NotStored,
-    /// A broker may have it. Send it again [under the same id](Message::id), so that consumers
-    /// can drop a duplicate.
+    /// A broker may have the message. Send it again [under the same id](Message::id), so that
+    /// consumers can drop a duplicate.
     MaybeStored,
 }
 
@@ -57,12 +57,12 @@ impl SendError {
         self
     }
 
-    /// Why it failed; after retries, why the last attempt did.
+    /// Why the send failed. After retries, this is why the last attempt failed.
     pub fn kind(&self) -> ErrorKind {
         self.0.cause.kind()
     }
 
-    /// Whether a broker may have the message. All of an explicit batch share one outcome.
+    /// Whether a broker may have the message. All messages of one `send_batch` share one outcome.
     pub fn outcome(&self) -> Outcome {
         self.0.outcome
     }
@@ -72,7 +72,7 @@ impl SendError {
         &self.0.cause
     }
 
-    /// The id that every attempt used; the first message's, for an explicit batch.
+    /// The id that every attempt used. After `send_batch`, this is the first message's id.
     pub fn id(&self) -> &MessageId {
         &self.0.ids[0]
     }
@@ -82,13 +82,13 @@ impl SendError {
         &self.0.ids
     }
 
-    /// The message, or all of an explicit batch. None only for an empty batch, or if the
-    /// producer's task panicked.
+    /// The message, or all messages of a `send_batch`. The slice is empty only if the batch was
+    /// empty or the producer's task panicked.
     pub fn messages(&self) -> &[Message] {
         &self.0.messages
     }
 
-    /// Hands back the message; the first, for an explicit batch.
+    /// Hands back the message, or the first message of a `send_batch`.
     pub fn into_message(self) -> Option<Message> {
         self.into_messages().into_iter().next()
     }
@@ -137,9 +137,9 @@ impl std::error::Error for SendError {
 )]
 #[non_exhaustive]
 pub struct Undelivered {
-    /// How many no broker has.
+    /// How many of them are certainly not stored.
     pub not_stored: usize,
-    /// How many a broker may have.
+    /// How many of them a broker may have stored.
     pub maybe_stored: usize,
     /// Why the first one failed.
     #[source]

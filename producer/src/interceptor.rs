@@ -15,7 +15,8 @@ pub type Refusal = Box<dyn std::error::Error + Send + Sync>;
 
 /// Sees, changes or refuses what a producer sends. Interceptors run in the order they were added.
 ///
-/// The methods must not block. One that panics has refused, or is skipped.
+/// The methods must not block. A panic in a `before_` method counts as a refusal, and a panic in an
+/// `after_` method is ignored.
 ///
 /// ```
 /// use rktmq_producer::{Interceptor, Message, Refusal};
@@ -39,13 +40,14 @@ pub trait Interceptor: Send + Sync + 'static {
     /// Runs once for each message that gets a result, before the caller sees it.
     fn after_send(&self, sent: &Sent<'_>) {}
 
-    /// Runs before a broker is told of a transaction's end. A refusal leaves it to a later check.
-    /// The decision is the database's, so only the remark for the broker's log may change.
+    /// Runs before the producer tells a broker how a transaction ended. If this refuses, the
+    /// decision is not sent, and the broker asks for it later. An interceptor cannot change the
+    /// decision, which is the database's, but only the remark for the broker's log.
     fn before_end(&self, end: &TransactionEnd<'_>, remark: &mut String) -> Result<(), Refusal> {
         Ok(())
     }
 
-    /// Runs after that.
+    /// Runs after a transaction's decision was sent, was refused or could not be sent.
     fn after_end(&self, end: &TransactionEnd<'_>, result: Result<(), &Error>) {}
 }
 
@@ -57,9 +59,9 @@ pub struct Sent<'a> {
     pub message: &'a Message,
     /// Its id.
     pub id: &'a MessageId,
-    /// The receipt, which a one-way message lacks; or the cause and the outcome of the failure.
+    /// The receipt, or the cause and the outcome of the failure. A one-way message has no receipt.
     pub result: Result<Option<&'a Receipt>, (&'a Error, Outcome)>,
-    /// The time since admission.
+    /// The time since the producer admitted the message to its memory.
     pub elapsed: Duration,
 }
 

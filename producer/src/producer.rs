@@ -25,7 +25,8 @@ use crate::{MAX_WAIT, control};
 /// Sends messages for one group. Clones share everything.
 ///
 /// Every way to send is cancel safe. A message is *admitted* once it has room in the producer's
-/// memory. A future that is dropped before that sends nothing, and after that the send goes on.
+/// memory. If you drop the future before then, nothing is sent. If you drop it later, the send goes
+/// on.
 ///
 /// Call [`close`](Self::close) before the program ends. If you only drop the last clone, its
 /// messages are sent for as long as the runtime lasts, and nobody waits for them.
@@ -41,7 +42,8 @@ struct Inner {
 }
 
 impl Producer {
-    /// Starts the settings for a producer. `group` names the sending service, and need not exist.
+    /// Returns a builder for a producer. `group` names the sending service, and need not be created
+    /// on the brokers.
     pub fn builder(client: &Client, group: impl Into<String>) -> ProducerBuilder {
         ProducerBuilder::new(client, group.into())
     }
@@ -73,8 +75,8 @@ impl Producer {
     /// Takes a message as soon as there is room for it in memory, and returns a [`Delivery`] to
     /// await for its result.
     ///
-    /// Messages with one order key are stored in the order in which their `enqueue`s ended. If one
-    /// of them fails, its key is paused until you call [`resume`](Self::resume).
+    /// Messages with one order key are stored in the order in which their `enqueue` calls returned.
+    /// If one of them fails, its key is paused until you call [`resume`](Self::resume).
     ///
     /// ```
     /// # use rktmq_producer::{Client, Message, Producer};
@@ -115,7 +117,8 @@ impl Producer {
     ///
     /// When an [enqueued](Self::enqueue) message fails, every later message of its key in that
     /// topic fails with [`EarlierFailed`](crate::ErrorKind::EarlierFailed), so that the key's
-    /// stream has no gap. Stop sending the key, resume it, and send its failed messages again.
+    /// stream has no gap. Stop sending messages with the key, resume it, and send its failed
+    /// messages again.
     ///
     /// ```
     /// # use rktmq_producer::{Client, ErrorKind, Message, Producer, ResponseCode};
@@ -153,8 +156,9 @@ impl Producer {
         self.pipeline().shared.intake.resume_all();
     }
 
-    /// Sends a message and waits only until it is written to a connection. Nothing tells whether
-    /// the broker stored it. With an order key it still waits for the broker, to keep the order.
+    /// Sends a message and waits only until it is written to a connection. You do not learn whether
+    /// the broker stored it. If the message has an order key, this still waits for the broker's
+    /// answer, to keep the order.
     ///
     /// ```
     /// # use rktmq_producer::{Client, Message, Producer};
@@ -175,8 +179,8 @@ impl Producer {
 
     /// Sends messages in one request, to be stored side by side in one queue or not at all.
     ///
-    /// They need the same topic, order key and queue, no delay, and 4 MiB in all; they are not
-    /// compressed. For speed alone, [`enqueue`](Self::enqueue) does as well.
+    /// The messages must have the same topic, order key and queue, no delay, and at most 4 MiB in
+    /// all. They are not compressed. If you only want speed, [`enqueue`](Self::enqueue) is as fast.
     ///
     /// ```
     /// # use rktmq_producer::{Client, Message, Producer};
@@ -207,10 +211,12 @@ impl Producer {
         Ok(ids.into_iter().zip(index..).map(receipt_of).collect())
     }
 
-    /// Sends a message and waits for a consumer's reply, for `timeout` in all.
-    /// Dropping the future frees its place at once. The 5.x proxy carries no replies.
+    /// Sends a message and waits for a consumer's reply. `timeout` covers both steps. If you drop
+    /// the future, the request stops counting towards `max_requests` at once. The 5.x proxy carries
+    /// no replies.
     ///
-    /// `rktmq-consumer` answers with its messages' `reply`, whose example shows both sides.
+    /// A consumer from `rktmq-consumer` answers by calling `reply` on the message. The example of
+    /// that method shows both sides.
     ///
     /// ```no_run
     /// # use std::time::Duration;
@@ -243,8 +249,9 @@ impl Producer {
         self.send(reply).await
     }
 
-    /// Withdraws a timer message that is not due yet, and returns its id. Needs 5.x brokers with
-    /// `recallMessageEnable`. Success means that the broker has stored the withdrawal.
+    /// Withdraws a timer message that is not due yet, and returns its id. This needs 5.x brokers
+    /// with the setting `recallMessageEnable`. Success means that the broker has stored the
+    /// withdrawal.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -300,8 +307,9 @@ impl Producer {
     /// Refuses new messages on all clones, waits for the admitted ones, and leaves the group.
     ///
     /// It waits for as long as brokers are storing the messages, and for the
-    /// [`timeout`](ProducerBuilder::timeout) if they are not. Trace records and a broker that does
-    /// not answer the goodbye may add 3 s each. A second call succeeds.
+    /// [`timeout`](ProducerBuilder::timeout) if they are not. Sending the last trace records may
+    /// add 3 s, and so may a broker that does not answer the request to leave the group. A second
+    /// call succeeds.
     ///
     /// ```
     /// # use rktmq_producer::{Client, Message, Producer};
@@ -337,8 +345,8 @@ impl Producer {
         self.pipeline().new_id()
     }
 
-    /// How much of [`max_bytes`](ProducerBuilder::max_bytes) is taken. A small message takes
-    /// `max_bytes / max_messages`.
+    /// How much of [`max_bytes`](ProducerBuilder::max_bytes) is taken. Each message counts for at
+    /// least `max_bytes / max_messages`.
     pub fn buffered_bytes(&self) -> usize {
         self.pipeline().shared.intake.used()
     }

@@ -8,17 +8,17 @@ use rktmq_protocol::header::SendResponse;
 use rktmq_protocol::{MessageId, OffsetId, Queue, RecallHandle};
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
-/// How safely a broker has stored a message. In all cases it has it.
+/// How safely a broker has stored a message. In every case, the broker has the message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Durability {
-    /// As safely as the broker is set to.
+    /// The message is stored as safely as the broker's settings ask.
     Ok,
-    /// A sync-flush broker did not get it to disk in time.
+    /// The broker flushes before it answers, but did not get the message to disk in time.
     FlushDiskTimeout,
-    /// A sync master did not hear from its slave in time.
+    /// The master replicates before it answers, but did not hear from its slave in time.
     FlushSlaveTimeout,
-    /// A sync master has no slave.
+    /// The master should replicate before it answers, but has no slave.
     SlaveNotAvailable,
 }
 
@@ -42,7 +42,7 @@ pub(crate) struct Ack {
     pub(crate) broker: Address,
 }
 
-/// A broker's word that it has stored a message.
+/// A broker's confirmation that it has stored a message.
 ///
 /// It serializes as `id`, `durability`, `queue`, `queue_offset`, `offset_id` and `recall_handle`.
 #[derive(Clone)]
@@ -59,19 +59,19 @@ impl Receipt {
         &self.id
     }
 
-    /// How safely it is stored.
+    /// How safely the message is stored.
     pub fn durability(&self) -> Durability {
         self.ack.durability
     }
 
-    /// The queue that has it.
+    /// The queue that holds the message.
     pub fn queue(&self) -> &Queue {
         &self.ack.queue
     }
 
-    /// Its position in that queue. For a delayed or transactional message, this is a position
-    /// in the broker's internal topic instead. It is -1 if the broker cannot tell yet, as while a
-    /// static topic's queue is moving.
+    /// The message's position in its queue. For a delayed or transactional message, this is a
+    /// position in the broker's internal topic instead. It is -1 if the broker cannot tell yet, as
+    /// while a static topic's queue is moving.
     pub fn queue_offset(&self) -> i64 {
         match self.ack.response.queue_offset {
             ..0 => -1,
@@ -79,7 +79,8 @@ impl Receipt {
         }
     }
 
-    /// Its place in the broker's commit log. A reply has none.
+    /// The message's place in the broker's commit log, which holds the messages of all its topics.
+    /// The receipt for a reply has none.
     pub fn offset_id(&self) -> Option<OffsetId> {
         // One broker's offset ids are all of one length.
         let all = &self.ack.response.offset_ids;
@@ -87,12 +88,12 @@ impl Receipt {
         all.get(self.index * (length + 1)..)?.get(..length)?.parse().ok()
     }
 
-    /// The address of the broker, or of the proxy before it.
+    /// The address of the broker, or of the proxy in front of it.
     pub fn broker_address(&self) -> &Address {
         &self.ack.broker
     }
 
-    /// What [recalls](crate::Producer::recall) a timer message.
+    /// The handle with which you can [recall](crate::Producer::recall) a timer message.
     pub fn recall_handle(&self) -> Option<RecallHandle> {
         self.ack.response.recall_handle.as_ref()?.parse().ok()
     }

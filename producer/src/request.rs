@@ -17,14 +17,14 @@ use crate::record::Call;
 /// How long before its deadline a request's last attempt may start.
 const LAST_START: Duration = Duration::from_millis(50);
 
-/// A request without a reply.
+/// Why a request got no reply.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum RequestError {
     /// No broker has the request, so no consumer will act on it.
     #[error(transparent)]
     NotSent(#[from] SendError),
-    /// A consumer may have acted on the request, or may yet.
+    /// A consumer may have acted on the request, or may still do so.
     #[error("request {id} got no reply: {cause}")]
     NoReply {
         /// The request's id.

@@ -10,11 +10,12 @@ pub enum TransactionState {
     Commit,
     /// It will never commit: drop the message.
     Rollback,
-    /// Not known yet: ask again.
+    /// The result is not known yet: the broker should ask again.
     Unknown,
 }
 
-/// A decision on a half message, on its way to a broker.
+/// A decision to commit or roll back a half message, on its way to a broker. A half message is a
+/// stored message that consumers see only once it is committed.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TransactionEnd<'a> {
@@ -28,7 +29,7 @@ pub struct TransactionEnd<'a> {
     pub id: &'a str,
     /// The message's properties.
     pub properties: Properties<'a>,
-    /// From the receipt or the check.
+    /// The transaction's id, from the receipt or from the broker's check.
     pub transaction_id: Option<&'a str>,
     /// The half message's queue offset, from the receipt or the newest check.
     pub queue_offset: i64,
@@ -36,9 +37,9 @@ pub struct TransactionEnd<'a> {
     pub commit_log_offset: i64,
     /// The decision.
     pub state: TransactionState,
-    /// Whether this answers a check.
+    /// Whether this answers a check, which is a broker's question about an undecided transaction.
     pub from_check: bool,
-    /// For the broker's log; empty for none.
+    /// A remark for the broker's log. It is empty if there is none.
     pub remark: String,
 }
 

@@ -15,8 +15,8 @@ const MAX_TIMER_MS: u128 = i64::MAX as u128 / 2;
 
 /// A message to send.
 ///
-/// Building never fails. The first mistake is kept, and [`validate`](Self::validate) and every
-/// send report it.
+/// The methods that build a message never fail. The message remembers the first invalid value, and
+/// [`validate`](Self::validate) and every send report it.
 ///
 /// ```
 /// use rktmq_protocol::Message;
@@ -45,8 +45,8 @@ pub struct Message {
 impl Message {
     /// The largest body, before compression.
     pub const MAX_BODY_BYTES: usize = 4 << 20;
-    /// The most bytes of names, values and separators. The rest of a broker's 32,767 is left
-    /// for the properties that are added on the way.
+    /// The most bytes that property names, values and separators may take together. A broker allows
+    /// 32,767 bytes, and the rest is left for the properties that are added on the way.
     pub const MAX_PROPERTY_BYTES: usize = 31 << 10;
 
     /// A message for `topic`, with a body of 1 byte to 4 MiB.
@@ -65,7 +65,8 @@ impl Message {
         self
     }
 
-    /// Adds a key, by which the message can be looked up. It cannot hold a space.
+    /// Adds a key, by which the message can be looked up. A key cannot contain a space, and does
+    /// not pick the queue.
     pub fn key(mut self, key: impl AsRef<str>) -> Self {
         if self.find(KEYS).is_some() {
             return self.keys([key]);
@@ -124,8 +125,9 @@ impl Message {
         self
     }
 
-    /// Sets the id, of up to 128 printable ASCII characters, in place of a fresh one for each
-    /// send. Brokers do not drop duplicates; consumers can, by id.
+    /// Sets the message's id, which may have up to 128 printable ASCII characters. Without this,
+    /// each send gets a fresh id. Brokers do not drop duplicates, but consumers can recognise them
+    /// by their id.
     pub fn id(mut self, id: impl AsRef<str>) -> Self {
         match id::check(id.as_ref()) {
             Ok(()) => {
@@ -142,7 +144,8 @@ impl Message {
         Self { flag, ..self }
     }
 
-    /// Keeps this message in order with others of the same key, of up to 1,024 bytes.
+    /// Keeps this message in order with others that have the same order key. The key picks the
+    /// queue, and may have up to 1,024 bytes.
     pub fn order_key(mut self, key: impl Into<OrderKey>) -> Self {
         let key = key.into();
         if key.as_str().len() > MAX_ORDER_KEY_BYTES {
@@ -153,8 +156,8 @@ impl Message {
         self
     }
 
-    /// As [`order_key`](Self::order_key), but the key is not stored with the message. Consumers
-    /// then see it as they see one that a Java queue selector has placed.
+    /// As [`order_key`](Self::order_key), but the key is not stored with the message. To consumers,
+    /// the message then looks like one that a Java queue selector has placed.
     ///
     /// The 5.x proxy needs the key on a `FIFO` topic, so there it is stored all the same.
     pub fn unstored_order_key(self, key: impl Into<OrderKey>) -> Self {
@@ -166,7 +169,7 @@ impl Message {
         Self { queue: Some(Box::new(queue)), ..self }
     }
 
-    /// Delays delivery by one of the broker's levels. Replaces any other delay.
+    /// Delays delivery by one of the broker's fixed delays. Replaces any other delay.
     pub fn delay_level(mut self, level: DelayLevel) -> Self {
         if level.0 == 0 || level.0 > i32::MAX as u32 {
             self.refuse("delay level", format_args!("{} is not from 1 to {}", level.0, i32::MAX));
@@ -177,12 +180,13 @@ impl Message {
 
     /// Delivers this long after the broker gets the message. Replaces any other delay.
     ///
-    /// Needs 5.x. By default brokers allow 3 days, and round the time down to a second.
+    /// This needs 5.x brokers. By default they allow up to 3 days, and round the time down to a
+    /// second.
     pub fn deliver_after(self, delay: Duration) -> Self {
         self.delayed(property::TIMER_DELAY_MS, delay.as_millis())
     }
 
-    /// Delivers at this time, or at once if it has passed. Otherwise as
+    /// Delivers at this time, or at once if it has passed. In other respects this is like
     /// [`deliver_after`](Self::deliver_after).
     pub fn deliver_at(self, time: SystemTime) -> Self {
         let since_epoch = time.duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -224,7 +228,7 @@ impl Message {
         self.has_id.then(|| self.properties().id()).flatten()
     }
 
-    /// Whether it has a [key](Self::key), which a compaction topic demands.
+    /// Whether the message has a [key](Self::key), which a compacted topic requires.
     pub fn has_keys(&self) -> bool {
         self.has_keys
     }
@@ -239,7 +243,7 @@ impl Message {
         DELAYS[1..].iter().any(|name| self.system(name).is_some())
     }
 
-    /// Reports the first mistake in the topic, the body or what was set since.
+    /// Reports the first mistake in the topic, the body or any value that was set later.
     pub fn validate(&self) -> Result<(), InvalidInput> {
         name::check_writable_topic(self.topic())?;
         self.validate_content()

@@ -74,9 +74,10 @@ impl Builder {
 
     /// Puts a 5.x proxy in front, and makes [`Cluster::name_server`] its address.
     ///
-    /// It checks each send against the topic's [type](Cluster::create_typed_topic), so topics must
-    /// exist first. It drops the end of a transaction unless it has just relayed a check for it.
-    /// It keeps its own list of a consumer group's members, and never tells them of a change.
+    /// The proxy checks each send against the topic's [type](Cluster::create_typed_topic), so
+    /// topics must exist first. It drops a commit or a rollback unless it has just relayed a check
+    /// for that transaction. It keeps its own list of a consumer group's members, and never tells
+    /// them of a change.
     pub fn proxy(self) -> Self {
         Self { proxy: true, ..self }
     }
@@ -87,7 +88,7 @@ impl Builder {
     }
 
     /// Uses pipes in place of sockets, so the client needs [`Cluster::transport`]. On a
-    /// current-thread runtime with paused time, the cluster then does the same in every run.
+    /// current-thread runtime with paused time, the cluster then behaves the same in every run.
     pub fn in_memory(self) -> Self {
         Self { in_memory: true, ..self }
     }
@@ -126,7 +127,8 @@ impl Builder {
         self
     }
 
-    /// Adds an account. With any, brokers and the proxy verify the signature of every request.
+    /// Adds an account. Once there is an account, brokers and the proxy verify the signature of
+    /// every request.
     pub fn account(mut self, access_key: &str, secret_key: &str) -> Self {
         self.accounts.insert(access_key.into(), secret_key.into());
         self
@@ -142,14 +144,14 @@ impl Builder {
         Self { max_checks, ..self }
     }
 
-    /// Checks half messages of 6 s and older at this interval. By default only
-    /// [`Cluster::check_transactions`] does.
+    /// Checks half messages of 6 s and older at this interval. By default they are checked only
+    /// when you call [`Cluster::check_transactions`].
     pub fn check_interval(self, interval: Duration) -> Self {
         Self { check_interval: Some(interval), ..self }
     }
 
-    /// For a cluster that runs for long: keeps about `bytes` of the newest messages, counting
-    /// delayed and half ones, and records no [requests](crate::Server::requests).
+    /// Keeps only about `bytes` of the newest messages, counting delayed and half ones, and records
+    /// no [requests](crate::Server::requests). Use it for a cluster that runs for a long time.
     pub fn retention(self, bytes: usize) -> Self {
         Self { retention: Some(bytes), ..self }
     }

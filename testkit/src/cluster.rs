@@ -29,7 +29,7 @@ impl Cluster {
         Self::builder().start().await
     }
 
-    /// Settings for another cluster than the default.
+    /// Returns a builder for a cluster that differs from the default.
     pub fn builder() -> Builder {
         Builder::default()
     }
@@ -53,8 +53,9 @@ impl Cluster {
         &self.name_server
     }
 
-    /// How a client reaches the servers. For a cluster [in memory](Builder::in_memory) it is the
-    /// only way, and refuses every other address; otherwise it is plain TCP.
+    /// The transport through which a client reaches the servers. For a cluster
+    /// [in memory](Builder::in_memory), it is the only way to reach them, and it refuses every
+    /// other address. For any other cluster it is plain TCP.
     pub fn transport(&self) -> impl Transport + Clone + use<> {
         self.shared.clone()
     }
@@ -82,8 +83,8 @@ impl Cluster {
         self.servers(Role::Slave).into_iter().map(Broker).collect()
     }
 
-    /// The [proxy](Builder::proxy), if there is one. Requests that it forwards show on it and meet
-    /// its faults, not the brokers'.
+    /// The [proxy](Builder::proxy), if there is one. The requests that it forwards are recorded on
+    /// the proxy, and the proxy's faults apply to them, not the brokers' faults.
     pub fn proxy(&self) -> Option<Server> {
         self.servers(Role::Proxy).pop()
     }
@@ -93,8 +94,8 @@ impl Cluster {
         self.create_typed_topic(topic, queues, "NORMAL");
     }
 
-    /// Likewise, with the type that the proxy holds sends to: `NORMAL`, `FIFO`, `DELAY`,
-    /// `TRANSACTION` or `MIXED`.
+    /// Creates a topic as `create_topic` does, with a message type that the proxy enforces:
+    /// `NORMAL`, `FIFO`, `DELAY`, `TRANSACTION` or `MIXED`.
     pub fn create_typed_topic(&self, topic: &str, queues: u32, message_type: &str) {
         let config = Topic { message_type: message_type.into(), ..Topic::new(queues) };
         let mut world = self.shared.lock();
@@ -144,7 +145,8 @@ impl Cluster {
     }
 
     /// What a consumer of the topic could read now, decompressed, in the order it was stored.
-    /// Delayed messages appear when they are due, and transactional ones with each commit.
+    /// Delayed messages appear when they are due, and a transactional message appears once for each
+    /// commit.
     pub fn messages(&self, topic: &str) -> Vec<StoredMessage> {
         let world = self.shared.lock();
         world.log.since(0).filter(|record| record.message.topic == topic).map(as_consumed).collect()
@@ -155,7 +157,7 @@ impl Cluster {
         Arrivals { shared: self.shared.clone(), offset: 0 }
     }
 
-    /// Has the running brokers check each undecided half message now, whatever its age, and
+    /// Makes the running brokers check each undecided half message now, whatever its age, and
     /// returns how many checks went out. The answers come later.
     ///
     /// A check goes to a connection whose heartbeats named the group. It changes the half message's

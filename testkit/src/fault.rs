@@ -38,13 +38,15 @@ pub(crate) enum Ending {
 }
 
 impl Fault {
-    /// Handles and answers at once: a gap in a list of faults.
+    /// Handles and answers the request at once. Use it to let one request through in a list of
+    /// faults.
     pub fn none() -> Self {
         Self::ending(Ending::Answer).after_storing()
     }
 
     /// Answers with this code and remark. [After storing](Self::after_storing), the answer keeps
-    /// the fields of a success, as those with codes 10, 11 and 12 do.
+    /// the fields of a success, as a real broker's answers for weaker durability do (codes 10, 11
+    /// and 12).
     pub fn error(code: ResponseCode, remark: &str) -> Self {
         Self::ending(Ending::Error(code, remark.into()))
     }
@@ -71,7 +73,7 @@ impl Fault {
         Self::ending(Ending::Frame(Frame { remark: remark.into(), ..frame }.into()))
     }
 
-    /// Ends a pull's answer after `records`, and names the next as the offset to go on from.
+    /// Ends a pull's answer after this many `records`, and tells the client to go on from the next.
     pub fn short(records: usize) -> Self {
         Self::ending(Ending::Short(records)).after_storing()
     }
@@ -106,7 +108,7 @@ impl Fault {
         Self { wait_before: wait, ..Self::none() }
     }
 
-    /// Handles the request first: a send is stored.
+    /// Handles the request before the fault takes effect, so a send is stored.
     pub fn after_storing(self) -> Self {
         Self { handled: true, ..self }
     }

@@ -46,7 +46,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// Creates it on every master, as `mqadmin updateSubGroup` does. Only a cluster without
+    /// Creates the group on every master, as `mqadmin updateSubGroup` does. Only a cluster without
     /// [automatic groups](crate::Builder::auto_create_groups) needs this.
     pub fn create(&self) {
         let mut world = self.shared.lock();
@@ -63,7 +63,7 @@ impl Group {
         ids
     }
 
-    /// The subscriptions that the same server keeps for it, by topic.
+    /// The group's subscriptions by topic, from the same server as its `members`.
     pub fn subscriptions(&self) -> BTreeMap<String, Subscription> {
         self.table(|table| table.subscriptions.clone())
     }
@@ -88,7 +88,7 @@ impl Group {
         world.store_offset(master, self.place(queue), offset);
     }
 
-    /// Every offset that a master has stored for it, oldest first. A cluster with
+    /// Every offset that a master has stored for the group, oldest first. A cluster with
     /// [retention](crate::Builder::retention) keeps no such list.
     pub fn commits(&self) -> Vec<(TopicQueue, i64)> {
         self.shared.lock().commits.get(&self.name).cloned().unwrap_or_default()
@@ -133,9 +133,10 @@ impl Group {
         world.log.since(0).filter(|record| record.message.topic == topic).map(as_consumed).collect()
     }
 
-    /// Moves it to a store time in epoch milliseconds, or with -1 to the end, as
-    /// `mqadmin resetOffsetByTime` does. A 4.9 broker tells the members and stores nothing.
-    /// A 5.x broker stores the offsets, and tells the next pull of each queue.
+    /// Moves the group to a store time in epoch milliseconds, or to the end if `to_ms` is -1, as
+    /// `mqadmin resetOffsetByTime` does. A 4.9 broker tells the members and stores nothing. A 5.x
+    /// broker stores the offsets, and reports the reset in its answer to the next pull of each
+    /// queue.
     pub fn reset(&self, topic: &str, to_ms: i64) {
         let mut world = self.shared.lock();
         for master in world.with_role(Role::Master) {
@@ -164,14 +165,15 @@ impl Group {
         self.ask(client_id, Frame::request(&request)).await
     }
 
-    /// Asks a member for its offsets in a topic. Fails as [`running_info`](Self::running_info).
+    /// Asks a member for its offsets in a topic. Fails in the same cases as
+    /// [`running_info`](Self::running_info).
     pub async fn member_offsets(&self, client_id: &str, topic: &str) -> io::Result<MemberOffsets> {
         let request = GetMemberOffsets { topic: topic.into(), consumer_group: self.name.clone() };
         self.ask(client_id, Frame::request(&request)).await
     }
 
     /// Has a member handle a stored message again, as `mqadmin queryMsgById` does with a group.
-    /// Fails as [`running_info`](Self::running_info).
+    /// Fails in the same cases as [`running_info`](Self::running_info).
     pub async fn consume_directly(
         &self,
         client_id: &str,

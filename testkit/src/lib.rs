@@ -1,8 +1,8 @@
 //! An Apache RocketMQ cluster inside your test: name servers and brokers that store messages in
-//! memory and fail on demand. It keeps to what real servers do, the unkind parts too. It is not a
-//! production broker.
+//! memory and fail on demand. It behaves as real servers do, even where that is inconvenient. It is
+//! not a production broker.
 //!
-//! Give [`Cluster::name_server`] to any client. This one speaks bare frames:
+//! Give [`Cluster::name_server`] to any client. The client in this example sends raw frames:
 //!
 //! ```
 //! use std::{sync::Arc, time::Duration};

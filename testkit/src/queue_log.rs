@@ -67,15 +67,15 @@ impl QueueLog {
         self.shared.lock().log.keep(self.master, topic, *queue_id, offset..i64::MAX);
     }
 
-    /// Deletes the messages from `offset` on, as a crash does that loses the log's end.
-    /// New messages then take their offsets.
+    /// Deletes the messages from `offset` on, as happens when a crash loses the end of the log. New
+    /// messages then take their offsets.
     pub fn truncate(&self, offset: i64) {
         let TopicQueue { topic, queue_id, .. } = &self.name;
         self.shared.lock().log.keep(self.master, topic, *queue_id, 0..offset);
     }
 
-    /// Makes the record at `offset` fail its CRC check in every pull from the master. A copy that
-    /// the broker makes of it is sound again.
+    /// Makes the record at `offset` fail its CRC check in every pull from the master. If the broker
+    /// copies the record, the copy is undamaged.
     ///
     /// # Panics
     /// If there is no such record.

@@ -44,7 +44,7 @@ impl Server {
         self.with(|node| node.socket.into())
     }
 
-    /// Makes it act as another release than the cluster's.
+    /// Makes this server act as a different RocketMQ version from the rest of the cluster.
     pub fn set_version(&self, version: Version) {
         self.with(|node| node.version = version);
     }
@@ -61,9 +61,9 @@ impl Server {
         self.with(|node| node.faults.extend(faults));
     }
 
-    /// Asks `script` about each request that no listed fault applies to; `None` lets it through.
-    /// Replaces the script before. It also sees heartbeats, and the `GET_MAX_OFFSET` requests
-    /// with which a producer probes a broker.
+    /// Asks `script` about each request that no listed fault applies to. If the script returns
+    /// `None`, the request is served as usual. This replaces any earlier script. The script also
+    /// sees heartbeats, and the `GET_MAX_OFFSET` requests with which a producer probes a broker.
     pub fn script(&self, script: impl FnMut(&Frame) -> Option<Fault> + Send + 'static) {
         self.with(|node| node.script.replace(Arc::new(Mutex::new(script))));
     }
@@ -83,18 +83,21 @@ impl Server {
         self.with(Node::close_all);
     }
 
-    /// Suspends it: it accepts connections, reads and writes nothing, and stays in the routes.
+    /// Suspends the server. It accepts connections, reads and writes nothing, and stays in the
+    /// routes.
     pub fn freeze(&self) {
         self.with(|node| node.frozen = true);
     }
 
-    /// Ends a freeze. It then serves what was sent meanwhile, even on connections since closed.
+    /// Ends a freeze. The server then serves what was sent meanwhile, even on connections that have
+    /// since closed.
     pub fn thaw(&self) {
         self.with(|node| node.frozen = false);
         self.shared.lock().changed.notify_waiters();
     }
 
-    /// Kills it. Its connections close, new ones are refused, and a broker leaves the routes.
+    /// Kills the server. Its connections close, new ones are refused, and a broker leaves the
+    /// routes.
     pub fn stop(&self) {
         self.with(|node| {
             (node.running, node.frozen, node.listener) = (false, false, None);
@@ -109,7 +112,8 @@ impl Server {
         self.with(|node| node.running)
     }
 
-    /// Stops it if it runs, and starts it on the same address. Fails if that port has been taken.
+    /// Stops the server if it is running, and starts it on the same address. Fails if that port has
+    /// been taken.
     ///
     /// A broker keeps its topics, messages and offsets, and forgets its locks. A name server is
     /// empty until the brokers register: after 30 s, when their topics change, or on
@@ -132,7 +136,8 @@ impl Server {
         Ok(())
     }
 
-    /// The requests that it has read, oldest first, those that met a fault included.
+    /// The requests that the server has read, oldest first, including those that a fault applied
+    /// to.
     pub fn requests(&self) -> Vec<Frame> {
         self.with(|node| node.requests.clone())
     }
@@ -230,14 +235,15 @@ impl Broker {
         self.with(|node| node.disk_used = share);
     }
 
-    /// Makes it treat batches as a DLedger store does: it words its size limit differently, and
-    /// before 4.8.0 it refuses every batch.
+    /// Makes the broker treat batches as DLedger, RocketMQ's Raft-based store, does: it words its
+    /// size limit differently, and before 4.8.0 it refuses every batch.
     pub fn use_dledger(&self) {
         self.with(|node| node.send_rules.dledger = true);
     }
 
-    /// Of the next batch that has more than `members`, it stores only that many and answers
-    /// "busy", as a DLedger leader does that is deposed midway. Later sends are served as usual.
+    /// Makes the broker store only the first `members` messages of the next batch that has more,
+    /// and answer "busy". A DLedger leader does that when it loses its leadership midway. Later
+    /// sends are served as usual.
     pub fn lose_leadership_in_batch(&self, members: usize) {
         self.with(|node| node.send_rules.deposed_after = Some(members));
     }
@@ -248,20 +254,20 @@ impl Broker {
         self.with(|node| node.send_rules.compacted.insert(topic.into()));
     }
 
-    /// From now on it acknowledges the topic's messages with the offset -1, as it does while a
-    /// static topic's queue is being moved to it.
+    /// Makes the broker acknowledge the topic's messages with the offset -1 from now on, as a real
+    /// one does while a static topic's queue is being moved to it.
     pub fn start_remapping(&self, topic: &str) {
         self.with(|node| node.send_rules.remapping.insert(topic.into()));
     }
 
     /// Forbids an [account](crate::Builder::account) to publish to a topic. Like real brokers
-    /// before 5.1.0, it does not check a request with the code `SEND_BATCH_MESSAGE`.
+    /// before 5.1.0, this broker does not check a request with the code `SEND_BATCH_MESSAGE`.
     pub fn deny(&self, access_key: &str, topic: &str) {
         self.with(|node| node.send_rules.denied.insert((access_key.into(), topic.into())));
     }
 
-    /// Sets how much one pull returns: 32 messages and 256 KiB by default. A real broker gives
-    /// only 8 and 64 KiB from an old backlog.
+    /// Sets how much one pull returns: 32 messages and 256 KiB by default. A real broker gives only
+    /// 8 messages and 64 KiB from an old backlog.
     pub fn set_pull_limits(&self, messages: usize, bytes: usize) {
         self.with(|node| {
             (node.read_rules.max_pull_messages, node.read_rules.max_pull_bytes) = (messages, bytes);
@@ -284,13 +290,13 @@ impl Broker {
         self.register();
     }
 
-    /// Enters the routes now. After [`stop`](Server::stop), that stages a death that the name
-    /// servers have not noticed.
+    /// Registers the broker with the name servers now. Call it after [`stop`](Server::stop) to
+    /// simulate a crash that the name servers have not noticed.
     pub fn register(&self) {
         self.shared.lock().register(self.node);
     }
 
-    /// Leaves the routes, and goes on serving.
+    /// Removes the broker from the routes. It goes on serving requests.
     pub fn unregister(&self) {
         self.shared.lock().unregister(self.node);
     }
@@ -306,8 +312,9 @@ impl NameServer {
         self.with(|node| node.registry.route(topic))
     }
 
-    /// Makes it give this route, whatever brokers register; `None` says that there is no such
-    /// topic. Stages name servers that disagree, order topics and static topics.
+    /// Makes the name server give this route, whatever brokers register. With `None`, it says that
+    /// there is no such topic. Use this to simulate name servers that disagree, order topics and
+    /// static topics.
     pub fn set_route(&self, topic: &str, route: Option<TopicRoute>) {
         self.with(|node| node.registry.overrides.insert(topic.into(), route));
     }

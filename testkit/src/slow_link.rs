@@ -47,7 +47,7 @@ struct Wire {
 }
 
 impl SlowLink {
-    /// Carries `bytes_per_second` in each direction, at least 1. Dialling takes one round trip.
+    /// Carries `bytes_per_second` in each direction, at least 1. Connecting takes one round trip.
     pub fn new(inner: impl Transport, bytes_per_second: u64, round_trip: Duration) -> Self {
         let (up, down) = (Direction::new(bytes_per_second), Direction::new(bytes_per_second));
         Self { inner: Arc::new(inner), round_trip, buffer: 64 << 10, up, down }

@@ -12,7 +12,8 @@ use crate::check::Check;
 use crate::checks::{Checker, Checks, Limits};
 use crate::end::DecisionSender;
 
-/// Settings for a transactional producer. `C` is what answers its checks.
+/// Settings for a transactional producer. `C` is what answers the brokers' *checks*, which are
+/// their questions about undecided transactions.
 #[must_use]
 pub struct TransactionProducerBuilder<C = Checker> {
     pub(crate) client: Client,
@@ -36,7 +37,7 @@ impl<C> TransactionProducerBuilder<C> {
     }
 
     /// Adds topics that the group sends to. Name them all: after a restart, the brokers of any
-    /// other topic cannot ask this producer until it has sent there.
+    /// other topic cannot ask this producer about a transaction until it has sent to that topic.
     pub fn topics(mut self, topics: impl IntoIterator<Item: Into<String>>) -> Self {
         self.topics.extend(topics.into_iter().map(Into::into));
         self
@@ -53,8 +54,8 @@ impl<C> TransactionProducerBuilder<C> {
         self
     }
 
-    /// The most checks that wait for their turn. Brokers repeat the others. Default: 2,000,
-    /// or 250,000 with a transaction log.
+    /// The most checks that may wait to be answered. Further checks are dropped, and brokers repeat
+    /// them. Default: 2,000, or 250,000 with a transaction log.
     pub fn check_backlog(mut self, checks: usize) -> Self {
         self.limits.backlog = checks;
         self
@@ -116,7 +117,7 @@ impl<C> TransactionProducerBuilder<C> {
 
 impl TransactionProducerBuilder {
     /// Joins the group on the brokers of all its [topics](Self::topics), and starts the producer.
-    /// If they cannot be reached, it starts all the same, and joins when they can.
+    /// If those brokers cannot be reached, the producer starts all the same, and joins later.
     pub async fn build(self) -> Result<TransactionProducer, Error> {
         self.check_limits()?;
         let checker = self.checker.clone();

@@ -26,7 +26,7 @@ use crate::check::Check;
 use crate::end::DecisionSender;
 use crate::{Settlement, lock};
 
-/// A checker's reason for not knowing.
+/// The error of a checker that cannot tell how a transaction ended.
 pub type CheckerError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The checker given to [`TransactionProducer::builder`](crate::TransactionProducer::builder).

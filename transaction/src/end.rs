@@ -2,15 +2,15 @@
 
 use rktmq_producer::{Error, Producer, TransactionEnd, TransactionState};
 
-/// What is known after a broker was told a decision.
+/// What is known after the producer has sent a decision to a broker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Settlement {
-    /// The broker has carried it out.
+    /// The broker has carried the decision out.
     Confirmed,
-    /// The broker may still ask, and then the checker's answer counts. So it is with "unknown",
-    /// and with every decision sent through the 5.x proxy, which reports success for those that
-    /// it drops.
+    /// The broker may still ask, and then the checker's answer counts. This is the result of the
+    /// decision "unknown". It is also the result of every decision that is sent through the 5.x
+    /// proxy, because the proxy reports success even for those that it drops.
     LeftToCheck,
 }
 

@@ -56,8 +56,8 @@ pub struct Inbox<DB: Dialect> {
 }
 
 impl<DB: Dialect> Inbox<DB> {
-    /// The inbox of a consumer group, in the database that holds the effects. Groups may share a
-    /// table, and each has every message once.
+    /// Makes the inbox of a consumer group. `pool` must lead to the database that your handlers
+    /// write to. Groups may share a table, and each group then handles every message once.
     pub fn new(pool: &Pool<DB>, group: impl Into<String>) -> Self {
         Self {
             table: Table::new(pool, "rktmq_inbox"),
@@ -67,13 +67,13 @@ impl<DB: Dialect> Inbox<DB> {
         }
     }
 
-    /// The table's name, perhaps after a schema and a dot. Default: `rktmq_inbox`.
+    /// The table's name, which may start with a schema and a dot. Default: `rktmq_inbox`.
     pub fn table(self, name: impl Into<String>) -> Result<Self, InvalidInput> {
         Ok(Self { table: self.table.named(name.into())?, ..self })
     }
 
-    /// How long a message is remembered. A copy that comes later has its effects again.
-    /// Default: 7 days, which outlasts the 72 h that brokers keep a message and all its retries.
+    /// How long a message is remembered. A copy that comes later has its effects again. Default: 7
+    /// days, which outlasts the 72 h for which brokers keep a message, and all its retries too.
     pub fn retention(self, retention: Duration) -> Self {
         Self { retention, ..self }
     }
@@ -98,10 +98,11 @@ impl<DB: Dialect> Inbox<DB> {
         self.table.create(&self.schema()).await
     }
 
-    /// Notes in `sql` that the message is handled. False if it was handled before; `sql` can go on
-    /// either way. If another transaction has claimed it and is still open, this waits for that.
+    /// Records in the transaction `sql` that the message is handled. Returns false if it was
+    /// handled before; `sql` can go on either way. If another open transaction has claimed the
+    /// message, this waits for that transaction to end.
     ///
-    /// Two deliveries are one message if they have the same first topic, id, body, tag and keys.
+    /// Two deliveries are one message if they have the same original topic, id, body, tag and keys.
     pub async fn claim(
         &self,
         sql: &mut sqlx::Transaction<'_, DB>,
@@ -125,7 +126,7 @@ impl<DB: Dialect> Inbox<DB> {
     }
 
     /// Deletes the group's rows that are past their [retention](Self::retention), and returns how
-    /// many. Claims start this by themselves in the background, at most once a minute.
+    /// many. `claim` and `claim_key` also start this in the background, at most once a minute.
     pub async fn prune(&self) -> Result<u64, SqlError> {
         name::check_group(&self.group)?;
         let condition =

@@ -33,9 +33,9 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The protocol leaves races to the checker: a broker may ask one process while the transaction
-//! still runs in another, and it gives up on a group that is down for long. `LoggedProducer` closes
-//! both with a table in your database, and needs no checker.
+//! The protocol leaves two gaps. A broker may ask one process while the transaction still runs in
+//! another, and a broker gives up on a group that is down for long. `LoggedProducer` closes both
+//! gaps with a table in your database, and needs no checker.
 //!
 //! This crate re-exports the public names of `rktmq-producer`, and passes on its features: `tls`,
 //! `discovery`, `lz4`, `zstd`, `metrics` and `opentelemetry`.

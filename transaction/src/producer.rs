@@ -16,7 +16,9 @@ use crate::end::DecisionSender;
 use crate::topics::Topics;
 use crate::{Checker, CheckerError, Settlement, Transaction, TransactionProducerBuilder};
 
-/// Sends half messages for one group, and answers the brokers' checks. Clones share everything.
+/// Sends half messages for one group, and answers the brokers' checks. A *half message* is stored,
+/// but consumers see it only once it is committed. A *check* is a broker's question about a half
+/// message that has no decision yet. Clones share everything.
 ///
 /// It runs until [`close`](Self::close), or until the last clone and transaction are gone.
 #[derive(Clone)]
@@ -32,7 +34,7 @@ pub(crate) struct Inner {
     topics: Topics,
 }
 
-/// All that came of [`TransactionProducer::run`].
+/// The results of each step of [`TransactionProducer::run`].
 #[derive(Debug)]
 #[must_use = "the local step may have failed"]
 #[non_exhaustive]
@@ -43,16 +45,17 @@ pub struct Completion<T, E> {
     pub state: TransactionState,
     /// The local step's own value or error.
     pub local: Result<T, E>,
-    /// What came of telling the broker. After an error, the checker decides.
+    /// The result of sending the decision to the broker. After an error, the checker decides.
     pub settlement: Result<Settlement, Error>,
 }
 
 impl TransactionProducer {
-    /// Starts the settings for a producer in `group`, on this client's routes and heartbeats.
+    /// Returns a builder for a producer in `group`, which uses this client's routes and heartbeats.
     ///
-    /// `checker` gets each half message that a broker asks about, decompressed. Any process in
-    /// the group may be asked, also while the transaction still runs in another, so it may answer
-    /// "rollback" only if that can never commit. An error, a panic or a timeout means "unknown".
+    /// `checker` gets each half message that a broker asks about, decompressed. Any process in the
+    /// group may be asked, even while the transaction still runs in another. So the checker may
+    /// answer "rollback" only if the transaction can never commit. An error, a panic or a timeout
+    /// means "unknown".
     ///
     /// Each check runs on a clone of `checker`, so an `async move` closure can use what it has
     /// captured, such as a database pool.
@@ -80,12 +83,12 @@ impl TransactionProducer {
 
     /// Stores a half message, which consumers cannot see yet.
     ///
-    /// One that was stored with weaker [`Durability`] is rolled back, and is an error. After any
-    /// error or a cancelled call, skip the local work; the checker may still be asked.
+    /// If the broker stored it with weaker [`Durability`], this rolls it back and returns an error.
+    /// After any error or a cancelled call, skip the local work; the checker may still be asked.
     ///
-    /// A delay, a timer and an order key are refused: the message appears whenever its commit
-    /// arrives, which after a crash is later than its successors'. So is a flag, which brokers
-    /// lose when they check.
+    /// A message with a delay, a timer or an order key is refused, because a half message appears
+    /// whenever its commit arrives. After a crash, that is later than the messages that followed
+    /// it. A message with a flag is refused too, because brokers lose the flag when they check.
     pub async fn begin(&self, message: Message) -> Result<Transaction, SendError> {
         if let Err(mistake) = check(&message) {
             let id = self.inner.sender.producer.new_id();
@@ -135,10 +138,11 @@ impl TransactionProducer {
         Err(error)
     }
 
-    /// Stores a half message, runs `local`, and tells the broker its decision.
+    /// Stores a half message, runs `local`, and tells the broker what `local` decided.
     ///
-    /// `local` runs only if the half message is safely stored. Its error means "unknown", since
-    /// a commit can fail after it took effect; the error's text goes to the broker's log.
+    /// `local` runs only if the half message is safely stored. An error from `local` means
+    /// "unknown", since a commit can report a failure after it took effect. The error's text goes
+    /// to the broker's log.
     ///
     /// ```
     /// # use rktmq_transaction::{Client, Message, TransactionProducer, TransactionState};
@@ -171,8 +175,8 @@ impl TransactionProducer {
         Ok(Completion { receipt, state, local, settlement })
     }
 
-    /// Finishes the checks that are running, stops intake for all clones, and leaves the group.
-    /// Open transactions can still be ended, as long as the client is open.
+    /// Finishes the checks that are running, refuses new messages on all clones, and leaves the
+    /// group. Open transactions can still be ended, as long as the client is open.
     pub async fn close(&self) {
         let Inner { sender, checks, registration, topics } = &*self.inner;
         topics.clear();

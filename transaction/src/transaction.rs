@@ -9,11 +9,11 @@ use crate::{Settlement, TransactionProducer};
 
 /// A stored half message that waits for a decision.
 ///
-/// While this lives, checks that reach this producer are not passed to the checker. Dropping it decides
-/// nothing: the broker will ask the checker.
+/// While this value exists, the producer does not pass checks for its message to the checker.
+/// Dropping the value decides nothing: the broker will ask the checker.
 ///
 /// A decision is sent once, since a broker delivers a copy for each commit that it gets. After an
-/// error or a cancelled call, it is left to the checker, so do not undo the local work.
+/// error or a cancelled call, the decision is left to the checker, so do not undo the local work.
 #[must_use = "a dropped transaction waits for the broker's check"]
 pub struct Transaction {
     pub(crate) producer: TransactionProducer,
@@ -23,7 +23,7 @@ pub struct Transaction {
 }
 
 impl Transaction {
-    /// The message's id. Store it with the local work, so that the checker can find that.
+    /// The message's id. Store it with the local work, so that the checker can find that work.
     pub fn id(&self) -> &MessageId {
         self.receipt.id()
     }
@@ -33,7 +33,7 @@ impl Transaction {
         &self.receipt
     }
 
-    /// Delivers the message.
+    /// Commits the message, so that the broker delivers it.
     pub async fn commit(self) -> Result<Settlement, Error> {
         self.end(TransactionState::Commit, "").await
     }

@@ -17,8 +17,8 @@ use crate::routes::Route;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TopicInfo {
-    /// The 5.x message type, such as `FIFO`. 4.9 has none, the proxy does not tell it, and an
-    /// account may lack the right to see it.
+    /// The 5.x message type, such as `FIFO`. It is `None` on 4.9, behind the proxy, and if the
+    /// account lacks the right to see it.
     pub message_type: Option<String>,
     /// Its queues, with an error for each broker that did not answer.
     pub queues: Listing<QueueInfo>,

@@ -20,7 +20,7 @@ pub enum MessageType {
     Delay,
     /// Transactional messages.
     Transaction,
-    /// All of them; brokers need `enableMixedMessageType`.
+    /// Messages of all these kinds. Brokers need the setting `enableMixedMessageType`.
     Mixed,
 }
 
@@ -45,7 +45,7 @@ pub enum Permission {
     ReadOnly,
     /// Producers write, and consumers are refused.
     WriteOnly,
-    /// Neither.
+    /// Clients can neither write nor read.
     Closed,
 }
 
@@ -100,7 +100,8 @@ pub(super) enum Place {
 }
 
 impl NewTopic {
-    /// A topic on every master of the name servers' only cluster.
+    /// A topic to create on every master. If the name servers know several clusters, choose one
+    /// with `cluster`.
     pub fn new(name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -127,17 +128,17 @@ impl NewTopic {
         Self { permission: Some(permission), ..self }
     }
 
-    /// Puts it on every master of this cluster.
+    /// Puts the topic on every master of this cluster.
     pub fn cluster(self, cluster: impl Into<String>) -> Self {
         Self { place: Place::Cluster(cluster.into()), ..self }
     }
 
-    /// Puts it on the masters that serve this existing topic.
+    /// Puts the topic on the masters that serve the existing topic `key_topic`.
     pub fn beside(self, key_topic: impl Into<String>) -> Self {
         Self { place: Place::Beside(key_topic.into()), ..self }
     }
 
-    /// If only some of those masters have the topic, puts it on the others too, with the same
+    /// If only some of the chosen masters have the topic, puts it on the others too, with the same
     /// settings. This adds queues, so order keys move.
     pub fn extend(self) -> Self {
         Self { extend: true, ..self }

@@ -9,7 +9,7 @@ pub enum Severity {
     Ok,
     /// It works, but perhaps not as expected.
     Warning,
-    /// Something is broken. It fails, or depends on the servers that are left.
+    /// Something is broken. Requests fail, or succeed only through the servers that are left.
     Fault,
 }
 

@@ -19,7 +19,8 @@ pub struct QueueLag {
     pub topic: String,
     /// The queue.
     pub queue: Queue,
-    /// The first message that the group has not finished, unless it has stored no offset.
+    /// The offset of the first message that the group has not finished, or `None` if the group has
+    /// stored no offset.
     pub offset: Option<i64>,
     /// The offsets that the queue holds. If they start after `offset`, unread messages have expired.
     pub held: Range<i64>,
@@ -27,8 +28,8 @@ pub struct QueueLag {
     pub lag: i64,
     /// When the oldest of those was stored.
     pub oldest_waiting: Option<SystemTime>,
-    /// The ids of the members that say they read the queue. There should be one. `None` if no
-    /// member says so and some could not be asked, as behind the proxy.
+    /// The ids of the members that say they read the queue. There should be exactly one. This is
+    /// `None` if no member says so and some members could not be asked, as behind the proxy.
     pub owners: Option<Vec<String>>,
 }
 

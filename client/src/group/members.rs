@@ -23,7 +23,7 @@ pub struct GroupMember {
     pub id: String,
     /// Where it connects from.
     pub address: String,
-    /// Such as `JAVA` or `RUST`.
+    /// The language of its client, such as `JAVA` or `RUST`.
     pub language: String,
     /// The RocketMQ release that it announces.
     pub version: Version,

@@ -24,7 +24,8 @@ use crate::link::Link;
 use crate::listing::Listing;
 use crate::start::Start;
 
-/// A consumer group, from [`Client::group`](crate::Client::group). This handle is no member of it.
+/// A consumer group, from [`Client::group`](crate::Client::group). This handle does not join the
+/// group.
 ///
 /// ```
 /// use rktmq_client::{Client, Start};
@@ -67,7 +68,8 @@ impl Group {
         members(&self.servers().await?).await
     }
 
-    /// How far the group is behind in each queue of `topic`, or else of all its topics.
+    /// How far the group is behind in each queue of `topic`, or of all its topics if that is
+    /// `None`.
     pub async fn lag(&self, topic: Option<&str>) -> Result<Listing<QueueLag>, Error> {
         let servers = self.servers().await?;
         let members = members(&servers).await?;
@@ -76,8 +78,8 @@ impl Group {
         Ok(listing)
     }
 
-    /// Works out where a reset would put the group in `topic`, or else in all its topics but its
-    /// retry topic. Nothing changes yet. The 5.x proxy serves no resets.
+    /// Works out where a reset would put the group in `topic`. With `None`, this covers all the
+    /// group's topics except its retry topic. Nothing changes yet. The 5.x proxy serves no resets.
     pub async fn plan_reset(&self, topic: Option<&str>, to: Start) -> Result<ResetPlan, Error> {
         reset::plan(&self.servers().await?, topic, to).await
     }
@@ -85,8 +87,8 @@ impl Group {
     /// Moves the group's offsets, and has its running members go on from there. Returns the moves
     /// that were made.
     ///
-    /// A 4.9 broker tells running members a time, and picks each offset itself. It may then pick
-    /// one a few messages before the planned one.
+    /// A 4.9 broker tells running members a time, and picks each offset itself. The offset that it
+    /// picks may be a few messages before the planned one.
     pub async fn reset(&self, plan: &ResetPlan) -> Listing<OffsetMove> {
         reset::apply(&self.link, &self.name, plan).await
     }
@@ -98,15 +100,15 @@ impl Group {
         redrive::plan(&self.servers().await?).await
     }
 
-    /// Gives those dead letters back to this group alone, with their ids and their first topic.
-    /// Returns each queue's count.
+    /// Gives the plan's dead letters back to this group alone, with their ids and their original
+    /// topic. Returns how many it gave back from each queue.
     ///
-    /// A message keeps its count of failures, so one more makes it a dead letter again.
+    /// A message keeps its count of failures, so one more failure makes it a dead letter again.
     pub async fn redrive(&self, plan: &RedrivePlan) -> Listing<(rktmq_protocol::Queue, u64)> {
         redrive::apply(&self.link, &self.name, plan).await
     }
 
-    /// Explains why the group is not consuming `topic`, or else any of its topics.
+    /// Explains why the group is not consuming `topic`, or any of its topics if that is `None`.
     ///
     /// If messages are waiting or a queue has no owner, it looks again after 6 s.
     pub async fn diagnose(&self, topic: Option<&str>) -> Result<Vec<Finding>, Error> {

@@ -22,7 +22,7 @@ use crate::start::{Start, epoch_ms};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ResetPlan {
-    /// One for each queue, sorted.
+    /// One move for each queue, sorted.
     pub moves: Vec<OffsetMove>,
     to: Start,
 }
@@ -37,7 +37,7 @@ pub struct OffsetMove {
     pub queue: Queue,
     /// The offset when the plan was made, unless the group had none.
     pub from: Option<i64>,
-    /// The next message that the group will get.
+    /// The offset of the next message that the group will get.
     pub to: i64,
 }
 

@@ -16,7 +16,7 @@ const MAX_WORK_BYTES: usize = 4 * MAX_PLAIN_BYTES;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Pulled {
-    /// The messages in queue order, decompressed. None at the end of the queue.
+    /// The messages in queue order, decompressed. The list is empty at the end of the queue.
     pub messages: Vec<StoredMessage>,
     /// The offset of each record that is damaged or cannot be decompressed, and why. The error's
     /// source is a [`DamagedRecord`], which holds the record's bytes.

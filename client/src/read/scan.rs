@@ -88,7 +88,7 @@ impl Scan {
     /// The next message, or `None` at the end. It is cancel safe.
     ///
     /// An error names something that could not be read: a broker, a queue or a record. Call this
-    /// again to get the rest. A scan that follows reports a lasting problem once.
+    /// again to get the rest. With `follow` on, a scan reports a lasting problem only once.
     pub async fn next(&mut self) -> Option<Result<Found, Error>> {
         loop {
             if let Some(problem) = self.problems.unreported.pop_front() {

@@ -58,8 +58,8 @@ impl ScanBuilder {
         self
     }
 
-    /// Whether to merge the queues in the order of store time. That holds two pulls of every queue
-    /// in memory. Default: off.
+    /// Whether to merge the queues in the order of store time. The scan then holds two pulls of
+    /// every queue in memory. Default: off.
     pub fn by_time(mut self, on: bool) -> Self {
         self.selection.by_time = on;
         self
@@ -72,7 +72,7 @@ impl ScanBuilder {
         self
     }
 
-    /// Fixes where the scan begins and ends in each queue.
+    /// Starts the scan, which fixes where it begins and ends in each queue.
     pub async fn start(self) -> Result<Scan, Error> {
         let Self { source, selection } = self;
         source.filter.check()?;

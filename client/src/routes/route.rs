@@ -9,7 +9,7 @@ use rktmq_remoting::Address;
 use crate::error::{Error, ErrorKind};
 use crate::settings::Settings;
 
-/// Where a topic lives, at one moment.
+/// A topic's brokers and queues, at one moment.
 #[derive(Clone, Debug)]
 pub struct Route {
     /// With the namespace.
@@ -90,7 +90,8 @@ impl Route {
         &self.data
     }
 
-    /// Whether some of the brokers have yet to create the topic, at its first message.
+    /// Whether some of the brokers do not have the topic yet, and will create it when they get its
+    /// first message.
     pub fn is_borrowed(&self) -> bool {
         self.borrowed
     }

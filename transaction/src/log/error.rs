@@ -1,12 +1,13 @@
 //! What can go wrong with the log.
 
-/// Why [`commit`](crate::LoggedTransaction::commit) failed. Consumers see the message only if
-/// the database committed, so only after [`Unknown`](Self::Unknown) may they still.
+/// Why [`commit`](crate::LoggedTransaction::commit) failed. Consumers see the message only if the
+/// database committed, so [`Unknown`](Self::Unknown) is the only error after which they may still
+/// see it.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum CommitError {
-    /// A broker's check reached another process first, which rolled the message back. The SQL
-    /// transaction is rolled back too, and can be run again.
+    /// A broker asked another process about the message before this commit, and that process rolled
+    /// the message back. The SQL transaction is rolled back too, and can be run again.
     #[error(
         "the transaction is rolled back: it ran so long that a broker asked another process about \
          it; run it again"
@@ -15,21 +16,21 @@ pub enum CommitError {
     /// The SQL transaction did not commit, and never will.
     #[error("the transaction is rolled back: {0}")]
     RolledBack(#[source] sqlx::Error),
-    /// The SQL transaction had ended before the commit, as after an ignored deadlock, DDL on
-    /// MySQL, a cancelled nested `begin` or a lost connection. The message is rolled back, but some
-    /// of the work may have committed without it: look before you run it again.
+    /// The SQL transaction had ended before the commit, as after an ignored deadlock, DDL on MySQL,
+    /// a cancelled nested `begin` or a lost connection. The message is rolled back, but some of the
+    /// work may have committed without it, so check the database before you run the work again.
     #[error(
         "the SQL transaction had already ended, as after an ignored error or DDL; its message is \
          rolled back, but some of its work may have committed"
     )]
     EndedEarly,
-    /// The commit failed, and so did asking the database about it. The message will follow
-    /// whatever the database did.
+    /// The commit failed, and so did asking the database about it. The message will be delivered if
+    /// the database did commit, and dropped otherwise.
     #[error("the transaction may have committed, and its message will follow if so: {0}")]
     Unknown(#[source] sqlx::Error),
 }
 
-/// A failure to start a [`LoggedProducer`](crate::LoggedProducer), or to keep up its log.
+/// A failure to start a [`LoggedProducer`](crate::LoggedProducer), or to maintain its log.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum LogError {

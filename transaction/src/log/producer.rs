@@ -56,14 +56,16 @@ pub struct LoggedProducer<DB: Dialect> {
     commits: TaskTracker,
 }
 
-/// What a group still had to do when [`LoggedProducer::close`] ended. Its other processes do
-/// that, or else the next one to start. A count is `None` if the database did not answer.
+/// What a group still had to do when [`LoggedProducer::close`] ended. The group's other processes
+/// finish that work, or else the next one to start does. A count is `None` if the database did not
+/// answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Unfinished {
-    /// Committed messages that wait for a check or for recovery, and that consumers may not have.
+    /// How many committed messages wait for a broker's check or to be sent again. Consumers may not
+    /// have them yet.
     pub undelivered: Option<u64>,
-    /// Messages that a broker was told to deliver, and that are still to be found there.
+    /// How many messages a broker was told to deliver, but the producer has not yet found there.
     pub unverified: Option<u64>,
 }
 
@@ -96,7 +98,8 @@ impl<DB: Dialect> TransactionProducerBuilder<TransactionLog<DB>> {
 }
 
 impl<DB: Dialect> LoggedProducer<DB> {
-    /// Starts the settings for a producer in `group`, on this client's connections and routes.
+    /// Returns a builder for a producer in `group`, which uses this client's connections and
+    /// routes.
     pub fn builder(
         client: &Client,
         group: impl Into<String>,
@@ -111,8 +114,9 @@ impl<DB: Dialect> LoggedProducer<DB> {
     /// Stores a half message, as [`begin`](crate::TransactionProducer::begin) does without a log.
     /// The SQL transaction may start before or after this.
     ///
-    /// A message with [an id of its own](Message::id) is refused: the id names one attempt, or
-    /// else a later attempt's commit would deliver this one's message.
+    /// A message with [an id of its own](Message::id) is refused, because each attempt at a
+    /// transaction needs a fresh id. If two attempts shared one, the later attempt's commit would
+    /// deliver the earlier attempt's message.
     pub async fn begin(&self, message: Message) -> Result<LoggedTransaction<DB>, SendError> {
         if let Some(id) = message.chosen_id().map(MessageId::from) {
             let problem = "the transaction log gives each attempt its own; put yours in a key";
@@ -124,8 +128,9 @@ impl<DB: Dialect> LoggedProducer<DB> {
         Ok(LoggedTransaction { half, committer, commits: self.commits.clone() })
     }
 
-    /// Runs a round of verification, recovery and pruning now, as the producer does by itself at
-    /// its start and at [intervals](TransactionLog::upkeep_interval).
+    /// Runs a round of upkeep now. It verifies that brokers have the sent messages, sends overdue
+    /// ones again, and deletes old rows. The producer does this by itself at its start and at
+    /// [intervals](TransactionLog::upkeep_interval).
     pub async fn upkeep(&self) -> Result<Upkeep, LogError> {
         self.maintenance.round().await
     }
@@ -192,8 +197,8 @@ impl<DB: Dialect> LoggedTransaction<DB> {
         self.half.receipt()
     }
 
-    /// Records the message in `sql`, commits that, and tells the broker. `sql` comes from a pool
-    /// on the log's database; a savepoint will not do.
+    /// Records the message in the transaction `sql`, commits `sql`, and tells the broker. `sql`
+    /// must come from a pool on the log's database, and must not be a savepoint.
     ///
     /// Success means that the database has committed: the message is delivered now or later,
     /// whatever the broker said. Once it has been polled, the commit runs to its end in a task of
@@ -254,8 +259,8 @@ impl<DB: Dialect> LoggedTransaction<DB> {
         }
     }
 
-    /// Drops the message. The SQL transaction is yours to roll back. If the broker does not hear
-    /// of this, its check comes to the same.
+    /// Drops the message. You must roll the SQL transaction back yourself. If the broker does not
+    /// get this decision, its later check drops the message too.
     pub async fn rollback(self) -> Settlement {
         self.half.rollback().await.unwrap_or(Settlement::LeftToCheck)
     }

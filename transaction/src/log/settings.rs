@@ -10,8 +10,8 @@ use crate::sql::{Dialect, Table, VERIFY_AFTER};
 
 /// Where a [`LoggedProducer`](crate::LoggedProducer) records its messages, and for how long.
 ///
-/// Groups and namespaces may share a table. Clusters may not, and all processes of a group
-/// need the same one, on the primary database.
+/// Groups and namespaces may share a table, but clusters may not. All processes of a group must use
+/// the same table, on the primary database.
 pub struct TransactionLog<DB: Dialect> {
     pub(super) table: Table<DB>,
     pub(super) verify_after: Duration,
@@ -32,24 +32,26 @@ impl<DB: Dialect> TransactionLog<DB> {
         }
     }
 
-    /// The table's name, perhaps after a schema and a dot. Default: `rktmq_transactions`.
+    /// The table's name, which may start with a schema and a dot. Default: `rktmq_transactions`.
     pub fn table(self, name: impl Into<String>) -> Result<Self, InvalidInput> {
         Ok(Self { table: self.table.named(name.into())?, ..self })
     }
 
-    /// How long after its commit a message is looked for on its broker. Keep it well above the
-    /// time that brokers may take to flush and replicate. Default: 30 s.
+    /// How long after a commit the producer verifies that the broker has the message. Keep it well
+    /// above the time that brokers may take to flush and replicate. Default: 30 s.
     pub fn verify_after(self, verify_after: Duration) -> Self {
         Self { verify_after, ..self }
     }
 
-    /// How long a committed message may wait for a check before it is sent again; at least
-    /// 1 s. Less than the brokers' check interval makes needless duplicates. Default: 2 min.
+    /// How long a committed message may wait for a check before it is sent again; at least 1 s. A
+    /// value below the brokers' check interval causes needless duplicates. Default: 2 min.
     pub fn recover_after(self, recover_after: Duration) -> Self {
         Self { recover_after, ..self }
     }
 
-    /// How long delivered rows and fences stay. Default: 72 h, after which brokers check no more.
+    /// How long the table keeps the rows of delivered messages, and the *fences* that stop a
+    /// rolled-back message's transaction from committing. Default: 72 h, since brokers check no
+    /// older message.
     pub fn retention(self, retention: Duration) -> Self {
         Self { retention, ..self }
     }

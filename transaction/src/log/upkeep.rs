@@ -27,7 +27,7 @@ pub struct Upkeep {
     pub delivered: u64,
     /// How many committed messages were sent again.
     pub resent: u64,
-    /// How many could not be. They are logged, and tried again later.
+    /// How many committed messages could not be sent again. They are logged, and tried again later.
     pub failed: u64,
     /// How many delivered rows and fences were deleted.
     pub pruned: u64,

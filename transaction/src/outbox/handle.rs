@@ -77,8 +77,9 @@ impl<DB: Dialect> Outbox<DB> {
         }
     }
 
-    /// The table's name, perhaps after a schema and a dot. A second table has this name and the
-    /// suffix `_lease`. Each cluster and namespace needs its own. Default: `rktmq_outbox`.
+    /// The table's name, which may start with a schema and a dot. A second table has this name with
+    /// the suffix `_lease`. Each cluster and namespace needs its own tables. Default:
+    /// `rktmq_outbox`.
     pub fn table(self, name: impl Into<String>) -> Result<Self, InvalidInput> {
         let table = self.table.named(name.into())?;
         if table.local_name().len() > MAX_TABLE_NAME {
@@ -88,8 +89,8 @@ impl<DB: Dialect> Outbox<DB> {
         Ok(Self { table, committed: Arc::default(), ..self })
     }
 
-    /// How long after its acknowledgement a message is looked for on its broker. Keep it well
-    /// above the time that brokers may take to flush and replicate. Default: 30 s.
+    /// How long after an acknowledgement the relay verifies that the broker has the message. Keep
+    /// it well above the time that brokers may take to flush and replicate. Default: 30 s.
     pub fn verify_after(self, verify_after: Duration) -> Self {
         Self { verify_after, ..self }
     }
@@ -114,7 +115,8 @@ impl<DB: Dialect> Outbox<DB> {
     }
 
     /// Starts sending the outbox's messages through `producer`, until the [`Relay`] is closed or
-    /// dropped. Any number of processes may run one: one sends, and another takes over within 10 s.
+    /// dropped. Any number of processes may run a relay. Only one relay sends, and if it fails,
+    /// another takes over within 10 s.
     pub async fn relay(&self, producer: &Producer) -> Result<Relay, SqlError> {
         self.check_tables().await.map_err(|cause| self.table.error(cause))?;
         let rows = Rows {
@@ -127,11 +129,12 @@ impl<DB: Dialect> Outbox<DB> {
         relay.map_err(|cause| self.table.error(cause))
     }
 
-    /// Adds a message to `sql`, and returns the id that every copy of it will have.
+    /// Adds a message to the outbox in the transaction `sql`, and returns the id that every copy of
+    /// the message will have.
     ///
-    /// Messages of one topic and order key are first stored in the order in which they were
-    /// added, unless their transactions overlap. A message with a delay of any kind waits in the
-    /// table, holds up no other, and is then sent as a plain message.
+    /// For one topic and order key, brokers store the first copies of the messages in the order in
+    /// which they were added, unless their transactions overlap. A message with a delay of any kind
+    /// waits in the table, holds up no other, and is then sent as a plain message.
     pub async fn add(
         &self,
         sql: &mut sqlx::Transaction<'_, DB>,
@@ -156,8 +159,9 @@ impl<DB: Dialect> Outbox<DB> {
         Ok(())
     }
 
-    /// Cancels a delayed message, as a part of `sql`. True if it will never be sent once `sql`
-    /// commits. False if it is too late, or if no delayed message has this id.
+    /// Cancels a delayed message, as a part of `sql`. Returns true if the message will never be
+    /// sent once `sql` commits. Returns false if it is too late, or if no delayed message has this
+    /// id.
     pub async fn cancel(
         &self,
         sql: &mut sqlx::Transaction<'_, DB>,
@@ -167,7 +171,7 @@ impl<DB: Dialect> Outbox<DB> {
         self.cancel_timer(sql, id.as_ref()).await.map_err(|cause| self.table.error(cause))
     }
 
-    /// The size and the age of what waits to be sent.
+    /// How many messages are waiting to be sent, and how long the oldest has waited.
     pub async fn backlog(&self) -> Result<Backlog, SqlError> {
         status::backlog(&self.table).await.map_err(|cause| self.table.error(cause))
     }
@@ -178,15 +182,16 @@ impl<DB: Dialect> Outbox<DB> {
         status::failed(&self.table, limit).await.map_err(|cause| self.table.error(cause))
     }
 
-    /// Has a [failed](Self::failed) message tried again now. False if there is none with this id.
+    /// Makes the relay try a [failed](Self::failed) message again now. Returns false if no failed
+    /// message has this id.
     pub async fn retry(&self, id: impl AsRef<str>) -> Result<bool, SqlError> {
         let changed = self.change_failed(id.as_ref(), "due_ms = 0").await;
         changed.map_err(|cause| self.table.error(cause))
     }
 
     /// Gives up a [failed](Self::failed) message, so that its order key goes on without it. An
-    /// earlier attempt, or one that is under way, may still have stored it. False if there is no
-    /// failed message with this id.
+    /// earlier attempt, or one that is under way, may still have stored it. Returns false if no
+    /// failed message has this id.
     pub async fn discard(&self, id: impl AsRef<str>) -> Result<bool, SqlError> {
         // The relay deletes a row without a body, after it has released the rows behind it.
         let changed = self.change_failed(id.as_ref(), "due_ms = 0, body = NULL").await;

@@ -14,7 +14,8 @@ use super::rows::Rows;
 use super::{status, upkeep};
 use crate::sql::Dialect;
 
-/// Sends an [`Outbox`](crate::Outbox)'s messages, while it has the outbox's lease.
+/// Sends an [`Outbox`](crate::Outbox)'s messages, while it holds the outbox's lease. The lease is a
+/// row in the database, which only one relay holds at a time.
 ///
 /// It runs until it is closed or dropped, or until it finds its producer closed. It outlasts
 /// failures of the database and the brokers, and logs them as warnings.

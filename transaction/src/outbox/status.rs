@@ -30,7 +30,7 @@ pub struct FailedMessage {
     pub message: Option<Message>,
     /// How many attempts have failed.
     pub failures: u64,
-    /// Why the last one did.
+    /// Why the last attempt failed.
     pub error: String,
 }
 

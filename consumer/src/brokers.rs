@@ -18,7 +18,7 @@ use rktmq_protocol::consumer::{
 };
 use rktmq_protocol::header::{GetMaxOffset, GetMinOffset, PullMessage, PullResponse};
 use rktmq_protocol::route::TopicRoute;
-use rktmq_protocol::{Frame, IdGenerator, Prepared, Queue, Records, Request, ResponseCode};
+use rktmq_protocol::{IdGenerator, Prepared, Queue, Records, Request, ResponseCode};
 use rktmq_protocol::{SendRequest, StoredMessage, reply_to};
 
 /// A server, and the broker that it speaks for. The proxy speaks for all of them.

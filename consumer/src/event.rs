@@ -121,7 +121,9 @@ impl fmt::Display for Event {
         match self {
             Self::Assigned { queue, offset } => write!(f, "reading {queue} from offset {offset}"),
             Self::Revoked { queue, offset } => write!(f, "gave up {queue} at offset {offset}"),
-            Self::Lost { queue } => write!(f, "lost the lock on {queue}"),
+            Self::Lost { queue } => {
+                write!(f, "lost the lock on {queue}; what it had not committed will come again")
+            }
             Self::WaitingForLock { queue } => write!(
                 f,
                 "{queue} waits for another member's lock, which lasts 60 s if that member crashed"

@@ -184,7 +184,9 @@ impl Pipeline {
         let permit = match submission.start_by {
             None => waiter.wait(&submission).await,
             Some(limit) => timeout_at(limit, waiter.wait(&submission)).await.unwrap_or_else(|_| {
-                Err(Error::new(ErrorKind::Timeout, "the time ran out while it waited for room"))
+                let text =
+                    "the time ran out while it waited for room in max_bytes and max_messages";
+                Err(Error::new(ErrorKind::Timeout, text))
             }),
         };
         match permit {

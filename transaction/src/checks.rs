@@ -149,7 +149,10 @@ impl Checks {
             }
             if backlog.try_send((check, is_open)).is_err() {
                 *overflowed = Some(Instant::now());
-                tracing::warn!(id = key.0, "no room for a check; the broker will repeat it");
+                tracing::warn!(
+                    id = key.0,
+                    "check_backlog is full; the broker will repeat this check"
+                );
             } else if !is_open {
                 asked.insert(key, header);
             }

@@ -108,7 +108,8 @@ impl TransactionProducer {
         let refused = |cause: InvalidInput| failed(cause.into(), Outcome::NotStored);
         // Before the send, since a check can overtake the receipt.
         let open = checks.open(id.as_str());
-        let open = open.ok_or_else(|| refused(InvalidInput::new("id", "it is in use")))?;
+        let problem = "it is in use by a transaction that is still open";
+        let open = open.ok_or_else(|| refused(InvalidInput::new("id", problem)))?;
         // If this fails, the send does too or gets by, and the client keeps trying.
         let _ = self.announce(message.topic(), false).await;
 

@@ -118,6 +118,11 @@ impl Csv {
         let text =
             as_text(&line).context("the header is not UTF-8 text; save the file as CSV UTF-8")?;
 
+        ensure!(
+            text.matches('"').count().is_multiple_of(2),
+            "a heading in line {first_lines} has a line break, or a quote that is not closed"
+        );
+
         for delimiter in delimiters {
             let mut builder = ReaderBuilder::new();
             builder.delimiter(delimiter).has_headers(false).flexible(true);

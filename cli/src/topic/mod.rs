@@ -70,11 +70,17 @@ pub(crate) struct Create {
 
 impl Create {
     async fn run(&self, client: &Client, output: &mut Output) -> Result<ExitCode> {
-        let (topic, changes) = (&self.named.topic, self.changes());
-        let exists = match client.fetch_route(topic).await {
-            Err(error) if error.kind() == ErrorKind::TopicNotFound => false,
-            route => route.map(|_| true)?,
+        let (topic, mut changes) = (&self.named.topic, self.changes());
+        let brokers = match client.fetch_route(topic).await {
+            Err(error) if error.kind() == ErrorKind::TopicNotFound => Vec::new(),
+            route => route?.data().brokers.clone(),
         };
+        let exists = !brokers.is_empty();
+        if let Some(cluster) = &self.cluster
+            && brokers.iter().all(|broker| broker.cluster != *cluster)
+        {
+            changes.push(format!("queues in cluster {cluster} too, which may move order keys"));
+        }
         let plan = match (exists, changes.is_empty()) {
             (false, _) => format!("create topic {topic}"),
             (true, true) => format!("leave topic {topic} as it is"),

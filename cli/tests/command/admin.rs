@@ -147,3 +147,11 @@ fn dev_shows_messages_as_they_arrive() {
     dev.signal(Signal::INT);
     dev.wait().exits(0);
 }
+
+#[test]
+fn empty_variables_count_as_unset() {
+    let site = Site::new();
+    let names = ["RKTMQ_TLS", "RKTMQ_TLS_CA", "RKTMQ_TLS_KEY", "RKTMQ_ACCESS_KEY"];
+    let command = names.into_iter().fold(site.rktmq("topic list"), |it, name| it.env(name, ""));
+    command.run().exits(0);
+}

@@ -63,6 +63,7 @@ fn a_bad_header_is_one_error_and_nothing_is_sent() {
     for (input, cause) in [
         (&b"Orders of March\nbody\nx\n"[..], "line 1 should be a header with a column named body"),
         (b"body,tag,Tags\nx,y,z\n", "two columns for \"Tags\""),
+        (b"body,\"unit\nprice\"\nhello,5\n", "has a line break"),
         (b"body,DELAY\nx,1\n", "reserves this name"),
         (b"b\0o\0d\0y\0\n\0", "not UTF-8"),
     ] {

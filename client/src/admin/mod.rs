@@ -20,6 +20,7 @@ pub use self::describe::{QueueInfo, TopicInfo};
 use self::new_topic::Place;
 pub use self::new_topic::{MessageType, NewTopic, Permission};
 use crate::error::{Error, ErrorKind, TopicReport};
+use crate::group::forget_progress;
 use crate::link::{Link, RouteWatch};
 use crate::name_servers::{Until, fullest};
 
@@ -123,8 +124,13 @@ impl Admin<'_> {
             self.check_name_servers_tell_clusters_apart(topic).await?;
         }
         let request = DeleteTopicInBroker { topic: topic.into() };
-        let delete =
-            async |broker: &BrokerData| self.call(&self.0.master_of(broker)?, &request).await;
+        let delete = async |broker: &BrokerData| {
+            self.call(&self.0.master_of(broker)?, &request).await?;
+            if topic.starts_with(name::DLQ_PREFIX) {
+                forget_progress(self.0, topic, broker).await;
+            }
+            Ok(())
+        };
         let results = join_all(brokers.iter().map(delete)).await;
         // Name servers take no credentials, so they are told only what brokers agreed to.
         let mut report = TopicReport::of(&brokers, results).into_result(&action, "")?;
@@ -319,7 +325,11 @@ fn in_one_cluster(
 ) -> Result<Vec<BrokerData>, InvalidInput> {
     let clusters: BTreeSet<&str> = brokers.iter().map(|broker| &*broker.cluster).collect();
     if !wanted.map_or(clusters.len() <= 1, |wanted| clusters.contains(wanted)) {
-        return Err(InvalidInput::new("cluster", format!("name one of {clusters:?}")));
+        let problem = match wanted {
+            Some(wanted) => format!("{wanted:?} does not apply here; name one of {clusters:?}"),
+            None => format!("there are several; name one of {clusters:?}"),
+        };
+        return Err(InvalidInput::new("cluster", problem));
     }
     brokers.retain(|broker| wanted.is_none_or(|wanted| broker.cluster == wanted));
     Ok(brokers)

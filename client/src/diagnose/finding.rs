@@ -150,6 +150,9 @@ kinds! {
     /// No member of the group is connected.
     NoMembers = "no_members": Fault => "start its consumers; to see those behind the proxy, connect \
         through the proxy, and otherwise to the name servers",
+    /// The group's members do not subscribe to the topic.
+    NotSubscribed = "not_subscribed": Fault => "check the topic's name and the namespace in the \
+        consumers' settings",
     /// The members differ in their topics, filters or order.
     MembersDisagree = "members_disagree": Fault => "give all members the same settings, or give \
         each kind a group of its own; until then messages are skipped",

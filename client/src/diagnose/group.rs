@@ -1,6 +1,6 @@
 //! Finding out why a group is not consuming.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use rktmq_protocol::heartbeat::ConsumeType;
@@ -73,6 +73,13 @@ pub(crate) async fn diagnose_group(
         return Ok(findings);
     }
     findings.extend(of_members(subject, &first, servers.is_proxy));
+    let subscribed = servers.online().flat_map(|list| list.subscriptions.keys());
+    let subscribed: BTreeSet<String> =
+        subscribed.map(|it| servers.link.namespace().bare(it)).collect();
+    if let Some(topic) = topic.filter(|topic| !subscribed.contains(*topic)) {
+        let detail = format!("no member subscribes to {topic}; they read {subscribed:?}");
+        findings.push(Kind::NotSubscribed.about(subject, detail));
+    }
 
     // Broadcasting members store no offsets on the brokers, and with pop no member owns a queue.
     let owns_queues = !servers.is_broadcasting()

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use rktmq_protocol::Queue;
+use rktmq_protocol::heartbeat::ConsumeType;
 
 use super::members::GroupMember;
 use super::servers::{Servers, stored_offset};
@@ -96,7 +97,12 @@ async fn of_queue(
     }
     let owners = members.iter().filter(|member| member.owns(topic, queue));
     let owners: Vec<String> = owners.map(|member| member.id.clone()).collect();
-    let is_known = !owners.is_empty() || members.iter().all(|member| member.report.is_ok());
+    // Most of Java's pull consumers list no queues, whatever they read.
+    let has_pull = servers.online().any(|list| list.consume_type == ConsumeType::Pull);
+    let tells = |member: &GroupMember| {
+        member.report.as_ref().is_ok_and(|report| !has_pull || !report.queues.is_empty())
+    };
+    let is_known = !owners.is_empty() || members.iter().all(tells);
     Ok(QueueLag {
         topic: topic.into(),
         queue: queue.clone(),

@@ -15,6 +15,7 @@ pub use self::list::GroupSummary;
 pub(crate) use self::list::list;
 pub use self::members::{GroupMember, MemberReport};
 pub use self::redrive::RedrivePlan;
+pub(crate) use self::redrive::forget_progress;
 pub use self::reset::{OffsetMove, ResetPlan};
 pub(crate) use self::servers::Servers;
 pub(crate) use self::{lag::lag, members::members};

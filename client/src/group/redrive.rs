@@ -10,7 +10,9 @@
 use std::ops::Range;
 
 use rktmq_protocol::consumer::{LockQueues, SendBack, TopicQueue, UnlockQueues};
-use rktmq_protocol::name::DLQ_PREFIX;
+use rktmq_protocol::heartbeat::ConsumeType;
+use rktmq_protocol::name::{DLQ_PREFIX, RETRY_PREFIX};
+use rktmq_protocol::route::BrokerData;
 use rktmq_protocol::{DelayLevel, Queue};
 use rktmq_remoting::Address;
 
@@ -49,6 +51,10 @@ pub(super) async fn plan(servers: &Servers<'_>) -> Result<RedrivePlan, Error> {
         let text = format!("group {group} is broadcasting, so its members get no retries");
         return Err(Error::new(ErrorKind::Unsupported, text));
     }
+    if uses_pop(servers).await {
+        let text = format!("group {group} uses pop, whose members never read a redriven message");
+        return Err(Error::new(ErrorKind::Unsupported, text));
+    }
     let topic = format!("{DLQ_PREFIX}{group}");
     let queues: Vec<Queue> = match Reader(link).readable_queues(&topic).await {
         // Brokers create it for the first dead letter.
@@ -59,6 +65,19 @@ pub(super) async fn plan(servers: &Servers<'_>) -> Result<RedrivePlan, Error> {
     let mut queues = Listing::gather(queues.into_iter().map(pending).collect()).await.complete()?;
     queues.retain(|(_, offsets)| !offsets.is_empty());
     Ok(RedrivePlan { topic, queues })
+}
+
+/// Such a group, as every group of gRPC clients is, has a retry topic for each of its topics.
+async fn uses_pop(servers: &Servers<'_>) -> bool {
+    if servers.online().next().is_some() {
+        return servers.online().all(|list| list.consume_type == ConsumeType::Pop);
+    }
+    let retry_topic = format!("{RETRY_PREFIX}{}", servers.group);
+    let topics: Vec<String> = servers.topics().await.map(|found| found.items).unwrap_or_default();
+    let is_for_pop = |topic: &String| {
+        topic.strip_prefix(&retry_topic).is_some_and(|it| it.starts_with(['_', '+']))
+    };
+    topics.iter().any(is_for_pop) && !topics.contains(&retry_topic)
 }
 
 async fn pending(link: &Link, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
@@ -82,6 +101,15 @@ pub(super) async fn apply(link: &Link, group: &str, plan: &RedrivePlan) -> Listi
         listing.errors.extend(run.errors);
     }
     listing
+}
+
+/// For a dead letter topic that was just deleted. A 4.9 broker keeps its offsets, and the next
+/// redrive would skip that many messages. A 5.x broker has removed them, and refuses this.
+pub(crate) async fn forget_progress(link: &Link, topic: &str, broker: &BrokerData) {
+    let Ok(master) = link.master_of(broker) else { return };
+    // Brokers give such a topic one queue.
+    let queue = Queue::new(broker.broker_name.as_str(), 0);
+    let _ = commit(link, &master, READER_GROUP, topic, &queue, 0).await;
 }
 
 /// The redrive of one queue.

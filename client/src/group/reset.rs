@@ -5,9 +5,10 @@
 //! broker takes only a time, for all its queues at once, and refuses if no member is connected.
 
 use rktmq_protocol::consumer::CommitOffset;
+use rktmq_protocol::heartbeat::ConsumeType;
 use rktmq_protocol::name::RETRY_PREFIX;
 use rktmq_protocol::operator::InvokeReset;
-use rktmq_protocol::{Queue, ResponseCode};
+use rktmq_protocol::{Queue, ResponseCode, Version};
 use rktmq_remoting::Address;
 
 use super::lag::queues_of;
@@ -52,6 +53,15 @@ pub(super) async fn plan(
     if servers.is_broadcasting() {
         let text = format!("group {group} is broadcasting, so each member keeps its own offsets");
         return Err(Error::new(ErrorKind::Unsupported, text));
+    }
+    for (server, list) in &servers.connections.items {
+        let pulls_by_itself = !list.members.is_empty() && list.consume_type == ConsumeType::Pull;
+        if pulls_by_itself && server.version(link, group).await? < Version::V5_0_0 {
+            let text = format!(
+                "group {group} has pull consumers, which ignore a 4.x broker's reset; stop them first"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
     }
     let mut queues = queues_of(servers, topic).await?.complete()?;
     queues.retain(|(name, _)| topic.is_some() || !name.starts_with(RETRY_PREFIX));

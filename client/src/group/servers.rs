@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rktmq_protocol::consumer::{Connections, GetAllGroups, GetConnections, GetProgress};
 use rktmq_protocol::consumer::{GroupConfig, QueryOffset};
 use rktmq_protocol::heartbeat::MessageModel;
-use rktmq_protocol::{Queue, Request, ResponseCode};
+use rktmq_protocol::{Frame, Queue, Request, ResponseCode, Version};
 use rktmq_remoting::Address;
 
 use crate::error::{Error, ErrorKind};
@@ -39,6 +39,13 @@ impl Server {
     ) -> Result<R::Response, Error> {
         let answer = link.call(&self.address.clone()?, &link.renamed(request)).await;
         answer.map_err(|error| error.context(format_args!("cannot ask {}", self.name)))
+    }
+
+    /// Its release, which every answer shows. The question is one that the account may ask.
+    pub(super) async fn version(&self, link: &Link, group: &str) -> Result<Version, Error> {
+        let request = GetConnections { consumer_group: group.into(), broker_name: None };
+        let frame = Frame::request(&link.renamed(&request));
+        Ok(link.request(&self.address.clone()?, frame, link.deadline()).await?.version)
     }
 
     /// A group without members has an empty list.

@@ -62,7 +62,7 @@ impl Handler for Tables {
             Some(listener) => listener(GroupEvent::Request(request)),
             // Silence means "unknown", and the broker asks again.
             None if request.frame.request_code() == RequestCode::CHECK_TRANSACTION_STATE => {
-                tracing::warn!(broker = %request.from, "a transaction check has no group here");
+                tracing::warn!(broker = %request.from, "a broker asked about a transaction of a group that this client does not run");
             }
             None => {
                 request

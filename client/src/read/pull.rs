@@ -29,20 +29,35 @@ impl Reader<'_> {
     /// The queues that may be read, and an error for each broker with others, which may hold
     /// messages too.
     pub(crate) async fn readable_queues(self, topic: &str) -> Result<Listing<Queue>, Error> {
+        self.chosen_queues(topic, |_| true).await
+    }
+
+    /// As [`readable_queues`](Self::readable_queues), but it speaks only of the wanted ones.
+    pub(crate) async fn chosen_queues(
+        self,
+        topic: &str,
+        is_wanted: impl Fn(&Queue) -> bool,
+    ) -> Result<Listing<Queue>, Error> {
         let route = self.0.fetch_route(topic).await?;
         let mut listing = Listing { items: route.read_queues()?, errors: Vec::new() };
+        listing.items.retain(&is_wanted);
         // All of a static topic's queues are tried, whatever their brokers list.
         for data in route.data().queues.iter().filter(|_| !route.data().is_static()) {
             let QueueData { broker_name, read_queues, write_queues, .. } = data;
-            let text = if data.perm & perm::READ == 0 {
+            let is_closed: bool = data.perm & perm::READ == 0;
+            let readable: u32 = if is_closed { 0 } else { *read_queues };
+            // A route with more queues than this is refused elsewhere, and must not keep us busy.
+            let mut unreadable = (readable..*read_queues.max(write_queues)).take(1 << 16);
+            if !unreadable.any(|id| is_wanted(&Queue::new(broker_name.as_str(), id))) {
+                continue;
+            }
+            let text = if is_closed {
                 format!("cannot read from {broker_name}: no read permission on topic {topic}")
-            } else if write_queues > read_queues {
+            } else {
                 format!(
                     "cannot read all of {broker_name}: topic {topic} has {write_queues} write \
                      queues there, and its read count is {read_queues}"
                 )
-            } else {
-                continue;
             };
             listing.fail(Error::new(ErrorKind::Server, text));
         }

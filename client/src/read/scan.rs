@@ -15,7 +15,7 @@ use super::found::Found;
 use super::newest::keep_newest;
 use super::pull::Reader;
 use crate::error::{Error, ErrorKind};
-use crate::listing::concurrently;
+use crate::listing::{Listing, concurrently};
 use crate::start::{Start, epoch_ms};
 
 /// The pause between two rounds.
@@ -70,17 +70,21 @@ impl Scan {
             heads: BinaryHeap::new(),
             problems: Problems::default(),
         };
+        // A broker that is away now may come back with old messages. A new topic has none.
+        let mut from_now = Start::At(SystemTime::now());
         if let Err(error) = scan.begin_round().await {
+            if error.kind() == ErrorKind::TopicNotFound {
+                from_now = Start::Earliest;
+            }
             let is_final = matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Denied);
             if is_final || !scan.selection.follow {
                 return Err(error);
             }
             scan.problems.add(error.context("waiting"));
         }
-        // These two speak of what was there at the start. A queue that appears later is all new.
-        scan.selection.last = None;
-        if scan.selection.since == Start::Latest {
-            scan.selection.since = Start::Earliest;
+        // These two speak of what was there at the start.
+        if scan.selection.last.take().is_some() || scan.selection.since == Start::Latest {
+            scan.selection.since = from_now;
         }
         Ok(scan)
     }
@@ -152,22 +156,20 @@ impl Scan {
 
     async fn begin_round(&mut self) -> Result<(), Error> {
         let Source { link, topic, .. } = &*self.source;
-        let listed = Reader(link).readable_queues(topic).await?;
-        let mut queues: Vec<Queue> = listed.items;
+        let is_wanted =
+            |queue: &Queue| self.selection.queues.as_ref().is_none_or(|test| test(queue));
+        let Listing { items: queues, errors } =
+            Reader(link).chosen_queues(topic, is_wanted).await?;
         if queues.is_empty() {
-            let text = format!("topic {topic} has no queue with read permission");
-            return Err(Error::new(ErrorKind::Server, text));
+            let (kind, problem) = if self.selection.queues.is_some() && errors.is_empty() {
+                (ErrorKind::Invalid, "none of the chosen queues")
+            } else {
+                (ErrorKind::Server, "no queue with read permission")
+            };
+            return Err(Error::new(kind, format!("topic {topic} has {problem}")));
         }
-        if let Some(is_wanted) = &self.selection.queues {
-            queues.retain(is_wanted);
-            if queues.is_empty() {
-                let text = format!("topic {topic} has none of the chosen queues");
-                return Err(Error::new(ErrorKind::Invalid, text));
-            }
-        } else {
-            for error in listed.errors {
-                self.problems.add(error);
-            }
+        for error in errors {
+            self.problems.add(error);
         }
         self.open(queues).await;
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::time::UNIX_EPOCH;
 
-use rktmq_client::protocol::heartbeat::{ConsumerData, Subscription};
+use rktmq_client::protocol::heartbeat::{ConsumeType, ConsumerData, Subscription};
 use rktmq_client::{Filter, FindingKind as Kind, Start};
 use rktmq_consumer::{Allocation, Consumer, ConsumerBuilder, Order};
 use rktmq_testkit::Version;
@@ -122,6 +122,43 @@ async fn a_redrive_gives_each_dead_letter_back_once_even_to_an_ordered_group() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_redrive_starts_anew_once_the_dead_letter_topic_was_deleted() {
+    let (cluster, client) = start(kit().brokers(1).version(Version::V4_9_8)).await;
+    let (consumer, group) = (join(&cluster, "a").await, client.group(GROUP));
+    for count in [3, 5] {
+        for _ in 0..count {
+            cluster.put(message());
+            consumer.recv().await.unwrap().dead_letter();
+        }
+        sleep(secs(5)).await;
+        let plan = group.plan_redrive().await.unwrap();
+        group.redrive(&plan).await.complete().unwrap();
+        assert_eq!(drain(&consumer).await.len(), count);
+        client.delete_topic(&plan.topic).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn groups_that_would_ignore_a_reset_or_a_redrive_are_refused() {
+    for (version, consume_type) in
+        [(Version::V4_9_8, ConsumeType::Pull), (Version::V5_3_3, ConsumeType::Pop)]
+    {
+        let (_cluster, client) = start(kit().version(version)).await;
+        let subscriptions = vec![Subscription::tags(TOPIC, "*", 1)];
+        let data =
+            ConsumerData { group: GROUP.into(), consume_type, subscriptions, ..Default::default() };
+        let _member = client.register_consumer(data);
+        sleep(secs(5)).await;
+        let group = client.group(GROUP);
+        let (error, cause) = match consume_type {
+            ConsumeType::Pop => (group.plan_redrive().await.unwrap_err(), "uses pop"),
+            _ => (group.plan_reset(None, Start::Earliest).await.unwrap_err(), "stop them first"),
+        };
+        assert_error(&error, ErrorKind::Unsupported, &[cause]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn two_redrives_at_once_repeat_nothing() {
     let (cluster, client) = start(kit().brokers(1)).await;
     let consumer = join(&cluster, "a").await;
@@ -151,6 +188,9 @@ async fn a_diagnosis_names_why_a_group_is_not_consuming() {
     assert_eq!(kinds(&client).await, [Kind::StuckOffset]);
     unsettled.ack();
     assert_eq!(kinds(&client).await, [Kind::Healthy]);
+    cluster.create_topic("unread", 1);
+    let findings = client.group(GROUP).diagnose(Some("unread")).await.unwrap();
+    assert_eq!(findings[0].kind, Kind::NotSubscribed);
 
     let other = member(&cluster, "b").await.subscribe(TOPIC, Filter::tags(["paid"]));
     let other = other.replace_subscriptions(true).build().await.unwrap();

@@ -143,6 +143,37 @@ async fn a_scan_from_the_end_misses_nothing_of_a_broker_that_was_down_at_first()
     assert!(scan.next().await.is_none());
 }
 
+#[tokio::test]
+async fn a_scan_from_the_end_leaves_out_the_old_messages_of_a_broker_that_returns() {
+    let (cluster, client) = start(kit()).await;
+    let queue = cluster.queues(TOPIC).remove(3);
+    let old = queue.put(Message::new(TOPIC, "0"));
+    cluster.broker(1).stop();
+    // The scan goes by the system's clock.
+    while (UNIX_EPOCH.elapsed().unwrap().as_millis() as i64) < old.store_timestamp + 2 {
+        tokio::task::yield_now().await;
+    }
+    let mut scan = client.scan(TOPIC).since(Start::Latest).follow(true).start().await.unwrap();
+    cluster.broker(1).restart().unwrap();
+    tokio::time::pause();
+    sleep(secs(1)).await;
+    queue.put(Message::new(TOPIC, "1"));
+    assert_eq!(number(&scan.next().await.unwrap().unwrap()), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_chosen_queue_that_cannot_be_read_is_reported() {
+    let (cluster, client) = start(kit()).await;
+    let mut route = client.fetch_route(TOPIC).await.unwrap().data().clone();
+    route.queues[1].perm = rktmq_client::protocol::route::perm::WRITE;
+    cluster.name_servers().iter().for_each(|it| it.set_route(TOPIC, Some(route.clone())));
+    let of_all_brokers = results(client.scan(TOPIC).queues(|queue| queue.id == 1)).await;
+    assert!(of_all_brokers[0].as_ref().unwrap_err().to_string().contains("no read permission"));
+    assert!(
+        results(client.scan(TOPIC).queues(|queue| &*queue.broker == "broker-a")).await.is_empty()
+    );
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_key_is_found_past_a_brokers_limit_and_within_one_second() {
     let (cluster, client) = start(kit()).await;

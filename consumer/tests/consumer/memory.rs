@@ -100,7 +100,7 @@ async fn a_full_buffer_only_looks_for_a_reset_and_goes_on_when_room_frees() {
         let all = rig.cluster.broker(0).requests_of(RequestCode::PULL_MESSAGE);
         all.iter().filter(|pull| pull.fields.get("topic") == Some(TOPIC)).count()
     };
-    sleep(secs(1)).await;
+    sleep(secs(16)).await;
     let before = pulls();
     sleep(secs(3600)).await;
     assert_eq!(pulls(), before + 3600 / 15);

@@ -77,6 +77,8 @@ pub(super) struct Broker {
 
 impl Broker {
     pub(super) fn new(name: Arc<str>, address: &Address, link: &Link, now: Instant) -> Self {
+        // This starts the question, so that its answer is known by the time of the first burst.
+        link.may_be_proxy();
         Self {
             name,
             address: address.clone(),

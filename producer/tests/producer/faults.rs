@@ -134,9 +134,12 @@ async fn the_deadline_covers_a_dial_that_never_ends() {
 async fn a_closed_connection_fails_all_its_waiters_at_once() {
     let rig = Rig::with(masters(1), |producer| producer.batching(false).retry_unknown(false)).await;
     let broker = rig.cluster.broker(0);
+    // A new client holds back until it knows that this is no proxy.
+    rig.send(order("first")).await;
+    settle().await;
     broker.fail_sends(vec![Fault::hang(); 99].into_iter().chain([Fault::disconnect()]));
     let (results, wait) = timed(rig.results(orders(100))).await;
-    assert_eq!((broker.sends().len(), wait), (100, ms(0)));
+    assert_eq!((broker.sends().len(), wait), (101, ms(0)));
     for error in results.into_iter().map(Result::unwrap_err) {
         assert_eq!(
             (error.kind(), error.outcome()),

@@ -35,7 +35,9 @@ pub enum CommitError {
 #[non_exhaustive]
 pub enum LogError {
     /// The log's table could not be used.
-    #[error("cannot use table {table}; TransactionLog::create_table makes it: {cause}")]
+    #[error(
+        "cannot use table {table}: {cause} (if it is missing, call TransactionLog::create_table)"
+    )]
     Database {
         /// The table's name.
         table: String,

@@ -148,7 +148,10 @@ impl<DB: Dialect> LoggedProducer<DB> {
         match &undelivered {
             Ok(0) => {}
             Ok(count) => {
-                tracing::warn!(count, "committed messages wait for a process of the group")
+                tracing::warn!(
+                    count,
+                    "committed messages are undelivered until a producer of this group runs"
+                )
             }
             Err(error) => tracing::warn!(%error, "cannot count the undelivered messages"),
         }

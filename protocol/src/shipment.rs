@@ -31,10 +31,37 @@ pub struct Envelope<'a> {
     pub oneway: bool,
 }
 
+impl<'a> Envelope<'a> {
+    /// For an ordinary send, without a namespace.
+    pub fn new(group: &'a str, topic: &'a str, queue: &'a Queue, now_ms: i64) -> Self {
+        let (form, namespace, fifo, oneway) = (SendForm::default(), "", false, false);
+        Self { group, topic, namespace, queue, now_ms, form, fifo, oneway }
+    }
+}
+
 /// One message, or several as a batch, ready to be [encoded](Encode) without a copy in between.
 ///
 /// Bodies travel compressed if all of them have been compressed in one format, since a batch has
 /// one flag for that. Otherwise they all travel plain.
+///
+/// [`SendRequest::new`] is simpler, and this is faster:
+///
+/// ```
+/// use rktmq_protocol::bytes::BytesMut;
+/// use rktmq_protocol::{Encode, Envelope, Frame, IdGenerator, Message, Prepared, Queue, Shipment};
+///
+/// let (now_ms, queue) = (1_800_000_000_000, Queue::new("broker-a", 0));
+/// let message = Prepared::new(Message::new("orders", "paid"), IdGenerator::new().next(now_ms));
+/// Prepared::validate_together([&message])?;
+///
+/// let (mut scratch, mut wire) = (String::new(), BytesMut::new());
+/// let envelope = Envelope::new("shop", "orders", &queue, now_ms);
+/// let shipment = Shipment::new(envelope, [&message].into_iter(), &mut scratch)?;
+/// shipment.write_header(1, &mut wire)?;
+/// shipment.write_body(&mut wire);
+/// assert_eq!(Frame::decode(&mut wire)?.unwrap().body, "paid");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Shipment<'a, M> {
     /// Its body stays empty.
@@ -165,12 +192,16 @@ impl<'a> SendRequest<'a> {
         let messages: Vec<&Prepared> = messages.into_iter().collect();
         Prepared::validate_together(messages.iter().copied())?;
         let topic = messages[0].message().topic();
-        let (form, namespace, fifo, oneway) = (SendForm::default(), "", false, false);
-        let envelope = Envelope { group, topic, namespace, queue, now_ms, form, fifo, oneway };
+        let envelope = Envelope::new(group, topic, queue, now_ms);
         let mut properties = String::new();
         let shipment = Shipment::new(envelope, messages.iter().copied(), &mut properties)?;
-        let mut body = BytesMut::with_capacity(shipment.body_len);
-        shipment.write_body(&mut body);
+        let body: Bytes = if shipment.header.batch {
+            let mut members = BytesMut::with_capacity(shipment.body_len);
+            shipment.write_body(&mut members);
+            members.freeze()
+        } else {
+            wire_body(messages[0], shipment.is_compressed()).clone()
+        };
         let SendRequest { reply, queue_id, sys_flag, flag, batch, .. } = shipment.header;
         Ok(Self {
             reply,
@@ -185,7 +216,7 @@ impl<'a> SendRequest<'a> {
             properties: Some(properties.into()),
             batch,
             broker_name: Some((*queue.broker).into()),
-            body: body.freeze(),
+            body,
             ..Self::default()
         })
     }

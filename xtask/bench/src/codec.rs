@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use rktmq_producer::StoredMessage;
 use rktmq_producer::protocol::bytes::{Bytes, BytesMut};
-use rktmq_producer::protocol::{Frame, IdGenerator, Prepared, Queue, Records, SendRequest};
+use rktmq_producer::protocol::{Encode, Envelope, IdGenerator, Prepared, Queue, Records, Shipment};
 
 use crate::job::{GROUP, Job, Mode, Outcome};
 use crate::messages::Messages;
@@ -19,7 +19,8 @@ const STEP: u64 = 32;
 
 pub(crate) fn run(job: &Job) -> Result<Outcome> {
     let (messages, ids) = (Messages::new(job, Path::new("."))?, IdGenerator::new());
-    let (queue, mut wire) = (Queue::new("broker-a", 3), BytesMut::new());
+    let (queue, mut wire, mut scratch) =
+        (Queue::new("broker-a", 3), BytesMut::new(), String::new());
     let pulled = pull_body(job, &messages, &ids);
     let (started, mut count) = (Instant::now(), 0);
     while count < job.messages && started.elapsed() < Duration::from_millis(job.millis) {
@@ -27,8 +28,11 @@ pub(crate) fn run(job: &Job) -> Result<Outcome> {
             for number in count..count + STEP {
                 let message = Prepared::new(messages.build(number), ids.next(NOW_MS));
                 wire.clear();
-                let request = SendRequest::new(GROUP, &queue, NOW_MS, [&message])?;
-                Frame::request(&request).encode(black_box(&mut wire))?;
+                Prepared::validate_together([&message])?;
+                let envelope = Envelope::new(GROUP, &job.topic, &queue, NOW_MS);
+                let shipment = Shipment::new(envelope, [&message].into_iter(), &mut scratch)?;
+                shipment.write_header(0, &mut wire)?;
+                shipment.write_body(black_box(&mut wire));
             }
         } else {
             for record in Records::new(pulled.clone()) {

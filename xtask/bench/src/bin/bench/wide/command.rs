@@ -87,7 +87,7 @@ impl Rktmq<'_> {
             self.stage.start(&Program::build(Kind::Rktmq, Server::V5, Flavor::Multi)?)?;
         let words = format!("send --topic {TOPIC} --input jsonl --output json rows");
         let samples =
-            interleave("command-send", &["rktmq", "library"], plan.rounds, |at| match at {
+            interleave("command-send", &["rktmq", "library"], plan.rounds, 1, |at| match at {
                 0 => self.stage.audit(job, || self.run(&words, job.messages)),
                 _ => self.stage.measure(&mut library, job),
             })?;
@@ -101,33 +101,34 @@ impl Rktmq<'_> {
         let mut library =
             self.stage.start_consumer(&Program::wide_consumer(Kind::Rktmq, false)?)?;
         let mut runs = 0;
-        let samples = interleave("command", &["read", "consume", "library"], plan.rounds, |at| {
-            runs += 1;
-            let group = format!("{topic}-{runs}");
-            match at {
-                0 => self.run(&format!("read --topic {topic} --output json"), *messages),
-                1 => self.run(
-                    &format!("consume -t {topic} -g {group} --count {messages} -o json"),
-                    *messages,
-                ),
-                _ => {
-                    let (mode, name_server) = (ReadMode::Drain, self.stage.name_server.clone());
-                    let (topic, messages, millis) = (topic.clone(), *messages, NO_TIME_LIMIT);
-                    drain(
-                        &mut library,
-                        &ReadJob {
-                            mode,
-                            name_server,
-                            topic,
-                            group,
-                            messages,
-                            millis,
-                            traces: false,
-                        },
-                    )
+        let samples =
+            interleave("command", &["read", "consume", "library"], plan.rounds, 1, |at| {
+                runs += 1;
+                let group = format!("{topic}-{runs}");
+                match at {
+                    0 => self.run(&format!("read --topic {topic} --output json"), *messages),
+                    1 => self.run(
+                        &format!("consume -t {topic} -g {group} --count {messages} -o json"),
+                        *messages,
+                    ),
+                    _ => {
+                        let (mode, name_server) = (ReadMode::Drain, self.stage.name_server.clone());
+                        let (topic, messages, millis) = (topic.clone(), *messages, NO_TIME_LIMIT);
+                        drain(
+                            &mut library,
+                            &ReadJob {
+                                mode,
+                                name_server,
+                                topic,
+                                group,
+                                messages,
+                                millis,
+                                traces: false,
+                            },
+                        )
+                    }
                 }
-            }
-        })?;
+            })?;
         let rows = [("command-read", 0), ("command-consume", 1)];
         Ok(rows
             .into_iter()
@@ -142,7 +143,7 @@ impl Rktmq<'_> {
         }
         let mut checks = Vec::new();
         for (words, lines) in [("read --last 10", 10), ("find --key 777", 1)] {
-            let samples = interleave(words, &["small", "large"], LOOKUP_ROUNDS, |at| {
+            let samples = interleave(words, &["small", "large"], LOOKUP_ROUNDS, 1, |at| {
                 self.run(&format!("{words} --topic lookup-{}", sizes[at]), lines)
             })?;
             let millis =

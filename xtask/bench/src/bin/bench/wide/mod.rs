@@ -22,7 +22,10 @@ use crate::stage::{Network, Stage, window};
 use crate::table::{Row, Table, is_cold, number};
 use crate::targets::Check;
 
-const MAX_WARM_UPS: usize = 5;
+/// A JVM repeats a job until its compiler rests: at most this often in its first case, and in each
+/// later one.
+const MAX_FIRST_WARM_UPS: usize = 12;
+const MAX_WARM_UPS: usize = 3;
 const BROKER_WARM_UP_MILLIS: u64 = 1500;
 /// The most that a backlog holds, as the consumer gets it.
 const BACKLOG_BYTES: u64 = 256 << 20;
@@ -98,11 +101,12 @@ fn interleave(
     label: &str,
     names: &[&str],
     rounds: u8,
+    max_warm_ups: usize,
     mut run: impl FnMut(usize) -> Result<Sample>,
 ) -> Result<Vec<Vec<Sample>>> {
     let mut order: Vec<usize> = (0..names.len()).collect();
     for &at in &order {
-        for _ in 0..MAX_WARM_UPS {
+        for _ in 0..max_warm_ups {
             if !is_cold(&run(at)?) {
                 break;
             }
@@ -138,6 +142,13 @@ struct Role {
     has_metrics: bool,
 }
 
+impl Role {
+    fn of(kind: Kind, case: &Case) -> Self {
+        let has_metrics = case.has_metrics && kind == Kind::Rktmq;
+        Self { kind, consumes: case.work == Work::Consume, has_metrics }
+    }
+}
+
 impl Clients<'_> {
     fn measure(&mut self, case: &Case) -> Result<Vec<Row>> {
         let kinds: &[Kind] = match case.work {
@@ -155,11 +166,15 @@ impl Clients<'_> {
         let names: Vec<String> = kinds.iter().map(|kind| kind.name()).collect();
         let names: Vec<&str> = names.iter().map(String::as_str).collect();
         let (label, rounds) = (format!("{} {}", case.name, case.size), self.plan.rounds);
+        let is_new = kinds
+            .iter()
+            .any(|&kind| kind.is_java() && !self.processes.contains_key(&Role::of(kind, case)));
+        let warm_ups = if is_new { MAX_FIRST_WARM_UPS } else { MAX_WARM_UPS };
         let samples = match case.work {
             Work::Send(mode) => {
                 let jobs: Vec<Job> = kinds.iter().map(|&kind| self.job(case, mode, kind)).collect();
                 self.create_topics(&jobs)?;
-                interleave(&label, &names, rounds, |at| {
+                interleave(&label, &names, rounds, warm_ups, |at| {
                     let (stage, process) = (self.stage, self.process(kinds[at], case)?);
                     if mode.stores() {
                         stage.measure(process, &jobs[at])
@@ -170,7 +185,7 @@ impl Clients<'_> {
             }
             Work::Consume => {
                 let job = self.backlog(case)?;
-                interleave(&label, &names, rounds, |at| {
+                interleave(&label, &names, rounds, warm_ups, |at| {
                     self.jobs_done += 1;
                     let job = ReadJob { group: format!("read-{}", self.jobs_done), ..job.clone() };
                     drain(self.process(kinds[at], case)?, &job)
@@ -227,8 +242,7 @@ impl Clients<'_> {
     }
 
     fn process(&mut self, kind: Kind, case: &Case) -> Result<&mut Process> {
-        let has_metrics = case.has_metrics && kind == Kind::Rktmq;
-        let role = Role { kind, consumes: case.work == Work::Consume, has_metrics };
+        let role @ Role { has_metrics, .. } = Role::of(kind, case);
         if !self.processes.contains_key(&role) {
             let process = match role.consumes {
                 true => self.stage.start_consumer(&Program::wide_consumer(kind, has_metrics)?)?,
@@ -254,6 +268,7 @@ fn measure_sql(stage: &Stage, plan: &WidePlan) -> Result<Vec<Row>> {
             &format!("sql {size}"),
             &names.each_ref().map(String::as_str),
             plan.rounds,
+            1,
             |at| {
                 let job =
                     Job { extras: vec![Extra::Json], ..window(SQL_MODES[at], size, plan.millis) };

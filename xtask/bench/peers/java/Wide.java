@@ -5,6 +5,7 @@ import java.nio.ByteBuffer;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.*;
+import java.util.concurrent.atomic.AtomicLong;
 import org.apache.rocketmq.acl.common.AclClientRPCHook;
 import org.apache.rocketmq.acl.common.SessionCredentials;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
@@ -116,11 +117,18 @@ public final class Wide extends Load {
         return message;
     }
 
+    private final AtomicLong onewaySends = new AtomicLong();
+
     @Override
     void perform() throws Exception {
         switch (mode) {
             case "oneway" -> sendEach(offer -> {
-                producer.sendOneway(offer.message());
+                // Nothing holds a one-way sender back, and a flood makes this client drop messages.
+                if (onewaySends.incrementAndGet() % 512 == 0) {
+                    producer.send(offer.message());
+                } else {
+                    producer.sendOneway(offer.message());
+                }
                 count(offer, 1);
             });
             case "batch" -> sendEach(offer -> {

@@ -22,6 +22,8 @@ pub(super) struct Case {
     pub(super) size: u32,
     pub(super) extras: Vec<Extra>,
     pub(super) topics: usize,
+    /// Senders or messages in flight, if not as many as the mode has.
+    pub(super) outstanding: Option<usize>,
     /// rktmq is built with its feature `metrics`, and has a recorder. Java has no such thing.
     pub(super) has_metrics: bool,
 }
@@ -29,7 +31,15 @@ pub(super) struct Case {
 impl Case {
     fn new(name: &str, work: Work, size: u32, extras: &[Extra]) -> Self {
         let extras = [&[Extra::Json], extras].concat();
-        Self { name: name.into(), work, size, extras, topics: 1, has_metrics: false }
+        Self {
+            name: name.into(),
+            work,
+            size,
+            extras,
+            topics: 1,
+            outstanding: None,
+            has_metrics: false,
+        }
     }
 
     fn send(name: &str, mode: Mode) -> Self {
@@ -85,7 +95,10 @@ pub(super) fn all() -> Vec<(Servers, Vec<Case>)> {
         (cluster(network), send_and_consume(&format!("{millis}ms"), SMALL, &[]))
     };
     // A real broker drops what it cannot keep up with, and nothing tells a one-way sender.
-    let mut alone = vec![Case::send("send-oneway", Mode::Oneway)];
+    let mut alone = vec![
+        Case::send("send-oneway", Mode::Oneway),
+        Case { outstanding: Some(64), ..Case::send("send-oneway-64-senders", Mode::Oneway) },
+    ];
     for size in [SMALL, MEDIUM] {
         alone.push(Case::new("codec-encode", Work::Send(Mode::Encode), size, &[]));
         alone.push(Case::new("codec-decode", Work::Send(Mode::Decode), size, &[]));

@@ -200,7 +200,8 @@ impl Clients<'_> {
 
     fn job(&self, case: &Case, mode: Mode, kind: Kind) -> Job {
         let mut job = window(mode, case.size, self.plan.millis);
-        (job.extras, job.topics) = (case.extras.clone(), case.topics);
+        (job.extras, job.topics, job.outstanding) =
+            (case.extras.clone(), case.topics, case.outstanding);
         if self.stage.network.proxy && (mode == Mode::Unbatched || case.size >= 1024) {
             job.outstanding = Some(PROXY_IN_FLIGHT);
         }

@@ -113,10 +113,8 @@ impl Run<'_> {
                 // Had the other process's rollback no fence, this commit would be lost.
                 self.freeze(OrderWritten, Some(SqlCommitted)).await?;
                 if naive {
-                    // No outage, which would beat any checker. The race takes some luck.
-                    for _ in 0..5 {
-                        self.freeze(OrderWritten, Some(SqlCommitted)).await?;
-                    }
+                    // No outage, which would beat any checker.
+                    self.mislead_the_checker().await?;
                 } else {
                     self.freeze(RowWritten, None).await?;
                     self.run_into_a_fence().await?;
@@ -162,6 +160,19 @@ impl Run<'_> {
             self.kill(0);
         }
         self.restart().await
+    }
+
+    /// The race takes some luck, so this goes on until the other process has rolled back several
+    /// frozen transactions.
+    async fn mislead_the_checker(&mut self) -> Result<()> {
+        for _ in 0..30 {
+            self.freeze(Step::OrderWritten, Some(Step::SqlCommitted)).await?;
+            let (frozen, fenced) = (self.events.all("freezing"), self.events.all("fence"));
+            if frozen.iter().filter(|id| fenced.contains(id)).count() >= 5 {
+                break;
+            }
+        }
+        Ok(())
     }
 
     async fn run_into_a_fence(&mut self) -> Result<()> {

@@ -50,6 +50,10 @@ pub(crate) async fn run<DB: Sql>(settings: Settings) -> Result<()> {
             let pool = pool.clone();
             async move {
                 let is_missing = ask(&pool, &sql).await?.is_empty();
+                if is_missing {
+                    // The schedule waits for this as it does for the log's fence.
+                    println!("fence {}", half.id());
+                }
                 Ok(if is_missing { TransactionState::Rollback } else { TransactionState::Commit })
             }
         };

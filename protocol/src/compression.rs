@@ -1,8 +1,10 @@
 //! Body compression, in the containers that the Java consumer reads.
 
+use std::cell::RefCell;
 use std::io::{self, Read, Write};
 
 use bytes::Bytes;
+use flate2::write::ZlibEncoder;
 
 use crate::{DecodeError, sys_flag};
 
@@ -13,6 +15,13 @@ const ZLIB_LEVEL: flate2::Compression = flate2::Compression::new(2);
 const ZSTD_LEVEL: i32 = 1;
 /// Text seldom shrinks more than this, so most bodies are decompressed without growing a buffer.
 const LIKELY_RATIO: usize = 6;
+
+thread_local! {
+    /// An encoder's tables take about 300 KiB. Allocating them for each body fragments the heap, so
+    /// that a busy producer would take four times the memory.
+    static ZLIB: RefCell<ZlibEncoder<Vec<u8>>> =
+        RefCell::new(ZlibEncoder::new(Vec::new(), ZLIB_LEVEL));
+}
 
 /// A format for compressed bodies. Consumers need Java client 4.9.4 or newer for all but zlib.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,11 +115,10 @@ impl Compression {
 
     fn pack(self, body: &[u8]) -> io::Result<Vec<u8>> {
         match self {
-            Self::Zlib => {
-                let mut out = flate2::write::ZlibEncoder::new(Vec::new(), ZLIB_LEVEL);
-                out.write_all(body)?;
-                out.finish()
-            }
+            Self::Zlib => ZLIB.with_borrow_mut(|encoder| {
+                encoder.write_all(body)?;
+                encoder.reset(Vec::new())
+            }),
             #[cfg(feature = "lz4")]
             Self::Lz4 => {
                 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rktmq_producer::protocol::name::TRACE_TOPIC;
 use rktmq_producer::{Message, MessageType, Producer};
 use xtask::java::TraceRecord;
@@ -14,11 +14,16 @@ conformance!(Strict [proxy] the_proxy_turns_trace_off_by_default);
 real_only!(Open [v4 v5 proxy] sends_are_traced);
 real_only!(Open [v5 proxy] a_recall_is_traced);
 
+/// The records about the messages with this id or key. A trace message holds others too.
 async fn records(site: &Site, key: &str, count: usize) -> Result<Vec<TraceRecord>> {
     let key = key.to_owned();
     let find = site.ask_java(move |java| {
-        let messages = java.query_key(TRACE_TOPIC, &key, count)?;
-        java.decode_trace(&messages.into_iter().flat_map(|m| m.body).collect::<Vec<u8>>())
+        let messages = java.query_key(TRACE_TOPIC, &key, 1)?;
+        let bodies: Vec<u8> = messages.into_iter().flat_map(|m| m.body).collect();
+        let mut records = java.decode_trace(&bodies)?;
+        records.retain(|it| it.msg_id == key || it.keys.split(' ').any(|own| own == key));
+        ensure!(records.len() >= count, "only {} of {count} records", records.len());
+        Ok(records)
     });
     let mut records = find.await?;
     records.sort_by(|a, b| (&a.trace_type, &a.msg_id).cmp(&(&b.trace_type, &b.msg_id)));

@@ -226,8 +226,15 @@ async fn ends_are_traced(site: Site) -> Result<()> {
     producer.close().await;
 
     let records = site.ask_java(move |java| {
-        let messages = java.query_key(TRACE_TOPIC, &key, 2)?;
-        java.decode_trace(&messages.into_iter().flat_map(|m| m.body).collect::<Vec<u8>>())
+        let messages = java.query_key(TRACE_TOPIC, &key, 1)?;
+        let bodies: Vec<u8> = messages.into_iter().flat_map(|m| m.body).collect();
+        let records = java.decode_trace(&bodies)?;
+        // The two records may be in one message or in two.
+        let has_end = records
+            .iter()
+            .any(|it| it.trace_type == "EndTransaction" && !it.from_transaction_check);
+        anyhow::ensure!(has_end && records.iter().any(|it| it.trace_type == "Pub"), "{records:?}");
+        Ok(records)
     });
     let records = records.await?;
     let half = records.iter().find(|record| record.trace_type == "Pub").unwrap();

@@ -55,6 +55,10 @@ async fn members_come_and_go_without_duplicates(site: Site) -> Result<()> {
     let changes = async {
         let first = join().await?;
         first.wait_for(20).await?;
+        // A broker may forget some of a group's very first commits if they arrive together.
+        sleep(Duration::from_millis(200)).await;
+        first.consumer.commit().await?;
+        first.wait_for(first.seen().len() + 20).await?;
         let second = join().await?;
         second.wait_for_queues(&topic, 4).await?;
         second.wait_for(20).await?;

@@ -80,6 +80,7 @@ codes! {
         PUSH_REPLY_MESSAGE_TO_CLIENT = 326,
         LITE_PULL_MESSAGE = 361,
         GET_TOPIC_CONFIG = 351,
+        UPDATE_AND_GET_GROUP_FORBIDDEN = 353,
         RECALL_MESSAGE = 370,
     }
 }

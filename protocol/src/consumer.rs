@@ -34,6 +34,8 @@ pub mod pull_status {
     pub const NO_MESSAGE_IN_QUEUE: &str = "NO_MESSAGE_IN_QUEUE";
     /// Code 20: the filter rejected every message that the broker looked at.
     pub const NO_MATCHED_MESSAGE: &str = "NO_MATCHED_MESSAGE";
+    /// Code 20: the queue's index lists messages that have expired from the log.
+    pub const MESSAGE_WAS_REMOVING: &str = "MESSAGE_WAS_REMOVING";
     /// Code 21: the messages at that offset have expired.
     pub const OFFSET_TOO_SMALL: &str = "OFFSET_TOO_SMALL";
     /// Code 21: the offset is past the queue's end.

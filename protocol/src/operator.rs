@@ -32,6 +32,16 @@ headers! {
         offset: Option<i64> = "offset",
     }
 
+    /// An operator asks a 5.x broker whether a group may read a topic, or changes that.
+    UpdateGroupAccess: UPDATE_AND_GET_GROUP_FORBIDDEN -> GroupAccess {
+        /// The group.
+        consumer_group: String = "group" name,
+        /// The topic.
+        topic: String = "topic" name,
+        /// The new setting. Without one, the request changes nothing.
+        readable: Option<bool> = "readable",
+    }
+
     /// A broker tells a member to go on from other offsets. The frame's body is [`NewOffsets`],
     /// and it wants no answer.
     ResetOffsets: RESET_CONSUMER_CLIENT_OFFSET -> () {
@@ -75,6 +85,13 @@ headers! {
         /// The topic, from 5.x.
         topic: Option<String> = "topic" name,
     }
+}
+
+/// What an operator allows one group to do with one topic on one broker.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupAccess {
+    /// Whether the group may read the topic.
+    pub readable: bool,
 }
 
 /// A broker's running figures, as `mqadmin brokerStatus` prints them.
@@ -269,6 +286,7 @@ pub enum ConsumeResult {
 }
 
 json_bodies!(
+    GroupAccess = "group access",
     BrokerStatus = "broker status",
     MemberOffsets = "member's offsets",
     RunningInfo = "running info",

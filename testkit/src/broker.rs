@@ -63,6 +63,9 @@ impl World {
             }
             RequestCode::GET_CONSUME_STATS => self.progress(node, request),
             RequestCode::INVOKE_BROKER_TO_RESET_OFFSET => self.invoke_reset(master, request),
+            RequestCode::UPDATE_AND_GET_GROUP_FORBIDDEN if self.nodes[node].is_5x() => {
+                self.update_group_access(master, request)
+            }
             RequestCode::GET_CONSUMER_RUNNING_INFO => self.relay_running_info(node, request),
             RequestCode::CONSUME_MESSAGE_DIRECTLY => self.relay_message(node, request),
             code @ (RequestCode::GET_MIN_OFFSET | RequestCode::GET_MAX_OFFSET) => {
@@ -163,9 +166,14 @@ impl World {
         as_consumed(self.log.newest().expect("the message was stored"))
     }
 
-    /// The route stays until the topic is deleted from the name servers too.
+    /// The route stays until the topic is deleted from the name servers too. A 4.9 broker also keeps
+    /// the groups' offsets.
     pub(crate) fn delete_topic(&mut self, master: usize, topic: &str) {
-        self.nodes[master].topics.remove(topic);
+        let node = &mut self.nodes[master];
+        node.topics.remove(topic);
+        if node.is_5x() {
+            node.offsets.delete_topic(topic);
+        }
         self.log.delete_topic(master, topic);
     }
 

@@ -74,6 +74,13 @@ impl Log {
         self.records.retain(|r| deleted.binary_search(&r.message.commit_log_offset).is_err());
     }
 
+    /// Deletes all messages of one queue, and leaves its index as it is.
+    pub(crate) fn delete_records(&mut self, master: usize, topic: &str, queue: u32) {
+        self.records.retain(|Record { master: holder, message }| {
+            *holder != master || message.topic != topic || message.queue_id != queue as i32
+        });
+    }
+
     pub(crate) fn arrivals(&mut self, master: usize, topic: &str, queue: u32) -> Arc<Notify> {
         self.queues.entry((master, topic.into(), queue as i32)).or_default().arrivals.clone()
     }
@@ -84,7 +91,13 @@ impl Log {
 
     pub(crate) fn delete_topic(&mut self, master: usize, topic: &str) {
         self.records.retain(|record| record.master != master || record.message.topic != topic);
-        self.queues.retain(|key, _| key.0 != master || key.1 != topic);
+        // Long polls outlive the topic, and wait for their offsets in the next one of that name.
+        for ((holder, name, _), index) in &mut self.queues {
+            if *holder == master && name == topic {
+                index.first = 0;
+                index.log_offsets.clear();
+            }
+        }
     }
 
     pub(crate) fn start(&self) -> i64 {
@@ -107,6 +120,21 @@ impl Log {
         queue.map_or((0, 0), |queue| (queue.first, queue.first + queue.log_offsets.len() as i64))
     }
 
+    /// The log offsets in a queue's index, from position `from` on.
+    pub(crate) fn index(
+        &self,
+        master: usize,
+        topic: &str,
+        queue: u32,
+        from: i64,
+    ) -> impl Iterator<Item = i64> {
+        let queue = self.queues.get(&(master, topic.into(), queue as i32)).into_iter();
+        queue.flat_map(move |queue| {
+            let skipped = from.saturating_sub(queue.first).max(0) as usize;
+            queue.log_offsets.iter().skip(skipped).copied()
+        })
+    }
+
     /// A queue's messages from position `from` on.
     pub(crate) fn read(
         &self,
@@ -115,11 +143,16 @@ impl Log {
         queue: u32,
         from: i64,
     ) -> impl Iterator<Item = &StoredMessage> {
-        let queue = self.queues.get(&(master, topic.into(), queue as i32)).into_iter();
-        let offsets = queue.flat_map(move |queue| {
-            queue.log_offsets.iter().skip(from.saturating_sub(queue.first).max(0) as usize)
-        });
-        offsets.filter_map(move |&offset| self.get(master, offset))
+        self.index(master, topic, queue, from).filter_map(move |offset| self.get(master, offset))
+    }
+
+    /// What a pull gets for an entry of an index. For the expired record at the very start of its
+    /// log, a broker reads whatever is first there now.
+    pub(crate) fn follow(&self, master: usize, offset: i64) -> Option<&StoredMessage> {
+        match offset {
+            0 => self.since(0).find(|record| record.master == master).map(|first| &first.message),
+            _ => self.get(master, offset),
+        }
     }
 }
 

@@ -44,6 +44,11 @@ impl Offsets {
         places.map(|place| place.group.clone()).collect()
     }
 
+    pub(crate) fn delete_topic(&mut self, topic: &str) {
+        self.stored.retain(|place, _| place.topic != topic);
+        self.resets.retain(|place, _| place.topic != topic);
+    }
+
     pub(crate) fn begin_reset(&mut self, place: GroupQueue, offset: i64) {
         self.resets.insert(place, offset);
     }

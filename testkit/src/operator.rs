@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use rktmq_protocol::operator::{
-    ConsumeDirectly, GetRunningInfo, InvokeReset, NewOffsets, ResetOffsets,
+    ConsumeDirectly, GetRunningInfo, GroupAccess, InvokeReset, NewOffsets, ResetOffsets,
+    UpdateGroupAccess,
 };
 use rktmq_protocol::{Frame, OffsetId, Payload, ResponseCode};
 use tokio::sync::oneshot;
@@ -52,6 +53,18 @@ impl World {
         }
         self.reset(master, group, topic, reset.timestamp, &new);
         success(request, &new)
+    }
+
+    pub(crate) fn update_group_access(&mut self, master: usize, request: &Frame) -> Handled {
+        let UpdateGroupAccess { consumer_group, topic, readable } = request.parse()?;
+        let forbidden = &mut self.nodes[master].read_rules.forbidden;
+        let pair = (consumer_group, topic);
+        match readable {
+            Some(true) => drop(forbidden.remove(&pair)),
+            Some(false) => drop(forbidden.insert(pair.clone())),
+            None => {}
+        }
+        success(request, &GroupAccess { readable: !forbidden.contains(&pair) })
     }
 
     /// The time -1 stands for the queue's end.

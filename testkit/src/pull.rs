@@ -104,7 +104,10 @@ impl World {
         let is_inline = pull.sys_flag & pull_flag::INLINE_FILTER != 0;
         let expression = pull.subscription.as_deref().unwrap_or("");
         let subscription = match pull.expression_type.as_deref() {
-            _ if !is_inline => self.subscription_of(node, pull)?.clone(),
+            _ if !is_inline => {
+                self.check_not_forbidden(node, pull)?;
+                self.subscription_of(node, pull)?.clone()
+            }
             None | Some("TAG") => Subscription::tags(&pull.topic, expression, 0),
             Some(_) => Subscription::sql(&pull.topic, expression, 0),
         };
@@ -122,6 +125,18 @@ impl World {
                 Err(Refusal::new(ResponseCode::FILTER_DATA_NOT_EXIST, remark))
             }
         }
+    }
+
+    /// Brokers check this only for a group with members, and a pull that relies on its filter.
+    fn check_not_forbidden(&self, node: usize, pull: &PullMessage) -> Result<(), Refusal> {
+        let PullMessage { consumer_group: group, topic, .. } = pull;
+        let forbidden = &self.nodes[self.nodes[node].master].read_rules.forbidden;
+        let has_members = self.nodes[node].membership.group(group).is_some();
+        if has_members && forbidden.contains(&(group.clone(), topic.clone())) {
+            let remark = format!("the consumer group[{group}] is forbidden for topic[{topic}]");
+            return Err(Refusal(ResponseCode::NO_PERMISSION, remark));
+        }
+        Ok(())
     }
 
     /// The filter that heartbeats to this server have set for the pull's group and topic.
@@ -172,15 +187,22 @@ impl World {
     fn scan(&self, node: usize, pull: &PullMessage, filter: &Filter) -> Found {
         let (master, rules) = (self.nodes[node].master, &self.nodes[node].read_rules);
         let limit = rules.max_pull_messages.min(pull.max_messages as usize);
-        let stored = self.log.read(master, &pull.topic, pull.queue_id, pull.queue_offset);
+        let index = self.log.index(master, &pull.topic, pull.queue_id, pull.queue_offset);
         let (mut next_offset, mut records, mut count) = (pull.queue_offset, Vec::new(), 0);
-        for message in stored.take(MIN_SCAN.max(pull.max_messages) as usize) {
+        let mut status = pull_status::NO_MATCHED_MESSAGE;
+        for log_offset in index.take(MIN_SCAN.max(pull.max_messages) as usize) {
+            let Some(message) = self.log.follow(master, log_offset) else {
+                next_offset += 1;
+                status = pull_status::MESSAGE_WAS_REMOVING;
+                continue;
+            };
             let start = records.len();
             if count > 0 && (count >= limit || start + stored_size(message) > rules.max_pull_bytes)
             {
                 break;
             }
             next_offset += 1;
+            status = pull_status::NO_MATCHED_MESSAGE;
             if filter.matches(message) {
                 count += 1;
                 message.encode(&mut records);
@@ -190,7 +212,7 @@ impl World {
             }
         }
         let (code, status) = match count {
-            0 => (ResponseCode::PULL_RETRY_IMMEDIATELY, pull_status::NO_MATCHED_MESSAGE),
+            0 => (ResponseCode::PULL_RETRY_IMMEDIATELY, status),
             _ => (ResponseCode::SUCCESS, pull_status::FOUND),
         };
         Found { code, status, next_offset, records }

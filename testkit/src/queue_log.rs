@@ -61,10 +61,17 @@ impl QueueLog {
         message
     }
 
-    /// Deletes the messages before `offset`, as a broker does when they are old.
+    /// Deletes the messages before `offset`, as a broker does when they are old. If that is all of
+    /// them, a 4.9 broker goes on reporting the queue's old first offset.
     pub fn expire_before(&self, offset: i64) {
         let TopicQueue { topic, queue_id, .. } = &self.name;
-        self.shared.lock().log.keep(self.master, topic, *queue_id, offset..i64::MAX);
+        let is_all = offset >= self.bounds().1;
+        let mut world = self.shared.lock();
+        if is_all && !world.nodes[self.master].is_5x() {
+            world.log.delete_records(self.master, topic, *queue_id);
+        } else {
+            world.log.keep(self.master, topic, *queue_id, offset..i64::MAX);
+        }
     }
 
     /// Deletes the messages from `offset` on, as happens when a crash loses the end of the log. New

@@ -11,6 +11,8 @@ pub(crate) struct ReadRules {
     pub(crate) slave_reads: bool,
     /// The log offsets of the records that fail their CRC check.
     pub(crate) damaged: BTreeSet<i64>,
+    /// Each group and topic that an operator has forbidden.
+    pub(crate) forbidden: BTreeSet<(String, String)>,
 }
 
 impl Default for ReadRules {
@@ -21,6 +23,7 @@ impl Default for ReadRules {
             notices: true,
             slave_reads: false,
             damaged: BTreeSet::new(),
+            forbidden: BTreeSet::new(),
         }
     }
 }

@@ -62,6 +62,7 @@ mod delays;
 mod group_rules;
 mod groups;
 mod mixed_groups;
+mod operator_faults;
 mod order;
 mod outages;
 mod pacing;

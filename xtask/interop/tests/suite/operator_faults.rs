@@ -1,0 +1,1 @@
+//! What the operator's tools report and do when a cluster is not as it should be.

@@ -3,6 +3,8 @@
 //!
 //! Everything here takes wire names, which already have the [`Namespace`] in front.
 
+mod search;
+
 use std::sync::{Arc, Once};
 
 use rktmq_protocol::header::PullMessage;
@@ -12,6 +14,7 @@ use rktmq_remoting::Address;
 pub use rktmq_remoting::{Connection, Event, ServerRequest, Timeout};
 use tokio::time::Instant;
 
+pub use self::search::first_late;
 use crate::credentials::Credentials;
 use crate::error::{Error, ErrorKind};
 pub use crate::membership::{GroupEvent, Registration, Role};
@@ -23,7 +26,7 @@ pub use crate::replies::{Replies, ReplyWaiter, decompress};
 pub use crate::requester::Signed;
 use crate::requester::{Requester, parse};
 pub use crate::routes::RouteWatch;
-use crate::routes::{Route, Routes};
+use crate::routes::{Route, Routes, View};
 use crate::settings::Settings;
 pub use crate::start::epoch_ms;
 use crate::tasks::Tasks;
@@ -178,13 +181,19 @@ impl Link {
 
     /// Watches a topic's route exactly as name servers give it.
     pub fn watch_route(&self, topic: &str) -> RouteWatch {
-        self.routes.watch(topic, false)
+        self.routes.watch(topic, View::Plain)
     }
 
     /// Watches a topic's route as a sender needs it: [absent](Route::is_absent) brokers
     /// keep their place, and a missing topic may [borrow](Route::is_borrowed) a route.
     pub fn watch_send_route(&self, topic: &str) -> RouteWatch {
-        self.routes.watch(topic, true)
+        self.routes.watch(topic, View::Sender)
+    }
+
+    /// Watches a topic's route as a consumer needs it: it outlasts name servers that have forgotten
+    /// the topic, and brokers that have left it stay for a while as [absent](Route::is_absent).
+    pub fn watch_read_route(&self, topic: &str) -> RouteWatch {
+        self.routes.watch(topic, View::Reader)
     }
 
     /// Joins a group on the brokers of every watched route. `on_event` runs on the client's tasks,

@@ -3,14 +3,11 @@
 //! Everything here takes the user's names. The namespace goes on as a request leaves.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use rktmq_client::link::{
-    Link, RouteWatch, epoch_ms, first_stored_after, is_weak_success, pull_header,
-};
+use rktmq_client::link::{Link, RouteWatch, epoch_ms, first_stored_after, is_weak_success};
 use rktmq_client::{Address, Client, Error, ErrorKind, Route, Start};
 use rktmq_protocol::consumer::pull_flag::INLINE_FILTER;
 use rktmq_protocol::consumer::{
@@ -20,6 +17,9 @@ use rktmq_protocol::header::{GetMaxOffset, GetMinOffset, PullMessage, PullRespon
 use rktmq_protocol::route::TopicRoute;
 use rktmq_protocol::{IdGenerator, Prepared, Queue, Records, Request, ResponseCode};
 use rktmq_protocol::{SendRequest, StoredMessage, reply_to};
+
+use crate::fetch::{Reply, Verdict};
+use crate::lock;
 
 /// A server, and the broker that it speaks for. The proxy speaks for all of them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +40,8 @@ pub(crate) struct Brokers {
     client: Client,
     group: String,
     routes: BTreeMap<String, RouteWatch>,
+    /// By broker name.
+    last_masters: Mutex<BTreeMap<Arc<str>, Location>>,
     ids: IdGenerator,
 }
 
@@ -52,9 +54,15 @@ impl Brokers {
         let link: &Link = client.link();
         let mut routes: BTreeMap<String, RouteWatch> = BTreeMap::new();
         for topic in topics {
-            routes.insert(topic.clone(), link.watch_route(&link.namespace().topic(topic)?));
+            routes.insert(topic.clone(), link.watch_read_route(&link.namespace().topic(topic)?));
         }
-        Ok(Self { client: client.clone(), group: group.into(), routes, ids: IdGenerator::new() })
+        Ok(Self {
+            client: client.clone(),
+            group: group.into(),
+            routes,
+            last_masters: Mutex::default(),
+            ids: IdGenerator::new(),
+        })
     }
 
     pub(crate) fn client(&self) -> &Client {
@@ -87,7 +95,8 @@ impl Brokers {
         }
     }
 
-    /// The topic's readable queues, with or without a master, under the names that Java gives them.
+    /// The readable queues that name servers list, with or without a master, under the names that
+    /// Java gives them.
     pub(crate) fn queues(&self, topic: &str) -> Result<Vec<TopicQueue>, Error> {
         let route = self.route(topic)?;
         let mut queues: Vec<Queue> = route.read_queues()?;
@@ -96,15 +105,22 @@ impl Brokers {
                 queue.broker = name.clone();
             }
         }
+        queues.retain(|queue| !route.is_absent(&queue.broker));
         Ok(queues.iter().map(|queue| TopicQueue::new(topic, queue)).collect())
     }
 
-    /// The master of each broker of each topic, or else a slave.
+    /// Whether name servers have stopped listing the queue's broker for its topic.
+    pub(crate) fn is_absent(&self, queue: &TopicQueue) -> bool {
+        self.route(&queue.topic).is_ok_and(|route| route.is_absent(&queue.broker_name))
+    }
+
+    /// The master of each listed broker of each topic, or else a slave.
     pub(crate) fn all(&self) -> BTreeSet<Location> {
         let mut locations: BTreeSet<Location> = BTreeSet::new();
         for route in self.routes.keys().filter_map(|topic| self.route(topic).ok()) {
             let names = route.data().brokers.iter().map(|broker| &broker.broker_name);
-            locations.extend(names.filter_map(|name| best_replica(&route, name)));
+            let listed = names.filter(|name| !route.is_absent(name));
+            locations.extend(listed.filter_map(|name| best_replica(&route, name)));
         }
         locations
     }
@@ -123,7 +139,17 @@ impl Brokers {
 
     pub(crate) fn master(&self, queue: &TopicQueue) -> Result<Location, Error> {
         let location = self.locate(queue)?;
-        if location.is_slave { Err(no_master(&location.broker)) } else { Ok(location) }
+        if location.is_slave {
+            return Err(no_master(&location.broker));
+        }
+        lock(&self.last_masters).insert(location.broker.clone(), location.clone());
+        Ok(location)
+    }
+
+    /// The queue's master, or else its last one, which may have left the route and still be running.
+    pub(crate) fn last_master(&self, queue: &TopicQueue) -> Result<Location, Error> {
+        let last = || lock(&self.last_masters).get(&*queue.broker_name).cloned();
+        self.master(queue).or_else(|error| last().ok_or(error))
     }
 
     pub(crate) async fn call<R: Request>(
@@ -156,15 +182,19 @@ impl Brokers {
 
     /// A 4.9 broker that has no offset for a young or empty queue claims that it has offset 0.
     /// This tells whether such an answer can be true. If the broker will not say, it may be.
-    pub(crate) async fn may_have_offsets(&self, queue: &TopicQueue) -> bool {
-        let Ok(to) = self.master(queue) else { return true };
-        let groups = self.call(&to, GetTopicGroups { topic: queue.topic.clone() }).await;
-        groups.ok().is_none_or(|groups| groups.names.contains(&self.wire_name(&self.group)))
+    pub(crate) async fn may_have_offsets(&self, queue: &TopicQueue) -> Result<bool, Error> {
+        match self.call(&self.master(queue)?, GetTopicGroups { topic: queue.topic.clone() }).await {
+            Ok(groups) => Ok(groups.names.contains(&self.wire_name(&self.group))),
+            Err(error) if matches!(error.kind(), ErrorKind::Denied | ErrorKind::Unsupported) => {
+                Ok(true)
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// Only a master will do, because a slave overwrites its offsets with the master's.
     pub(crate) async fn commit(&self, queue: &TopicQueue, offset: i64) -> Result<(), Error> {
-        let to = self.master(queue)?;
+        let to = self.last_master(queue)?;
         let request = CommitOffset {
             consumer_group: self.group.clone(),
             topic: queue.topic.clone(),
@@ -172,7 +202,7 @@ impl Brokers {
             offset,
             broker_name: to.name(),
         };
-        self.call(&to, request).await
+        self.call(&to, request).await.map_err(|error| self.master(queue).err().unwrap_or(error))
     }
 
     /// Takes or renews the queue's lock under this group name, and tells whether that worked.
@@ -210,28 +240,22 @@ impl Brokers {
             Start::Latest => Ok(end.await?.offset.max(0)),
             Start::At(time) => {
                 let offsets = first.await?.offset.max(0)..end.await?.offset;
-                self.first_stored_after(queue, offsets, epoch_ms(time) - 1).await
+                // A seek overrides any reset that these pulls hear of, and a new group has none.
+                let peek = |offset| self.peek(queue, offset, drop);
+                first_stored_after(offsets, epoch_ms(time) - 1, peek).await
             }
         }
     }
 
-    /// The first of these offsets whose message was stored after `time`, or else their end.
-    pub(crate) async fn first_stored_after(
-        &self,
-        queue: &TopicQueue,
-        offsets: Range<i64>,
-        time: i64,
-    ) -> Result<i64, Error> {
-        first_stored_after(offsets, time, |offset| self.peek(queue, offset)).await
-    }
-
-    /// Pulls one record, without a filter. This also makes the broker create the group.
+    /// Pulls one record, without a filter. This also makes the broker create the group. A 5.x broker
+    /// may answer with news of a reset instead, which it gives to nobody else.
     pub(crate) async fn peek(
         &self,
         queue: &TopicQueue,
         offset: i64,
+        on_reset: impl Fn(i64),
     ) -> Result<(PullResponse, Records), Error> {
-        let (to, link) = (self.locate(queue)?, self.link());
+        let to = self.locate(queue)?;
         let request = PullMessage {
             consumer_group: self.wire_name(&self.group),
             topic: self.wire_name(&queue.topic),
@@ -244,8 +268,14 @@ impl Brokers {
             broker_name: to.name(),
             ..PullMessage::default()
         };
-        let response = link.pull(&to.address, &request).await?;
-        Ok((pull_header(&to.address, &response)?, Records::new(response.body)))
+        loop {
+            let mut response = self.link().pull(&to.address, &request).await?;
+            let reply = Reply::take(&to.address, offset, &mut response)?;
+            match reply.verdict {
+                Verdict::Reset(new_offset) => on_reset(new_offset),
+                _ => return Ok((reply.header, Records::new(reply.body))),
+            }
+        }
     }
 
     /// Every broker of the cluster knows the requester, so the request's own broker will do.

@@ -4,8 +4,8 @@
 //! queue asks first, so that one busy queue can read far ahead. The other half is divided equally,
 //! so that a stuck queue cannot starve the others.
 //!
-//! Only the fetcher's task makes charges, so a check stays true until the charge that follows it.
-//! Any task may drop one.
+//! Only the fetcher's task makes charges for new messages, so a check stays true until the charge
+//! that follows it. Any task may drop one, or charge a small copy that lets a large batch go.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -115,6 +115,12 @@ impl Account {
 impl Charge {
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// A charge for a copy of a part of what this one covers, if that fits the budget.
+    pub(crate) fn for_copy(&self, bytes: usize) -> Option<Self> {
+        let budget = &self.account.budget;
+        (budget.used() + bytes <= budget.limit).then(|| self.account.charge(bytes))
     }
 
     /// Changes the charge to `bytes` if there is room, and otherwise gives it all back.

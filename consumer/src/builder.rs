@@ -114,7 +114,8 @@ impl ConsumerBuilder {
     /// another member. Messages that are still unfinished then are delivered again. Default: 10 s.
     /// Give all members of a group the same value.
     ///
-    /// The hand-over of an ordered queue also waits for handlers that are still running then.
+    /// [`run`](Consumer::run) cancels the handlers that are still running then. The hand-over of an
+    /// ordered queue goes on waiting for messages from `recv`.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
         self.settings.drain_timeout = timeout.min(MAX_WAIT);
         self
@@ -167,7 +168,7 @@ impl ConsumerBuilder {
         let Self { client, mut settings, subscriptions, offset_store, listener, trace_topic } =
             self;
         settings.is_broadcast = offset_store.is_some();
-        client.link().namespace().group(&settings.group)?;
+        check_group_length(&client.link().namespace().group(&settings.group)?)?;
         add_subscriptions(&mut settings, subscriptions)?;
         check_limits(&settings)?;
 
@@ -194,6 +195,19 @@ impl ConsumerBuilder {
         let started = Consumer::start(Arc::new(context), trace_writer).await;
         started.map_err(|error| error.context(format!("cannot join group {group}")))
     }
+}
+
+/// A topic's name has at most 127 bytes, and the group's retry topic has seven more than the group.
+fn check_group_length(wire_name: &str) -> Result<(), InvalidInput> {
+    const LIMIT: usize = 120;
+    let length = wire_name.len();
+    if length > LIMIT {
+        let problem = format!(
+            "it has {length} characters, counting any namespace, and a consumer group may have {LIMIT}"
+        );
+        return Err(InvalidInput::new("group", problem));
+    }
+    Ok(())
 }
 
 fn add_subscriptions(

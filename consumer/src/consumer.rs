@@ -29,7 +29,7 @@ const TRACE_FLUSH_TIME: Duration = Duration::from_secs(3);
 /// A member of a consumer group. Clones share it, and each message goes to one of them.
 ///
 /// Dropping the last clone closes the consumer in the background. Call [`close`](Self::close)
-/// before the program ends, or the messages of the last second are delivered again.
+/// before the program ends, or the last messages may be delivered again.
 #[derive(Clone)]
 pub struct Consumer {
     context: Arc<Context>,
@@ -157,9 +157,13 @@ impl Consumer {
     /// Calls `handler` for each message, with up to `concurrency` calls at a time, until the
     /// consumer has closed. `Ok` acks the message, and an error or a panic retries it.
     ///
-    /// A handler that exceeds the [`ack_timeout`](crate::ConsumerBuilder::ack_timeout) is
-    /// cancelled. The calls share the caller's task, so the handler may borrow. To use several
-    /// cores, spawn several tasks that each call `run`.
+    /// A handler is cancelled when its result can no longer count: after the
+    /// [`ack_timeout`](crate::ConsumerBuilder::ack_timeout), when a close or a hand-over has waited
+    /// for the [`drain_timeout`](crate::ConsumerBuilder::drain_timeout), and when its queue is lost,
+    /// reset or moved by a seek.
+    ///
+    /// The calls share the caller's task, so the handler may borrow. To use several cores, spawn
+    /// several tasks that each call `run`.
     ///
     /// ```
     /// # use rktmq_consumer::{Client, Consumer, Filter};
@@ -197,35 +201,45 @@ impl Consumer {
                 Some(()) = running.next(), if !running.is_empty() => {}
                 message = self.recv(), if running.len() < concurrency.max(1) => match message {
                     Some(message) => running.push(self.handle(message, handler.clone())),
-                    None => break,
+                    None => return,
                 },
             }
         }
-        while running.next().await.is_some() {}
     }
 
     async fn handle<F>(&self, message: Received, handler: impl FnOnce(Envelope) -> F)
     where
         F: Future<Output = Result<(), BoxError>>,
     {
+        // The queue's owner waits for this before it unlocks.
+        let _running = message.feed().map(|feed| feed.handlers.token());
         let envelope = message.envelope();
         let call = AssertUnwindSafe(async move { handler(envelope).await }).catch_unwind();
-        let call = timeout(self.context.settings.ack_timeout, call);
-        let (id, attempt) = (|| message.id(), message.attempt());
-        match call.instrument(message.span().clone()).await {
-            Ok(Ok(Ok(()))) => return message.ack(),
-            Ok(Ok(Err(error))) => tracing::warn!(id = id(), attempt, error, "a handler failed"),
-            Ok(Err(_panic)) => tracing::warn!(id = id(), attempt, "a handler panicked"),
-            Err(_) => {
-                let (queue, offset) = (message.queue().clone(), message.queue_offset);
-                self.context.events.emit(Event::Overdue { queue, offset });
+        let call =
+            timeout(self.context.settings.ack_timeout, call).instrument(message.span().clone());
+        let result = match message.feed() {
+            Some(feed) => feed.ended.run_until_cancelled(call).await,
+            None => Some(call.await),
+        };
+        let id = || message.id();
+        let attempt = message.attempt();
+        match result {
+            Some(Ok(Ok(Ok(())))) => return message.ack(),
+            Some(Ok(Ok(Err(error)))) => {
+                tracing::warn!(id = id(), attempt, error, "a handler failed")
             }
+            Some(Ok(Err(_panic))) => tracing::warn!(id = id(), attempt, "a handler panicked"),
+            Some(Err(_elapsed)) => {
+                let queue = message.queue().clone();
+                self.context.events.emit(Event::Overdue { queue, offset: message.queue_offset });
+            }
+            None => tracing::warn!(id = id(), attempt, "a handler was cancelled with its queue"),
         }
         message.retry();
     }
 
     /// Stores the offset of every queue now, and waits until that is confirmed. The consumer also
-    /// does this by itself, every second.
+    /// does this by itself, within a second of any progress.
     ///
     /// A queue's offset is that of its oldest unfinished message, so a commit does not cover an
     /// acked message that comes after an unfinished one.

@@ -77,6 +77,15 @@ pub enum Event {
         /// The message's offset.
         offset: i64,
     },
+    /// A queue's share of the memory is full and its oldest message has long been unfinished, so
+    /// its later messages are not being pulled.
+    #[non_exhaustive]
+    Full {
+        /// The queue.
+        queue: TopicQueue,
+        /// The offset of that message.
+        offset: i64,
+    },
     /// A record cannot be delivered, and is being stored as a dead letter.
     #[non_exhaustive]
     Damaged {
@@ -112,7 +121,8 @@ pub enum ResetCause {
     Seek,
     /// An operator reset the group's offsets.
     Operator,
-    /// The offset was past the end of the queue, so the broker has lost messages or was replaced.
+    /// The queue no longer holds what was read: the broker has lost its last messages, or the topic
+    /// was deleted and made again.
     Truncated,
 }
 
@@ -135,13 +145,20 @@ impl fmt::Display for Event {
                 let why = match cause {
                     ResetCause::Seek => "a seek",
                     ResetCause::Operator => "an operator's reset",
-                    ResetCause::Truncated => "the broker lost the end of the queue",
+                    ResetCause::Truncated => {
+                        "the broker lost the end of the queue, or its topic was made again"
+                    }
                 };
                 write!(f, "reading {queue} from offset {offset} after {why}")
             }
             Self::Overdue { queue, offset } => {
                 write!(f, "offset {offset} of {queue} was not settled in time and counts as failed")
             }
+            Self::Full { queue, offset } => write!(
+                f,
+                "the buffer of {queue} is full behind the unfinished offset {offset}, so later \
+                 messages wait"
+            ),
             Self::Damaged { queue, offset, error } => {
                 write!(f, "offset {offset} of {queue} is damaged: {error}")
             }

@@ -43,6 +43,8 @@
 //   offset and sends failed messages back.
 // - `fetch` owns the data connections, and pulls as far as the memory budget allows.
 // - `delivery` decides which message comes next and which offset may be committed. It does no I/O.
+//
+// `progress` decides where a queue stands, for both tasks.
 
 mod allocation;
 mod batch;
@@ -60,6 +62,7 @@ mod offset_store;
 mod order;
 mod outcome;
 mod position;
+mod progress;
 mod received;
 mod settings;
 mod status;
@@ -69,6 +72,8 @@ mod trace;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use tokio::time::Instant;
 
 pub use allocation::{Allocation, CustomAllocation};
 pub use async_trait::async_trait;
@@ -107,6 +112,10 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// Runs the user's code, whose panic must not take other messages with it.
 fn shielded<T>(code: impl FnOnce() -> T) -> Option<T> {
     catch_unwind(AssertUnwindSafe(code)).ok()
+}
+
+fn earliest(times: impl IntoIterator<Item = Option<Instant>>) -> Option<Instant> {
+    times.into_iter().flatten().min()
 }
 
 /// The pause after some failures in a row: from 50 ms, doubling up to 3.2 s.

@@ -14,7 +14,7 @@ use tracing::Span;
 
 use crate::batch::Batch;
 use crate::context::Context;
-use crate::delivery::{Handout, Origin};
+use crate::delivery::{Feed, Handout, Origin};
 use crate::interceptor::Delivered;
 use crate::outcome::Outcome;
 use crate::{MAX_WAIT, shielded, telemetry};
@@ -192,6 +192,14 @@ impl Received {
 
     pub(crate) fn envelope(&self) -> Envelope {
         self.envelope.clone()
+    }
+
+    /// `None` for a message that an operator has asked for.
+    pub(crate) fn feed(&self) -> Option<&Feed> {
+        match &self.origin {
+            Some(Origin::Queue(feed, _)) => Some(feed),
+            _ => None,
+        }
     }
 
     fn delivered(&self) -> Delivered<'_> {

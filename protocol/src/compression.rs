@@ -50,6 +50,12 @@ impl Compression {
             }
     }
 
+    /// Whether a body with this [`sys_flag`] is plain, or in a format that this crate knows.
+    pub fn can_read(sys_flag: i32) -> bool {
+        sys_flag & sys_flag::COMPRESSED == 0
+            || matches!(sys_flag & sys_flag::CODEC_MASK, 0 | 0x100 | 0x200 | 0x300)
+    }
+
     /// The compressed body, if that is smaller.
     pub fn compress(self, body: &[u8]) -> Option<Bytes> {
         let mut packed = self.pack(body).ok().filter(|packed| packed.len() < body.len())?;

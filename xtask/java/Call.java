@@ -25,7 +25,7 @@ final class Call implements AutoCloseable {
     String[] args;
     int atLeast, queues, failures;
     long timeoutMillis;
-    boolean batch, consumers, ordered, circle;
+    boolean batch, consumers, ordered, circle, lite;
     List<HashKey> hashKeys;
     List<Outgoing> messages;
 

@@ -2,6 +2,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.Queue;
 import java.util.concurrent.ConcurrentLinkedQueue;
+import org.apache.rocketmq.client.consumer.DefaultLitePullConsumer;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.consumer.listener.ConsumeConcurrentlyStatus;
 import org.apache.rocketmq.client.consumer.listener.ConsumeOrderlyStatus;
@@ -21,6 +22,10 @@ final class Consuming {
     private static Call settings;
 
     static void join(Call call) throws Exception {
+        if (call.lite) {
+            joinLite(call);
+            return;
+        }
         var strategy = call.circle ? new AllocateMessageQueueAveragelyByCircle() : new AllocateMessageQueueAveragely();
         settings = call;
         consumer = call.configure(new DefaultMQPushConsumer(call.group, call.signer(), strategy));
@@ -40,6 +45,14 @@ final class Consuming {
         }
         consumer.start();
         Peer.emit(consumer.buildMQClientId());
+    }
+
+    /** It takes its share of the queues, and handles nothing. */
+    private static void joinLite(Call call) throws Exception {
+        var lite = call.configure(new DefaultLitePullConsumer(call.group, call.signer()));
+        lite.subscribe(call.topic, call.tags);
+        lite.start();
+        Peer.emit(lite.buildMQClientId());
     }
 
     /** A listener gets one message at a time by default. */

@@ -1,14 +1,15 @@
 //! The route cache. Each topic in use has a small task that looks it up, now and then or on demand.
 //!
-//! The cache holds the name servers' plain answer, which all members of a consumer group must
-//! agree on. For a topic that is sent to, it also holds a [sender's view](sender_view) of that.
+//! The cache holds the name servers' plain answer. For a topic that is sent to, it also holds a
+//! [sender's view](sender_view) of that, and for one that is consumed, a [reader's](reader_view).
 
+mod reader_view;
 mod route;
 mod sender_view;
 mod watch;
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use rktmq_remoting::Address;
@@ -18,6 +19,7 @@ use tokio::time::{Instant, timeout_at};
 pub use self::route::Route;
 use self::sender_view::{SenderView, Sources};
 pub use self::watch::RouteWatch;
+pub(crate) use self::watch::View;
 use self::watch::{Answer, Answers, Entry, Schedule};
 use crate::error::ErrorKind;
 use crate::lock;
@@ -56,10 +58,10 @@ impl Routes {
         Self { settings, name_servers, membership, tasks, entries: Mutex::default() }
     }
 
-    pub(crate) fn watch(self: &Arc<Self>, topic: &str, for_sender: bool) -> RouteWatch {
+    pub(crate) fn watch(self: &Arc<Self>, topic: &str, view: View) -> RouteWatch {
         let mut entries = lock(&self.entries);
         if let Some(entry) = entries.get(topic) {
-            return RouteWatch::new(entry.clone(), for_sender);
+            return RouteWatch::new(entry.clone(), view);
         }
         let ((publisher, answers), now) =
             (tokio::sync::watch::channel(Answers::default()), Instant::now());
@@ -67,13 +69,14 @@ impl Routes {
             lookups: 0,
             started_at: now,
             due: now,
-            has_sender: for_sender,
+            has_sender: false,
+            reader_view: Weak::new(),
             reset: false,
             used_at: now,
         });
         let entry = Arc::new(Entry { answers, schedule, rescheduled: Notify::new() });
         entries.insert(topic.into(), entry.clone());
-        let watch = RouteWatch::new(entry.clone(), for_sender);
+        let watch = RouteWatch::new(entry.clone(), view);
         let refresher = Refresher {
             routes: self.clone(),
             topic: topic.into(),
@@ -89,7 +92,7 @@ impl Routes {
 
     /// A watch on the plain route, if the topic is in the cache.
     pub(crate) fn cached(&self, topic: &str) -> Option<RouteWatch> {
-        lock(&self.entries).get(topic).map(|entry| RouteWatch::new(entry.clone(), false))
+        lock(&self.entries).get(topic).map(|entry| RouteWatch::new(entry.clone(), View::Plain))
     }
 
     /// What name servers say now, without the cache.
@@ -167,9 +170,12 @@ impl Refresher {
 
         let old: Answers = self.publisher.borrow().clone();
         let mut is_settled = plain.is_ok() && !self.sender_view.is_provisional();
+        let reader_view = lock(&self.entry.schedule).reader_view.upgrade();
+        let for_reader = reader_view.map(|view| lock(&view).update(&self.topic, &plain, sources));
+        let for_reader = for_reader.map(|new| self.merge(old.for_reader, new, &mut is_settled));
         let plain = self.merge(old.plain, plain, &mut is_settled);
         let for_sender = for_sender.map(|new| self.merge(old.for_sender, new, &mut is_settled));
-        let answers = Answers { plain: Some(plain), for_sender, lookups: number };
+        let answers = Answers { plain: Some(plain), for_sender, for_reader, lookups: number };
         self.hold_brokers(&answers);
         self.publisher.send_replace(answers);
 
@@ -201,9 +207,10 @@ impl Refresher {
         }
     }
 
-    /// Has the brokers of both routes sent heartbeats.
+    /// Has the brokers of every view sent heartbeats.
     fn hold_brokers(&mut self, answers: &Answers) {
-        let routes = [&answers.plain, &answers.for_sender].into_iter().flatten().flatten();
+        let views = [&answers.plain, &answers.for_sender, &answers.for_reader];
+        let routes = views.into_iter().flatten().flatten();
         let replicas = routes.flat_map(|route| route.addresses.values().flatten());
         let brokers: BTreeSet<(&Address, bool)> = replicas.map(|(&id, to)| (to, id == 0)).collect();
         let hold = |(address, is_master)| self.routes.membership.hold(address, is_master);

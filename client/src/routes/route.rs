@@ -97,7 +97,8 @@ impl Route {
     }
 
     /// Whether name servers list no master for this broker at the moment. A sender's route keeps
-    /// such a broker for a while, at its last address, so that no order key moves.
+    /// such a broker for a while, at its last address, so that no order key moves. A consumer's
+    /// route keeps a broker of which they list no replica.
     pub fn is_absent(&self, broker: &str) -> bool {
         self.absent.contains(broker)
     }

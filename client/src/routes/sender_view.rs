@@ -22,7 +22,7 @@ use crate::name_servers::NameServers;
 use crate::settings::Settings;
 
 /// An absence that lasts this long is taken to be for good.
-const LASTING: Duration = Duration::from_secs(600);
+pub(super) const LASTING: Duration = Duration::from_secs(600);
 
 /// What the view may ask.
 #[derive(Clone, Copy)]
@@ -36,8 +36,20 @@ pub(super) struct Sources<'a> {
 pub(super) struct SenderView {
     last: Option<Arc<Route>>,
     absences: Absences,
-    /// Since when name servers have said that the whole topic does not exist.
-    denied_since: Option<Instant>,
+    denial: Denial,
+}
+
+/// Since when name servers have said that the whole topic does not exist.
+#[derive(Default)]
+pub(super) struct Denial(Option<Instant>);
+
+impl Denial {
+    /// Notes one more denial. The topic's brokers may only be down, or the name servers may have
+    /// just restarted, so it counts when it has lasted and none of the last masters answers.
+    pub(super) fn is_believed(&mut self, last: &Route, membership: &Membership) -> bool {
+        let since = *self.0.get_or_insert_with(Instant::now);
+        since.elapsed() >= LASTING && !last.masters().any(|to| membership.is_answering(to))
+    }
 }
 
 impl SenderView {
@@ -102,7 +114,7 @@ impl SenderView {
         plain: &Arc<Route>,
         sources: Sources<'_>,
     ) -> Result<Arc<Route>, Error> {
-        self.denied_since = None;
+        self.denial = Denial::default();
         let Some(last) = &self.last else { return Ok(plain.clone()) };
         let (mut data, mut borrowed) = (plain.data().clone(), false);
         if last.borrowed {
@@ -135,14 +147,11 @@ impl SenderView {
         not_found: &Error,
         sources: Sources<'_>,
     ) -> Result<Arc<Route>, Error> {
-        // The topic's brokers may be down, or the name servers may have just restarted. Borrowing
-        // now would create an existing topic on unrelated brokers.
-        if let Some(last) = self.last.as_ref().filter(|last| !last.borrowed) {
-            let since = *self.denied_since.get_or_insert_with(Instant::now);
-            let mut masters = last.masters();
-            if since.elapsed() < LASTING || masters.any(|to| sources.membership.is_answering(to)) {
-                return Ok(last.clone());
-            }
+        // Borrowing too soon would create an existing topic on unrelated brokers.
+        if let Some(last) = self.last.as_ref().filter(|last| !last.borrowed)
+            && !self.denial.is_believed(last, sources.membership)
+        {
+            return Ok(last.clone());
         }
         let Some((server, mut data)) = fetch_template(topic, sources).await? else {
             return Err(not_found
@@ -240,7 +249,7 @@ fn master<'a>(route: &'a TopicRoute, broker: &str) -> Option<&'a str> {
 }
 
 /// Replaces what `to` says of one broker with what `from` says.
-fn copy_broker(name: &str, from: &TopicRoute, to: &mut TopicRoute) {
+pub(super) fn copy_broker(name: &str, from: &TopicRoute, to: &mut TopicRoute) {
     to.brokers.retain(|broker| broker.broker_name != name);
     to.brokers.extend(from.broker(name).cloned());
     to.queues.retain(|queues| queues.broker_name != name);

@@ -1,11 +1,12 @@
 //! A user's hold on one topic's route, and how it asks for lookups.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+use super::reader_view::ReaderView;
 use super::route::Route;
 use crate::error::Error;
 use crate::lock;
@@ -22,6 +23,8 @@ pub(super) struct Answers {
     pub(super) plain: Option<Answer>,
     /// `None` until a sender has asked for it.
     pub(super) for_sender: Option<Answer>,
+    /// `None` while no consumer watches the topic.
+    pub(super) for_reader: Option<Answer>,
     /// How many lookups have ended.
     pub(super) lookups: u64,
 }
@@ -39,6 +42,8 @@ pub(super) struct Schedule {
     pub(super) started_at: Instant,
     pub(super) due: Instant,
     pub(super) has_sender: bool,
+    /// It lives as long as a consumer's watch does, so the next consumer starts afresh.
+    pub(super) reader_view: Weak<Mutex<ReaderView>>,
     /// The sender's view is to forget what it remembers.
     pub(super) reset: bool,
     /// When a watch was last dropped.
@@ -54,23 +59,39 @@ impl Entry {
     }
 }
 
+/// Which of a topic's answers a watch gives.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum View {
+    Plain,
+    Sender,
+    Reader,
+}
+
 /// A topic's route, which the client keeps fresh for as long as a watch lives. All that time, the
 /// route's brokers get the client's heartbeats. Name servers that fail leave the last route in place.
 #[derive(Clone)]
 pub struct RouteWatch {
     entry: Arc<Entry>,
     answers: watch::Receiver<Answers>,
-    for_sender: bool,
+    view: View,
+    _reader_view: Option<Arc<Mutex<ReaderView>>>,
     /// What [`update`](Self::update) last returned.
     seen: Option<Answer>,
 }
 
 impl RouteWatch {
-    pub(super) fn new(entry: Arc<Entry>, for_sender: bool) -> Self {
-        lock(&entry.schedule).has_sender |= for_sender;
+    pub(super) fn new(entry: Arc<Entry>, view: View) -> Self {
+        let mut schedule = lock(&entry.schedule);
+        schedule.has_sender |= view == View::Sender;
+        let mut reader_view = None;
+        if view == View::Reader {
+            let shared = reader_view.insert(schedule.reader_view.upgrade().unwrap_or_default());
+            schedule.reader_view = Arc::downgrade(shared);
+        }
+        drop(schedule);
         let mut answers = entry.answers.clone();
         answers.mark_changed();
-        Self { entry, answers, for_sender, seen: None }
+        Self { entry, answers, view, _reader_view: reader_view, seen: None }
     }
 
     /// The latest answer, if there has been one. A route is the same `Arc` until it changes.
@@ -151,14 +172,18 @@ impl RouteWatch {
             let found = found.map_err(|_| closed())?;
             match self.pick(&found) {
                 Some(answer) => return answer.clone(),
-                // That lookup began before any sender had asked.
+                // That lookup began before anybody had asked for this view.
                 None => number = found.lookups,
             }
         }
     }
 
     fn pick<'a>(&self, answers: &'a Answers) -> &'a Option<Answer> {
-        if self.for_sender { &answers.for_sender } else { &answers.plain }
+        match self.view {
+            View::Plain => &answers.plain,
+            View::Sender => &answers.for_sender,
+            View::Reader => &answers.for_reader,
+        }
     }
 }
 

@@ -6,10 +6,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rktmq_protocol::DelayLevel;
 use tokio::time::Instant;
 
 use super::keys::Keys;
-use super::window::{Place, State, Window};
+use super::strays::{Stray, Strays};
+use super::window::{Place, Slot, State, Window};
 use crate::batch::{Batch, Record};
 use crate::outcome::Outcome;
 
@@ -26,7 +28,7 @@ pub(crate) struct Rules {
 }
 
 /// Proves which delivery of which message is being settled.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Ticket {
     pub(crate) place: Place,
     pub(crate) attempt: u32,
@@ -35,19 +37,37 @@ pub(crate) struct Ticket {
 /// A message on its way to the application.
 pub(crate) struct Taken {
     pub(crate) batch: Arc<Batch>,
+    pub(crate) index: usize,
     pub(crate) ticket: Ticket,
 }
 
 /// A message that is finished only once a broker has stored its copy.
 pub(crate) struct SendBack {
     pub(crate) batch: Arc<Batch>,
-    pub(crate) place: Place,
+    index: usize,
+    /// `None` if the message was finished, and its copy is in doubt.
+    place: Option<Place>,
     pub(crate) target: Target,
+    /// If no broker has taken a retry by the time that it is due, it is made in place.
+    pub(crate) gives_up_at: Option<Instant>,
 }
 
 impl SendBack {
     pub(crate) fn record(&self) -> &Record {
-        &self.batch.records[self.place.index]
+        &self.batch.records[self.index]
+    }
+
+    pub(crate) fn is_repeat(&self) -> bool {
+        self.place.is_none()
+    }
+
+    /// The same, to be kept for a while and perhaps sent again.
+    pub(crate) fn into_repeat(self) -> Self {
+        let repeat = Self { place: None, gives_up_at: None, ..self };
+        match repeat.batch.copy_of(&[repeat.index]) {
+            Some(copy) => Self { batch: Arc::new(copy), index: 0, ..repeat },
+            None => repeat,
+        }
     }
 }
 
@@ -65,6 +85,8 @@ pub(crate) struct Sweep {
     pub(crate) overdue: Vec<i64>,
     /// When the next message will be overdue.
     pub(crate) next_due: Option<Instant>,
+    /// Memory was freed, so the queue is being read on past a slow key.
+    pub(crate) has_freed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,6 +108,8 @@ pub(crate) struct Backlog {
     /// Failed messages, by the end of their pause.
     delayed: BTreeSet<(Instant, Place)>,
     send_backs: VecDeque<SendBack>,
+    /// The offsets of finished messages whose copies a broker may have lost.
+    doubted: BTreeSet<i64>,
     unsettled: usize,
     sending_back: usize,
     /// The highest offset that was delivered.
@@ -104,6 +128,7 @@ impl Backlog {
             ready: VecDeque::new(),
             delayed: BTreeSet::new(),
             send_backs: VecDeque::new(),
+            doubted: BTreeSet::new(),
             unsettled: 0,
             sending_back: 0,
             highest: i64::MIN,
@@ -113,7 +138,8 @@ impl Backlog {
 
     /// The offset to commit.
     pub(crate) fn offset(&self) -> i64 {
-        self.window.offset()
+        let offset = self.window.offset();
+        self.doubted.first().map_or(offset, |&doubted| doubted.min(offset))
     }
 
     /// The offset after the last one that was pulled.
@@ -139,6 +165,16 @@ impl Backlog {
         }
     }
 
+    /// See [`Window::rewind`].
+    pub(crate) fn rewind(&mut self, offset: i64) {
+        self.window.rewind(offset);
+    }
+
+    /// Delivers no message of these keys, which earlier feeds of the queue have in the application.
+    pub(crate) fn hold_keys(&mut self, keys: BTreeSet<u64>) {
+        self.ready.extend(self.keys.hold(keys));
+    }
+
     /// If this is false, so is [`take`](Self::take) until something else changes.
     pub(crate) fn may_deliver(&self) -> bool {
         !self.ready.is_empty() || self.is_open() && self.window.has_unseen() && self.keys.has_room()
@@ -148,20 +184,20 @@ impl Backlog {
     pub(crate) fn take(&mut self) -> Option<Taken> {
         loop {
             let place = self.next_place()?;
-            let (batch, entry) = self.window.get(place)?;
+            let Slot { batch, index, entry } = self.window.get(place)?;
             if self.phase == Phase::Draining && entry.offset >= self.highest {
                 continue;
             }
             self.highest = self.highest.max(entry.offset);
             if entry.is_damaged {
-                self.send_back(place, Target::DeadLetters);
+                self.send_back(place, Target::DeadLetters, None);
                 continue;
             }
             entry.state = State::Unsettled { since: None };
             entry.attempts = entry.attempts.saturating_add(1);
             self.unsettled += 1;
             let ticket = Ticket { place, attempt: entry.attempts };
-            return Some(Taken { batch: batch.clone(), ticket });
+            return Some(Taken { batch: batch.clone(), index, ticket });
         }
     }
 
@@ -175,7 +211,7 @@ impl Backlog {
             if !self.rules.ordered {
                 return Some(place);
             }
-            let key = self.window.get(place)?.1.key;
+            let key = self.window.get(place)?.entry.key;
             if self.keys.claim(key, place) {
                 return Some(place);
             }
@@ -186,38 +222,50 @@ impl Backlog {
     /// Applies the application's verdict, unless the delivery was overdue and taken back.
     pub(crate) fn settle(&mut self, ticket: Ticket, outcome: Outcome, now: impl Fn() -> Instant) {
         let place = ticket.place;
-        if self.phase == Phase::Ended {
-            self.unsettled = self.unsettled.saturating_sub(1);
-            return;
-        }
-        let Some((_, entry)) = self.window.get(place) else { return };
+        let Some(Slot { entry, .. }) = self.window.get(place) else { return };
         if !matches!(entry.state, State::Unsettled { .. }) || entry.attempts != ticket.attempt {
             return;
         }
         self.unsettled -= 1;
         let delay = match outcome {
             Outcome::Ack => return self.finish(place),
-            Outcome::DeadLetter => return self.send_back(place, Target::DeadLetters),
+            Outcome::DeadLetter => return self.send_back(place, Target::DeadLetters, None),
             Outcome::Retry => None,
             Outcome::RetryAfter(delay) => Some(delay),
         };
         if self.rules.max_attempts.is_some_and(|limit| ticket.attempt >= limit) {
-            self.send_back(place, Target::DeadLetters);
+            self.send_back(place, Target::DeadLetters, None);
         } else if self.rules.retry_in_place {
             entry.state = State::Waiting;
             self.delayed.insert((now() + delay.unwrap_or(RETRY_PAUSE), place));
         } else {
-            self.send_back(place, Target::Retry(delay));
+            let due = now() + delay.unwrap_or_else(|| brokers_delay(ticket.attempt));
+            self.send_back(place, Target::Retry(delay), Some(due));
         }
     }
 
     /// The message keeps its key busy, and holds the offset back, until it is [`stored`](Self::stored).
-    fn send_back(&mut self, place: Place, target: Target) {
-        if let Some((batch, entry)) = self.window.get(place) {
+    fn send_back(&mut self, place: Place, target: Target, gives_up_at: Option<Instant>) {
+        if let Some(Slot { batch, index, entry }) = self.window.get(place) {
             entry.state = State::SendingBack;
             self.sending_back += 1;
-            self.send_backs.push_back(SendBack { batch: batch.clone(), place, target });
+            let batch = batch.clone();
+            self.send_backs.push_back(SendBack {
+                batch,
+                index,
+                place: Some(place),
+                target,
+                gives_up_at,
+            });
         }
+    }
+
+    /// Has a copy stored again. Meanwhile the offset falls back to its message, in case the queue
+    /// is given up first.
+    pub(crate) fn send_back_again(&mut self, item: SendBack) {
+        self.doubted.insert(item.record().message.queue_offset);
+        self.sending_back += 1;
+        self.send_backs.push_back(item);
     }
 
     pub(crate) fn has_send_backs(&self) -> bool {
@@ -229,16 +277,29 @@ impl Backlog {
     }
 
     /// A broker has confirmed the copy of a message that was sent back.
-    pub(crate) fn stored(&mut self, place: Place) {
-        if self.phase != Phase::Ended {
-            self.sending_back -= 1;
-            self.finish(place);
+    pub(crate) fn stored(&mut self, item: &SendBack) {
+        if self.phase == Phase::Ended {
+            return;
         }
+        self.sending_back -= 1;
+        match item.place {
+            Some(place) => self.finish(place),
+            None => drop(self.doubted.remove(&item.record().message.queue_offset)),
+        }
+    }
+
+    /// No broker took the copy in time, so the message is delivered again from here.
+    pub(crate) fn not_stored(&mut self, item: &SendBack) {
+        let Some(place) = item.place else { return };
+        let Some(Slot { entry, .. }) = self.window.get(place) else { return };
+        entry.state = State::Waiting;
+        self.sending_back -= 1;
+        self.ready.push_back(place);
     }
 
     fn finish(&mut self, place: Place) {
         if self.rules.ordered
-            && let Some((_, entry)) = self.window.get(place)
+            && let Some(Slot { entry, .. }) = self.window.get(place)
         {
             self.ready.extend(self.keys.release(entry.key));
         }
@@ -274,6 +335,8 @@ impl Backlog {
         for ticket in overdue {
             self.settle(ticket, Outcome::Retry, || now);
         }
+
+        sweep.has_freed = self.window.compact();
 
         let offset = self.offset();
         let has_moved = self.swept_offset.replace(offset) != Some(offset);
@@ -323,11 +386,25 @@ impl Backlog {
         self.is_idle() && !self.has_gaps()
     }
 
-    /// Drops all messages. Only the offset and the count of unsettled ones remain.
-    pub(crate) fn end(&mut self) {
-        let unsettled = self.unsettled;
-        *self = Self { phase: Phase::Ended, unsettled, ..Self::new(self.offset(), self.rules) };
+    /// Drops all messages, so that only the offset remains, and tells which keys are still busy.
+    pub(super) fn end(&mut self, now: Instant) -> Strays {
+        let mut strays = Strays::default();
+        for (place, entry) in self.window.seen().filter(|_| self.rules.ordered) {
+            if let State::Unsettled { since } = entry.state {
+                let due = since.unwrap_or(now) + self.rules.ack_timeout;
+                let stray = Stray { key: entry.key, offset: entry.offset, due };
+                strays.insert(Ticket { place, attempt: entry.attempts }, stray);
+            }
+        }
+        *self = Self { phase: Phase::Ended, ..Self::new(self.offset(), self.rules) };
+        strays
     }
+}
+
+/// How long a broker would keep a message whose attempt has failed: 10 s, 30 s and so on.
+fn brokers_delay(attempt: u32) -> Duration {
+    let level = DelayLevel(attempt.saturating_add(2).min(DelayLevel::HOURS_2.0));
+    level.default_duration().unwrap_or_default()
 }
 
 #[cfg(test)]

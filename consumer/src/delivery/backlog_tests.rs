@@ -17,7 +17,7 @@ fn take_all(backlog: &mut Backlog) -> Vec<Taken> {
 }
 
 fn offsets(taken: &[Taken]) -> Vec<i64> {
-    taken.iter().map(|one| one.batch.records[one.ticket.place.index].message.queue_offset).collect()
+    taken.iter().map(|one| one.batch.records[one.index].message.queue_offset).collect()
 }
 
 fn settle(backlog: &mut Backlog, taken: &Taken, outcome: Outcome) {
@@ -33,7 +33,7 @@ fn a_failed_message_holds_the_offset_until_its_copy_is_stored() {
     let send_back = backlog.next_send_back().unwrap();
     assert_eq!((backlog.offset(), send_back.target), (0, Target::Retry(None)));
     assert!(!backlog.is_idle());
-    backlog.stored(send_back.place);
+    backlog.stored(&send_back);
     assert_eq!(backlog.offset(), 2);
     assert!(backlog.is_idle());
 }
@@ -63,7 +63,7 @@ fn an_ordered_message_is_retried_in_place_and_then_keeps_its_key_until_it_is_a_d
     let send_back = backlog.next_send_back().unwrap();
     assert_eq!(send_back.target, Target::DeadLetters);
     assert!(backlog.take().is_none());
-    backlog.stored(send_back.place);
+    backlog.stored(&send_back);
     assert_eq!(offsets(&take_all(&mut backlog)), [1]);
 }
 
@@ -128,7 +128,7 @@ fn a_damaged_record_becomes_a_dead_letter_between_its_neighbours() {
 fn after_the_end_nothing_is_sent_back_and_the_offset_stays() {
     let mut backlog = backlog(false, None, &[0, 0, 0]);
     let taken = [backlog.take().unwrap(), backlog.take().unwrap()];
-    backlog.end();
+    backlog.end(Instant::now());
     settle(&mut backlog, &taken[0], Outcome::Ack);
     settle(&mut backlog, &taken[1], Outcome::Retry);
     assert!(backlog.take().is_none() && backlog.next_send_back().is_none());

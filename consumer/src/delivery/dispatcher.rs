@@ -85,7 +85,8 @@ impl Dispatcher {
             Origin::Queue(feed, ticket) => {
                 self.update(&feed, |state| {
                     state.backlog.settle(ticket, outcome, Instant::now);
-                    feed.note_activity(state);
+                    state.strays.remove(&ticket);
+                    feed.note_progress(state);
                 });
                 if outcome != Outcome::Ack {
                     feed.changed.notify_one();
@@ -118,9 +119,9 @@ impl Dispatcher {
         state.feeds.insert(TopicQueue::clone(&feed.queue), feed.clone());
     }
 
-    /// Ends a feed and drops its messages. Its offset no longer moves.
+    /// Ends a feed.
     pub(crate) fn remove(&self, feed: &Arc<Feed>) {
-        feed.state().backlog.end();
+        feed.end();
         let mut state = lock(&self.state);
         state.feeds.remove(&feed.queue);
         state.turns.retain(|other| !Arc::ptr_eq(other, feed));
@@ -132,6 +133,10 @@ impl Dispatcher {
 
     pub(crate) fn feeds(&self) -> Vec<Arc<Feed>> {
         lock(&self.state).feeds.values().cloned().collect()
+    }
+
+    pub(crate) fn feed_count(&self) -> usize {
+        lock(&self.state).feeds.len()
     }
 
     /// The number that the next delivery will have, if a message is ready for it.
@@ -215,7 +220,7 @@ impl State {
             if let Some(taken) = taken {
                 return Some(Handout {
                     batch: taken.batch,
-                    index: taken.ticket.place.index,
+                    index: taken.index,
                     attempt: taken.ticket.attempt,
                     number,
                     origin: Origin::Queue(feed, taken.ticket),

@@ -7,18 +7,24 @@ use rktmq_client::Error;
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use super::backlog::{Backlog, Rules};
+use super::strays::Strays;
 use crate::budget::Account;
 use crate::event::ResetCause;
 use crate::lock;
+use crate::progress::{Bookmark, Mark};
 use crate::status::QueueStatus;
 
 /// What others can ask of the owner of a queue.
 pub(crate) enum Command {
-    /// Drain the queue and give it up, because it is another member's now.
+    /// Drain the queue and give it up, because it has left this member's share.
     HandOver,
-    /// The same, no later than this.
+    /// The queue has come back to this member since it was told to hand it over.
+    Keep,
+    /// Drain the queue and give it up, no later than this.
     Close {
         by: Instant,
     },
@@ -30,7 +36,7 @@ pub(crate) enum Command {
         cause: ResetCause,
         done: Option<oneshot::Sender<Result<(), Error>>>,
     },
-    /// A broker may have restarted, and so forgotten its locks and the latest commits.
+    /// A broker may have restarted, and so forgotten its locks, and the latest commits and copies.
     BrokerInterrupted,
 }
 
@@ -42,30 +48,31 @@ pub(crate) struct Feed {
     pub(crate) owner: mpsc::UnboundedSender<Command>,
     /// Tells the owner to look at the state.
     pub(crate) changed: Arc<Notify>,
+    /// Cancels the handlers that `run` has started for its messages, and counts them.
+    pub(crate) ended: CancellationToken,
+    pub(crate) handlers: TaskTracker,
     state: Mutex<FeedState>,
-}
-
-/// The broker has lost messages that were pulled, and may have given their offsets to new ones.
-#[derive(Clone, Copy)]
-pub(crate) struct Truncation {
-    /// Reading cannot go on beyond this offset.
-    pub(crate) end: i64,
-    /// When the last message that was pulled had been stored, in epoch milliseconds.
-    pub(crate) last_stored_at: Option<i64>,
 }
 
 pub(crate) struct FeedState {
     pub(crate) backlog: Backlog,
+    pub(super) strays: Strays,
     pub(crate) paused: bool,
     /// Delivery stops at this time, such as when the broker's lock can no longer be relied on.
     pub(crate) deliver_until: Option<Instant>,
     /// Something has happened since the owner last swept the backlog.
     pub(crate) is_active: bool,
+    /// The offset may have moved since the owner last looked.
+    pub(crate) has_progress: bool,
     pub(crate) committed: Option<i64>,
+    /// The newest record that is known to lie before the end of what was pulled.
+    pub(crate) mark: Option<Mark>,
+    /// The broker has not confirmed the position since the feed began, or since the last break.
+    pub(crate) is_in_doubt: bool,
+    /// The broker's log disagrees with the position, and now ends at this offset.
+    pub(crate) truncated_at: Option<i64>,
     pub(crate) queue_end: i64,
-    /// No offset was stored, so messages that had expired before are no loss.
-    pub(crate) is_first_reading: bool,
-    pub(crate) truncation: Option<Truncation>,
+    pub(crate) is_on_5x: bool,
     /// The feed is in the dispatcher's list of turns.
     pub(super) has_turn: bool,
 }
@@ -82,6 +89,14 @@ impl FeedState {
         self.backlog.is_idle() && (self.paused || !self.backlog.has_gaps())
     }
 
+    pub(crate) fn bookmark(&self) -> Bookmark {
+        Bookmark { offset: self.backlog.offset(), mark: self.mark }
+    }
+
+    pub(crate) fn wants_commit(&self) -> bool {
+        self.has_progress || self.committed.is_none() && !self.is_in_doubt
+    }
+
     pub(crate) fn lag(&self) -> u64 {
         self.queue_end.saturating_sub(self.backlog.offset()).max(0) as u64
     }
@@ -90,7 +105,7 @@ impl FeedState {
 impl Feed {
     pub(crate) fn new(
         queue: Arc<TopicQueue>,
-        offset: i64,
+        Bookmark { offset, mark }: Bookmark,
         rules: Rules,
         account: Arc<Account>,
         owner: mpsc::UnboundedSender<Command>,
@@ -98,16 +113,28 @@ impl Feed {
     ) -> Arc<Self> {
         let state = FeedState {
             backlog: Backlog::new(offset, rules),
+            strays: Strays::default(),
             paused: false,
             deliver_until: None,
             is_active: true,
+            has_progress: false,
             committed: None,
+            mark,
+            is_in_doubt: true,
+            truncated_at: None,
             queue_end: offset,
-            is_first_reading: false,
-            truncation: None,
+            is_on_5x: false,
             has_turn: false,
         };
-        Arc::new(Self { queue, account, owner, changed, state: Mutex::new(state) })
+        Arc::new(Self {
+            queue,
+            account,
+            owner,
+            changed,
+            ended: CancellationToken::new(),
+            handlers: TaskTracker::new(),
+            state: Mutex::new(state),
+        })
     }
 
     /// A change that can make a message deliverable must go through the dispatcher's `update`.
@@ -121,6 +148,29 @@ impl Feed {
         if !was_active || !state.backlog.is_open() || state.backlog.has_send_backs() {
             self.changed.notify_one();
         }
+    }
+
+    /// As [`note_activity`](Self::note_activity), and wakes the owner once for each commit.
+    pub(crate) fn note_progress(&self, state: &mut FeedState) {
+        if !std::mem::replace(&mut state.has_progress, true) {
+            self.changed.notify_one();
+        }
+        self.note_activity(state);
+    }
+
+    /// Tells the owner that an operator has moved the group to this offset.
+    pub(crate) fn report_reset(&self, offset: i64) {
+        let _ = self.owner.send(Command::Reset { offset, cause: ResetCause::Operator, done: None });
+    }
+
+    /// Drops its messages and cancels their handlers. Its offset no longer moves.
+    pub(super) fn end(&self) {
+        let mut state = self.state();
+        let mut strays = state.backlog.end(Instant::now());
+        state.strays.append(&mut strays);
+        drop(state);
+        self.ended.cancel();
+        self.handlers.close();
     }
 
     pub(crate) fn status(&self) -> QueueStatus {

@@ -1,7 +1,7 @@
 //! One message at a time for each key of a queue.
 
-use std::collections::VecDeque;
 use std::collections::hash_map::{Entry, HashMap};
+use std::collections::{BTreeSet, VecDeque};
 
 use super::window::Place;
 
@@ -13,6 +13,8 @@ const MAX_WAITING: usize = 1024;
 pub(crate) struct Keys {
     /// Each key that has an unfinished message, with the messages that wait behind it.
     busy: HashMap<u64, VecDeque<Place>>,
+    /// The keys that are busy with a message of an earlier feed.
+    held: BTreeSet<u64>,
     waiting: usize,
     /// A slow message has blocked the search for a while, so the limit is off.
     is_stuck: bool,
@@ -48,6 +50,18 @@ impl Keys {
                 false
             }
         }
+    }
+
+    /// Keeps these keys busy, and returns the messages whose turn has come because their key is no
+    /// longer among them. No key may be added once messages have been claimed.
+    pub(crate) fn hold(&mut self, keys: BTreeSet<u64>) -> Vec<Place> {
+        let before = std::mem::take(&mut self.held);
+        let freed = before.difference(&keys).filter_map(|&key| self.release(key)).collect();
+        for &key in &keys {
+            self.busy.entry(key).or_default();
+        }
+        self.held = keys;
+        freed
     }
 
     /// The key's current message is finished. Returns its next one.

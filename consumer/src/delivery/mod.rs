@@ -8,9 +8,10 @@ mod backlog;
 mod dispatcher;
 mod feed;
 mod keys;
+mod strays;
 mod window;
 
 pub(crate) use backlog::{Rules, SendBack, Target};
 pub(crate) use dispatcher::{Dispatcher, Handout, Origin};
-pub(crate) use feed::{Command, Feed, Truncation};
-pub(crate) use window::Place;
+pub(crate) use feed::{Command, Feed};
+pub(crate) use strays::EndedFeeds;

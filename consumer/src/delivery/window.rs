@@ -12,7 +12,8 @@ use crate::batch::{Batch, Record};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Place {
     chunk: u64,
-    pub(crate) index: usize,
+    /// Where the message was in its pull.
+    number: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +33,8 @@ pub(crate) enum State {
 /// this core's cache.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry {
+    /// As in its [`Place`]. It is also the entry's index, until the chunk is compacted.
+    number: usize,
     pub(crate) state: State,
     pub(crate) offset: i64,
     pub(crate) key: u64,
@@ -40,12 +43,43 @@ pub(crate) struct Entry {
     pub(crate) is_damaged: bool,
 }
 
+/// A message of a [`Window`].
+pub(crate) struct Slot<'a> {
+    pub(crate) batch: &'a Arc<Batch>,
+    /// Which of the batch's records it is.
+    pub(crate) index: usize,
+    pub(crate) entry: &'a mut Entry,
+}
+
 struct Chunk {
     number: u64,
     batch: Arc<Batch>,
     /// One for each of the batch's records.
     entries: Vec<Entry>,
     unfinished: usize,
+}
+
+impl Chunk {
+    fn index_of(&self, place: Place) -> Option<usize> {
+        if self.entries.get(place.number).is_some_and(|entry| entry.number == place.number) {
+            return Some(place.number);
+        }
+        self.entries.binary_search_by_key(&place.number, |entry| entry.number).ok()
+    }
+
+    /// Keeps only the unfinished messages, if all of them wait and that frees enough.
+    fn compact(&mut self) -> bool {
+        let is_idle = |entry: &Entry| matches!(entry.state, State::Waiting | State::Finished);
+        if self.unfinished == self.entries.len() || !self.entries.iter().all(is_idle) {
+            return false;
+        }
+        let waits = |index: &usize| self.entries[*index].state == State::Waiting;
+        let kept: Vec<usize> = (0..self.entries.len()).filter(waits).collect();
+        let Some(copy) = self.batch.copy_of(&kept) else { return false };
+        self.batch = Arc::new(copy);
+        self.entries = kept.into_iter().map(|index| self.entries[index]).collect();
+        true
+    }
 }
 
 /// A chunk leaves as soon as all its messages are finished, wherever it is. So one stuck message
@@ -80,9 +114,10 @@ impl Window {
     pub(crate) fn push(&mut self, batch: Batch, offsets: Range<i64>) {
         debug_assert_eq!(offsets.start, self.end);
         self.end = offsets.end;
-        let entry = |record: &Record| {
-            let offset: i64 = record.message.queue_offset;
+        let entry = |(number, record): (usize, &Record)| {
+            let offset = record.message.queue_offset;
             Entry {
+                number,
                 state: if offsets.contains(&offset) { State::Waiting } else { State::Finished },
                 offset,
                 key: record.key,
@@ -90,13 +125,29 @@ impl Window {
                 is_damaged: record.damage.is_some(),
             }
         };
-        let entries: Vec<Entry> = batch.records.iter().map(entry).collect();
+        let entries: Vec<Entry> = batch.records.iter().enumerate().map(entry).collect();
         let unfinished = entries.iter().filter(|entry| entry.state == State::Waiting).count();
         if unfinished > 0 {
             let (number, batch) = (self.next_number, Arc::new(batch));
             self.chunks.push_back(Chunk { number, batch, entries, unfinished });
             self.next_number += 1;
         }
+    }
+
+    /// Takes back the last offsets, which held no message for this consumer, to have them pulled again.
+    pub(crate) fn rewind(&mut self, offset: i64) {
+        self.end = self.end.min(offset);
+    }
+
+    /// Copies stragglers out of their pulls. The few messages that wait behind a slow key would
+    /// otherwise keep every later pull in memory. Returns whether there were any.
+    pub(crate) fn compact(&mut self) -> bool {
+        let mut has_freed = false;
+        // `advance` counts on indices in the chunks that it has not passed.
+        for chunk in self.chunks.iter_mut().take_while(|chunk| chunk.number < self.cursor.chunk) {
+            has_freed |= chunk.compact();
+        }
+        has_freed
     }
 
     /// Whether [`advance`](Self::advance) may have more to give.
@@ -109,11 +160,11 @@ impl Window {
         while self.has_unseen() {
             let place = self.cursor;
             let entries = self.find(place).map_or(&[][..], |at| &self.chunks[at].entries);
-            let is_new = entries.get(place.index).is_some_and(|at| at.state == State::Waiting);
-            self.cursor = if place.index + 1 < entries.len() {
-                Place { index: place.index + 1, ..place }
+            let is_new = entries.get(place.number).is_some_and(|at| at.state == State::Waiting);
+            self.cursor = if place.number + 1 < entries.len() {
+                Place { number: place.number + 1, ..place }
             } else {
-                Place { chunk: place.chunk + 1, index: 0 }
+                Place { chunk: place.chunk + 1, number: 0 }
             };
             if is_new {
                 return Some(place);
@@ -122,19 +173,19 @@ impl Window {
         None
     }
 
-    /// `None` once the message's chunk has left.
-    pub(crate) fn get(&mut self, place: Place) -> Option<(&Arc<Batch>, &mut Entry)> {
+    /// It may be `None` once the message is finished.
+    pub(crate) fn get(&mut self, place: Place) -> Option<Slot<'_>> {
         let at = self.find(place)?;
         let chunk = &mut self.chunks[at];
-        Some((&chunk.batch, &mut chunk.entries[place.index]))
+        let index = chunk.index_of(place)?;
+        Some(Slot { batch: &chunk.batch, index, entry: &mut chunk.entries[index] })
     }
 
     pub(crate) fn finish(&mut self, place: Place) {
         let Some(at) = self.find(place) else { return };
         let chunk = &mut self.chunks[at];
-        if std::mem::replace(&mut chunk.entries[place.index].state, State::Finished)
-            != State::Finished
-        {
+        let Some(index) = chunk.index_of(place) else { return };
+        if std::mem::replace(&mut chunk.entries[index].state, State::Finished) != State::Finished {
             chunk.unfinished -= 1;
         }
         if chunk.unfinished == 0 {
@@ -146,9 +197,11 @@ impl Window {
     pub(crate) fn seen(&mut self) -> impl Iterator<Item = (Place, &mut Entry)> {
         let last = self.cursor.chunk;
         self.chunks.iter_mut().take_while(move |chunk| chunk.number <= last).flat_map(|chunk| {
-            let number = chunk.number;
-            let entries = chunk.entries.iter_mut().enumerate();
-            entries.map(move |(index, entry)| (Place { chunk: number, index }, entry))
+            let first = Place { chunk: chunk.number, number: 0 };
+            chunk
+                .entries
+                .iter_mut()
+                .map(move |entry| (Place { number: entry.number, ..first }, entry))
         })
     }
 
@@ -200,7 +253,7 @@ mod tests {
     fn messages_that_an_earlier_answer_held_are_not_given_out_again() {
         let mut window = Window::new(5);
         let places = push(&mut window, &[3, 4, 5, 6], 5..7);
-        assert_eq!(places.iter().map(|place| place.index).collect::<Vec<_>>(), [2, 3]);
+        assert_eq!(places.iter().map(|place| place.number).collect::<Vec<_>>(), [2, 3]);
         assert_eq!(window.offset(), 5);
     }
 

@@ -7,23 +7,22 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use rktmq_client::{Error, ErrorKind, Filter};
-use rktmq_protocol::{DamagedRecord, Decompressor, Frame, Records, StoredMessage};
+use rktmq_protocol::{Compression, DamagedRecord, Decompressor, Frame, Records, StoredMessage};
 
-use crate::batch::Record;
+use crate::batch::{BATCH_OVERHEAD, RECORD_OVERHEAD, Record};
 use crate::order::{NO_KEY, Order};
+use crate::progress::Source;
 use crate::shielded;
 
 /// One record of a batch topic can hold far more messages than were asked for.
 const MAX_RECORDS: usize = 4096;
-/// What a record costs beyond its bytes on the wire, with its entry in the window.
-const RECORD_OVERHEAD: usize = size_of::<Record>() + 40;
-/// What a batch costs beyond its records.
-const BATCH_OVERHEAD: usize = 256;
 
 pub(crate) struct Decoded {
     pub(crate) records: Vec<Record>,
     /// The offset after the last one that `records` accounts for.
     pub(crate) next: i64,
+    /// The messages below this offset have expired, as far as the answer covers them.
+    pub(crate) expired_to: i64,
     /// How many records the tag filter removed.
     filtered: usize,
     /// The answer and the decompressed bodies.
@@ -31,17 +30,24 @@ pub(crate) struct Decoded {
 }
 
 impl Decoded {
-    /// Splits an answer that covers `offsets`. A static topic's records need `delta` added.
-    pub(crate) fn split(body: Bytes, offsets: Range<i64>, delta: i64, filter: &Filter) -> Self {
+    /// Splits an answer that covers `offsets`. It is cut before a message whose compression is
+    /// unknown, even if that leaves nothing: such a message is not damaged, and must not be passed.
+    pub(crate) fn split(body: Bytes, offsets: Range<i64>, source: Source, filter: &Filter) -> Self {
         let mut decoded = Self {
             records: Vec::with_capacity((body.len() / 128).min(32)),
             next: offsets.end,
+            expired_to: offsets.start,
             filtered: 0,
             payload_bytes: body.len(),
         };
         // The lowest offset that the next record can have.
         let mut floor: i64 = offsets.start;
         for found in Records::new(body) {
+            if floor == 0 && is_stand_in(&found, source) {
+                decoded.expired_to = 1;
+                decoded.next = 1;
+                break;
+            }
             let is_unbounded = found.as_ref().is_err_and(|damaged| damaged.salvaged.is_none());
             if floor > offsets.start && (is_unbounded || decoded.records.len() == MAX_RECORDS) {
                 decoded.next = floor;
@@ -49,11 +55,12 @@ impl Decoded {
             }
             // A record is large, so it goes to its place first and is examined there.
             let record: &mut Record = decoded.records.push_mut(match found {
-                Ok(message) => Record::intact(message),
+                Ok(message) if source.holds(&message) => Record::intact(message),
+                Ok(message) => Record::misplaced(message),
                 Err(damaged) => Record::damaged(damaged),
             });
             let message: &mut StoredMessage = &mut record.message;
-            let stated = message.queue_offset.saturating_add(delta);
+            let stated = message.queue_offset.saturating_add(source.delta);
             if message.batch_index.is_some() && stated < offsets.start {
                 // A batch that was stored whole comes back whole.
                 decoded.records.pop();
@@ -67,6 +74,10 @@ impl Decoded {
             if record.damage.is_none() && !filter.accepts(|| message.properties().tag()) {
                 decoded.records.pop();
                 decoded.filtered += 1;
+            } else if record.damage.is_none() && !Compression::can_read(message.sys_flag) {
+                decoded.next = message.queue_offset;
+                decoded.records.pop();
+                break;
             }
             if is_unbounded {
                 // Nobody can tell from the bytes where this record ends, but the broker's index can.
@@ -123,6 +134,16 @@ impl Record {
         Self { message, key: NO_KEY, damage: None, is_addressable }
     }
 
+    /// A record of another queue, which a broken index has listed in this one.
+    fn misplaced(message: StoredMessage) -> Self {
+        let text = format!(
+            "the broker gave a record of queue {} of topic {:?} for it",
+            message.queue_id, &*message.topic
+        );
+        let damage = Some(Box::new(Error::new(ErrorKind::BrokenResponse, text)));
+        Self { damage, ..Self::intact(message) }
+    }
+
     /// A record whose fields cannot be found is kept as a message with its raw bytes as the body.
     fn damaged(damaged: DamagedRecord) -> Self {
         let damage = Some(damage(&damaged));
@@ -149,6 +170,19 @@ impl Record {
     }
 }
 
+/// Asked for the very first record of its log after that has expired, a 4.9 broker sends as many
+/// bytes from the start of its oldest file. They are another message, or a part of one.
+fn is_stand_in(found: &Result<StoredMessage, DamagedRecord>, source: Source) -> bool {
+    match found {
+        Ok(message) => !source.holds(message),
+        Err(damaged) => {
+            damaged.salvaged.is_none()
+                && damaged.commit_log_offset.is_some_and(|at| at > 0)
+                && damaged.queue_offset != Some(0)
+        }
+    }
+}
+
 fn damage(damaged: &DamagedRecord) -> Box<Error> {
     // The record itself would keep its bytes alive for as long as anyone keeps the error.
     let cause = rktmq_protocol::DecodeError::from(damaged.clone());
@@ -157,7 +191,7 @@ fn damage(damaged: &DamagedRecord) -> Box<Error> {
 
 #[cfg(test)]
 mod tests {
-    use rktmq_protocol::Compression;
+    use rktmq_protocol::header::PullResponse;
 
     use super::*;
 
@@ -175,7 +209,8 @@ mod tests {
     }
 
     fn split(records: &[Vec<u8>], offsets: Range<i64>) -> Decoded {
-        Decoded::split(records.concat().into(), offsets, 0, &Filter::all())
+        let source = Source::new("t", 0, &PullResponse::default());
+        Decoded::split(records.concat().into(), offsets, source, &Filter::all())
     }
 
     /// Each record's offset, and whether it is intact.
@@ -208,6 +243,21 @@ mod tests {
     fn a_record_with_an_impossible_offset_takes_the_expected_one() {
         let decoded = split(&[plain(5), plain(900), plain(-3)], 5..8);
         assert_eq!(found(&decoded), [(5, true), (6, true), (7, true)]);
+    }
+
+    #[test]
+    fn a_record_of_another_queue_is_never_intact() {
+        let foreign = |offset| {
+            record(offset, |message| {
+                message.topic = "other".into();
+                message.commit_log_offset = 1 << 20;
+            })
+        };
+        assert_eq!(found(&split(&[plain(5), foreign(6)], 5..7)), [(5, true), (6, false)]);
+        for stand_in in [foreign(7), foreign(7)[..95].to_vec()] {
+            let decoded = split(&[stand_in], 0..800);
+            assert_eq!((found(&decoded), decoded.expired_to, decoded.next), (vec![], 1, 1));
+        }
     }
 
     #[test]

@@ -1,9 +1,9 @@
 //! The task that pulls. It owns the data connections, so a long poll or a large answer never
 //! delays a commit, a heartbeat or a producer on the same client.
 
-mod continuity;
 mod decode;
 mod planner;
+mod probes;
 mod reader;
 mod verdict;
 
@@ -17,7 +17,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rktmq_client::Error;
-use rktmq_client::link::{Connection, Event, pull_header};
+use rktmq_client::link::{Connection, Event};
 use rktmq_protocol::Frame;
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::mpsc;
@@ -25,12 +25,11 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use self::planner::Pull;
 use self::reader::{Answer, Next, Reader};
-use self::verdict::{Verdict, judge};
+pub(crate) use self::verdict::{Reply, Verdict};
 use crate::brokers::Location;
 use crate::budget::{Charge, Room};
 use crate::context::Context;
-use crate::delivery::{Command, Feed};
-use crate::event::ResetCause;
+use crate::delivery::Feed;
 
 /// Longer than a long poll can take, through the proxy too.
 const PULL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -47,8 +46,11 @@ const MAX_DECOMPRESSIONS: usize = 2;
 
 /// What the fetcher is told.
 pub(crate) enum Change {
-    /// Pull for this feed.
-    Add(Arc<Feed>),
+    /// Pull for this feed. In a first reading, the group has no stored offset for the queue.
+    Add {
+        feed: Arc<Feed>,
+        is_first_reading: bool,
+    },
     /// This feed has ended.
     Remove(Arc<Feed>),
     Routes,
@@ -130,9 +132,15 @@ impl Fetcher {
 
     fn apply(&mut self, change: Change) {
         match change {
-            Change::Add(feed) => {
+            Change::Add { feed, is_first_reading } => {
                 let line: usize = self.choose_line(&feed.queue);
-                let reader = Reader::new(self.context.clone(), feed, line, self.max_answer_bytes);
+                let reader = Reader::new(
+                    self.context.clone(),
+                    feed,
+                    is_first_reading,
+                    line,
+                    self.max_answer_bytes,
+                );
                 self.next_reader += 1;
                 self.readers.insert(self.next_reader, reader);
                 self.list(self.next_reader);
@@ -285,26 +293,16 @@ impl Fetcher {
 
     fn on_result(&mut self, from: &Location, token: Token, result: Result<&mut Frame, Error>) {
         let Token { reader: id, queue, pull, charge, .. } = token;
-        let result = result.and_then(|frame| {
-            let (header, body) =
-                (pull_header(&from.address, frame)?, std::mem::take(&mut frame.body));
-            Ok((judge(frame.response_code(), &frame.remark, pull.offset, &header), header, body))
-        });
+        let result = result.and_then(|frame| Reply::take(&from.address, pull.offset, frame));
         // The broker tells of a reset once, so it counts even on a pull that is out of date.
-        if let Ok((Verdict::Reset(offset), ..)) = result
+        if let Ok(Reply { verdict: Verdict::Reset(offset), .. }) = result
             && let Some(feed) = self.context.dispatcher.feed(&queue)
         {
-            let cause = ResetCause::Operator;
-            let _ = feed.owner.send(Command::Reset { offset, cause, done: None });
+            feed.report_reset(offset);
         }
         let Some(reader) = self.list(id).filter(|reader| reader.awaits(&pull)) else { return };
-        match result {
-            Ok((verdict, header, body)) => {
-                if let Some(answer) = reader.judge(pull, charge, verdict, &header, &body) {
-                    self.on_answer(id, answer);
-                }
-            }
-            Err(error) => reader.fail(error),
+        if let Some(answer) = reader.on_result(pull, charge, result) {
+            self.on_answer(id, answer);
         }
     }
 

@@ -8,6 +8,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::probes::Probe;
+
 /// The most ranges of one queue that are asked for at once.
 const MAX_DEPTH: usize = 16;
 /// More than a default broker gives, so that a raised limit is noticed.
@@ -15,7 +17,6 @@ const MAX_MESSAGES: usize = 256;
 /// A default broker's limits for one answer.
 const USUAL_MESSAGES: usize = 32;
 const USUAL_BYTES: usize = 256 << 10;
-const PROBE: u64 = u64::MAX;
 
 /// A request that the planner wants to have made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,25 +32,22 @@ pub(crate) struct Pull {
     pub(crate) expected_bytes: usize,
     /// Where the answer will probably end.
     expected_end: i64,
+    pub(crate) probe: Option<Probe>,
 }
 
 impl Pull {
-    /// A look at one message that was pulled before. The planner knows nothing of it.
-    pub(crate) fn probe(offset: i64) -> Self {
-        let (long_poll, is_first, expected_bytes) = (false, true, 0);
+    /// A look at one record. The planner knows nothing of it.
+    pub(crate) fn probe(id: u64, probe: Probe, offset: i64) -> Self {
         Self {
-            id: PROBE,
+            id,
             offset,
             max_messages: 1,
-            long_poll,
-            is_first,
-            expected_bytes,
+            long_poll: false,
+            is_first: true,
+            expected_bytes: 0,
             expected_end: offset,
+            probe: Some(probe),
         }
-    }
-
-    pub(crate) fn is_probe(&self) -> bool {
-        self.id == PROBE
     }
 }
 
@@ -154,6 +152,7 @@ impl<T> Planner<T> {
             is_first,
             expected_bytes,
             expected_end: offset.saturating_add(span as i64),
+            probe: None,
         })
     }
 
@@ -210,13 +209,31 @@ impl<T> Planner<T> {
 
     /// The next answer in queue order, with the offsets that are new. It may hold earlier ones too.
     pub(crate) fn pop(&mut self) -> Option<(Range<i64>, T)> {
+        let place = self.find_next_answer()?;
+        let slot = self.slots.remove(place)?;
+        let start = std::mem::replace(&mut self.position, slot.offsets.end);
+        Some((start..self.position, slot.answer?))
+    }
+
+    /// What [`pop`](Self::pop) would give.
+    pub(crate) fn peek(&mut self) -> Option<&T> {
+        let place = self.find_next_answer()?;
+        self.slots[place].answer.as_ref()
+    }
+
+    fn find_next_answer(&mut self) -> Option<usize> {
         let start = self.position;
         self.slots.retain(|slot| slot.offsets.end > start);
         let mut reachable = self.slots.iter().take_while(|slot| slot.offsets.start <= start);
-        let place = reachable.position(|slot| slot.answer.is_some())?;
-        let slot = self.slots.remove(place)?;
-        self.position = slot.offsets.end;
-        Some((start..self.position, slot.answer?))
+        reachable.position(|slot| slot.answer.is_some())
+    }
+
+    /// Has the offsets from this one on given out again, if it lies before the position.
+    pub(crate) fn go_back(&mut self, offset: i64) {
+        if offset < self.position {
+            self.position = offset;
+            self.rewind();
+        }
     }
 
     /// Forgets all pulls and waiting answers, and starts again with one pull at the position.
@@ -234,6 +251,11 @@ impl<T> Planner<T> {
     /// Has the next pull reserve only its likely size, for a queue that has long had no room.
     pub(crate) fn forget_peak(&mut self) {
         self.peak_bytes = 0;
+    }
+
+    /// Whether no pull is in flight.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.slots.is_empty()
     }
 
     /// Whether answers wait for an earlier one, and so hold memory that cannot be freed by acks.

@@ -1,8 +1,32 @@
 //! What the answer to a pull means.
 
-use rktmq_protocol::ResponseCode;
-use rktmq_protocol::consumer::pull_status::OFFSET_RESET;
+use bytes::Bytes;
+use rktmq_client::link::pull_header;
+use rktmq_client::{Address, Error};
+use rktmq_protocol::consumer::pull_status::{MESSAGE_WAS_REMOVING, OFFSET_RESET};
 use rktmq_protocol::header::PullResponse;
+use rktmq_protocol::{Frame, ResponseCode, Version};
+
+/// The answer to a pull, if it tells about the queue.
+pub(crate) struct Reply {
+    pub(crate) verdict: Verdict,
+    pub(crate) header: PullResponse,
+    pub(crate) body: Bytes,
+    pub(crate) is_5x: bool,
+}
+
+impl Reply {
+    /// `asked` is the pull's offset.
+    pub(crate) fn take(from: &Address, asked: i64, frame: &mut Frame) -> Result<Self, Error> {
+        let header = pull_header(from, frame)?;
+        Ok(Self {
+            verdict: judge(frame.response_code(), &frame.remark, asked, &header),
+            header,
+            body: std::mem::take(&mut frame.body),
+            is_5x: frame.version >= Version::V5_0_0,
+        })
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
@@ -18,17 +42,17 @@ pub(crate) enum Verdict {
     Reset(i64),
 }
 
-pub(crate) fn judge(
-    code: ResponseCode,
-    remark: &str,
-    asked: i64,
-    header: &PullResponse,
-) -> Verdict {
+fn judge(code: ResponseCode, remark: &str, asked: i64, header: &PullResponse) -> Verdict {
     let has_moved = code == ResponseCode::PULL_OFFSET_MOVED;
     if has_moved && remark == OFFSET_RESET {
-        Verdict::Reset(header.next_offset)
+        // An offset past the end would be taken for a sign that the queue is another one.
+        Verdict::Reset(header.next_offset.min(header.max_offset))
     } else if header.next_offset > asked {
-        if has_moved { Verdict::Expired } else { Verdict::Advanced }
+        if has_moved || remark == MESSAGE_WAS_REMOVING {
+            Verdict::Expired
+        } else {
+            Verdict::Advanced
+        }
     } else if has_moved && header.max_offset < asked {
         // Old brokers suggest offset 0 here, which would replay the whole queue.
         Verdict::Truncated(header.max_offset)
@@ -62,6 +86,7 @@ mod tests {
     #[test]
     fn the_three_kinds_of_move_are_told_apart() {
         assert_eq!(at_100(21, "OFFSET_TOO_SMALL", 300, 500), Verdict::Expired);
+        assert_eq!(at_100(20, "MESSAGE_WAS_REMOVING", 300, 500), Verdict::Expired);
         assert_eq!(at_100(21, "OFFSET_OVERFLOW_BADLY", 0, 70), Verdict::Truncated(70));
         assert_eq!(at_100(21, "OFFSET_RESET", 300, 500), Verdict::Reset(300));
     }

@@ -103,6 +103,10 @@ impl Lease {
         }
     }
 
+    pub(super) fn is_granted(&self) -> bool {
+        self.granted_at.is_some()
+    }
+
     /// When reading must stop unless the lock is renewed. `None` if reading does not depend on it.
     pub(super) fn trusted_until(&self) -> Option<Instant> {
         let granted_at = self.granted_at.filter(|_| self.locking == Locking::Required)?;

@@ -1,6 +1,6 @@
-//! Follows the group's members and the topics' routes, and computes this member's share.
+//! Follows the group's members and the topics' routes, and publishes this member's share.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,11 +11,12 @@ use rktmq_protocol::consumer::{GetMembers, TopicQueue};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::join::compare_with_members;
 use super::queue_lock::handover_group;
+use super::roster::{Roster, subscriptions};
+use super::share::{Members, Share};
 use crate::brokers::Location;
 use crate::context::Context;
-use crate::{lock, shielded};
+use crate::lock;
 
 /// Brokers give notice of a change, but only as a best effort.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
@@ -25,13 +26,6 @@ const QUICK_POLL_INTERVAL: Duration = Duration::from_secs(1);
 const RECONNECT_TIME: Duration = Duration::from_secs(3);
 /// How long a slow name server or broker may hold up a rebalance for a request that can be missed.
 const PATIENCE: Duration = Duration::from_secs(1);
-
-/// The queues that this member should read.
-#[derive(Clone, Default)]
-pub(super) struct Share {
-    pub(super) queues: BTreeSet<TopicQueue>,
-    pub(super) is_alone: bool,
-}
 
 /// What the client's tasks tell the membership.
 #[derive(Default)]
@@ -61,13 +55,13 @@ pub(super) struct Membership<'a> {
     context: &'a Context,
     registration: &'a Registration,
     hints: Arc<Hints>,
-    /// Sorted. Empty until a broker has listed this member.
-    members: Vec<String>,
+    members: Members,
     /// When each server last failed to list the members.
     failed_at: BTreeMap<Location, Instant>,
     failures: u32,
     retry_route_due: Instant,
-    share: Share,
+    /// When this member may next put its filters back, unless another has just left.
+    restating_due: Instant,
 }
 
 impl<'a> Membership<'a> {
@@ -80,11 +74,11 @@ impl<'a> Membership<'a> {
             context,
             registration,
             hints,
-            members: Vec::new(),
+            members: Members::default(),
             failed_at: BTreeMap::new(),
             failures: 0,
             retry_route_due: Instant::now(),
-            share: Share::default(),
+            restating_due: Instant::now(),
         }
     }
 
@@ -96,27 +90,30 @@ impl<'a> Membership<'a> {
             if let Err(closed) = link.check_open() {
                 return closed;
             }
-            let members: Option<Vec<String>> = self.ask_for_members().await;
-            let is_known = members.is_some();
-            let before: Option<Vec<String>> = match members {
-                Some(members) if members != self.members => {
-                    // All members must divide the same queues, and all see this change at once.
-                    let _ =
-                        timeout(PATIENCE, join_all(routes.iter().map(RouteWatch::refresh))).await;
-                    Some(std::mem::replace(&mut self.members, members))
+            let listing = self.ask_for_members().await;
+            let mut gone: Vec<String> = Vec::new();
+            if let Some((_, ids)) = listing.as_ref().filter(|(_, ids)| *ids != self.members.ids) {
+                // All members must divide the same queues, and all see this change at once.
+                let _ = timeout(PATIENCE, join_all(routes.iter().map(RouteWatch::refresh))).await;
+                gone = std::mem::replace(&mut self.members.ids, ids.clone());
+                gone.retain(|id| !ids.contains(id));
+                self.check_ids();
+            }
+            self.publish(shares);
+            if let Some((Some(server), _)) = &listing {
+                let (_, roster) = tokio::join!(
+                    timeout(PATIENCE, self.unlock_for(&gone)),
+                    timeout(PATIENCE, Roster::ask(context, server))
+                );
+                if let Ok(Ok(Some(roster))) = roster {
+                    self.compare(&roster, !gone.is_empty());
+                    self.note_clients(&roster, shares);
                 }
-                _ => None,
-            };
-            self.allocate();
-            shares.send_replace(self.share.clone());
-            if let Some(before) = before.filter(|_| !context.settings.is_broadcast) {
-                let checks = async { tokio::join!(self.unlock_for(before), self.check_members()) };
-                let _ = timeout(PATIENCE, checks).await;
             }
             self.look_for_retry_queues();
 
-            let gets_notices =
-                is_known && matches!(timeout(PATIENCE, link.is_proxy()).await, Ok(Ok(false)));
+            let gets_notices = listing.is_some()
+                && matches!(timeout(PATIENCE, link.is_proxy()).await, Ok(Ok(false)));
             tokio::select! {
                 biased;
                 () = self.hints.notice.notified() => {}
@@ -129,14 +126,20 @@ impl<'a> Membership<'a> {
         }
     }
 
-    /// `None` if no broker gives a list that can be trusted. The last one then stays in force.
-    async fn ask_for_members(&mut self) -> Option<Vec<String>> {
+    fn publish(&self, shares: &watch::Sender<Share>) {
+        let next = shares.borrow().next(self.context, &self.members);
+        shares.send_replace(next);
+    }
+
+    /// The members' ids, and a server that knows more of them. `None` if no broker gives a list
+    /// that can be trusted. The last one then stays in force.
+    async fn ask_for_members(&mut self) -> Option<(Option<Location>, Vec<String>)> {
         let context = self.context;
+        let mut servers: Vec<Location> = context.brokers.all().into_iter().collect();
         if context.settings.is_broadcast {
-            return Some(vec![context.brokers.client().id().into()]);
+            return Some((servers.pop(), vec![context.brokers.client().id().into()]));
         }
         // Ask the server that has been well for longest.
-        let mut servers: Vec<Location> = context.brokers.all().into_iter().collect();
         self.failed_at.retain(|server, _| servers.contains(server));
         servers.sort_by_cached_key(|to| {
             (to.is_slave, self.failed_at.get(to).copied().max(self.hints.rejoined_at(&to.address)))
@@ -148,7 +151,7 @@ impl<'a> Membership<'a> {
                     self.failures = 0;
                     let rejoined_at = self.hints.rejoined_at(&to.address);
                     if rejoined_at.is_none_or(|time| time.elapsed() >= RECONNECT_TIME) {
-                        return Some(members);
+                        return Some((Some(to), members));
                     }
                 }
                 Err(error) => {
@@ -185,46 +188,10 @@ impl<'a> Membership<'a> {
         Err(Error::new(ErrorKind::Server, text))
     }
 
-    fn allocate(&mut self) {
-        let Context { settings, brokers, events, .. } = self.context;
-        let mut share: BTreeSet<TopicQueue> = BTreeSet::new();
-        let has_twin: bool =
-            self.members.iter().filter(|id| *id == brokers.client().id()).count() > 1;
-        for topic in settings.filters.keys() {
-            // Members with one id read the same queues, so each retry would double the copies.
-            if has_twin && settings.is_retry_topic(topic) {
-                continue;
-            }
-            let queues: Vec<TopicQueue> = brokers.queues(topic).unwrap_or_else(|error| {
-                // A retry topic comes into being only when a broker first needs it.
-                if !settings.is_retry_topic(topic) {
-                    events.error(error);
-                }
-                Vec::new()
-            });
-            if settings.is_broadcast {
-                share.extend(queues);
-                continue;
-            }
-            let (me, members) = (brokers.client().id(), self.members.clone());
-            match shielded(|| settings.allocation.share(me, members, queues)) {
-                Some(queues) => share.extend(queues),
-                None => {
-                    events.error(Error::new(ErrorKind::Invalid, "the custom allocation panicked"));
-                    share.extend(
-                        self.share.queues.iter().filter(|had| had.topic == *topic).cloned(),
-                    );
-                }
-            }
-        }
-        self.share = Share { queues: share, is_alone: self.members.len() == 1 };
-    }
-
     /// Frees the hand-over locks of those who have left, in case they crashed. An ordered group's
     /// locks must run out instead: their holder may only be cut off, and still be at work.
-    async fn unlock_for(&self, earlier_members: Vec<String>) {
+    async fn unlock_for(&self, gone: &[String]) {
         let Context { settings, brokers, .. } = self.context;
-        let gone = Vec::from_iter(earlier_members.iter().filter(|id| !self.members.contains(id)));
         if gone.is_empty() || settings.order.is_ordered() {
             return;
         }
@@ -246,21 +213,48 @@ impl<'a> Membership<'a> {
         join_all(unlocks).await;
     }
 
-    /// Reports members that cannot work with this one.
-    async fn check_members(&self) {
-        let events = &self.context.events;
-        if let Some([id, _]) = self.members.windows(2).find(|pair| pair[0] == pair[1]) {
+    fn check_ids(&self) {
+        if let Some([id, _]) = self.members.ids.windows(2).find(|pair| pair[0] == pair[1]) {
             let text = format!(
                 "the id {id:?} is listed twice in the group, so some queues have no reader and \
                  retries wait; if this lasts, give each client its own id"
             );
-            events.error(Error::new(ErrorKind::Invalid, text));
+            self.context.events.error(Error::new(ErrorKind::Invalid, text));
         }
-        if self.members.len() > 1
-            && let Err(error) = compare_with_members(self.context).await
-            && error.kind() == ErrorKind::Invalid
+    }
+
+    /// Brokers keep one filter for each topic, which may be that of a member who has left. New
+    /// members would then be refused for ever. So each member puts its own back when it sees
+    /// another, and what brokers have is soon the filter of some running member.
+    fn compare(&mut self, roster: &Roster, has_one_left: bool) {
+        let Err(difference) = roster.check_agreement(self.context) else { return };
+        if !has_one_left {
+            self.context.events.error(difference);
+        }
+        // Other clients pull by the brokers' filter, and would miss messages under ours. And a
+        // heartbeat with other topics makes the brokers notify everyone, so it must not answer that.
+        let now = Instant::now();
+        if roster.foreign.is_empty() && (has_one_left || self.restating_due <= now) {
+            self.restating_due = now + QUICK_POLL_INTERVAL;
+            self.registration.set_subscriptions(subscriptions(self.context, roster.next_version()));
+        }
+    }
+
+    /// Takes note of the members that use other clients.
+    fn note_clients(&mut self, roster: &Roster, shares: &watch::Sender<Share>) {
+        if self.members.foreign != roster.foreign {
+            self.members.foreign = roster.foreign.clone();
+            self.publish(shares);
+        }
+        let settings = &self.context.settings;
+        if roster.has_pull_consumer()
+            && !settings.retries_in_place()
+            && self.members.may_strand_retries(self.context)
         {
-            events.error(error);
+            let text = "a pull consumer of another client is in the group and does not read its \
+                        share of the retry topic, so failed messages may not come back; give it \
+                        its own group, or use Java's client 4.9.4 or newer";
+            self.context.events.error(Error::new(ErrorKind::Invalid, text));
         }
     }
 

@@ -1,5 +1,6 @@
 //! The task that takes part in the group. It runs one [`Owner`] for each queue of its share.
 
+mod copies;
 mod join;
 mod lease;
 mod membership;
@@ -7,7 +8,9 @@ mod operator;
 mod owner;
 mod queue_lock;
 mod reading;
+mod roster;
 mod send_back;
+mod share;
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -24,12 +27,15 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::membership::{Hints, Membership, Share};
-use self::owner::Owner;
+use self::membership::{Hints, Membership};
+use self::owner::{Owner, Parting};
+pub(crate) use self::roster::Roster;
+use self::share::Share;
 use crate::context::Context;
 use crate::delivery::Command;
 use crate::event::ResetCause;
 use crate::fetch::{Change, Fetcher};
+use crate::progress::Bookmark;
 
 /// What a close allows, beyond the drain, for the last commits and unlocks.
 const CLOSING_TIME: Duration = Duration::from_secs(10);
@@ -44,7 +50,9 @@ pub(crate) struct Group {
     fetcher_task: AbortOnDropHandle<()>,
     /// An owner stays here until it has unlocked, so a queue never has two.
     owners: BTreeMap<TopicQueue, OwnerHandle>,
-    running: FuturesUnordered<BoxFuture<'static, (TopicQueue, Result<(), Error>)>>,
+    running: FuturesUnordered<BoxFuture<'static, Parting>>,
+    /// Where this member stood in the queues that have left the route, and are nobody's.
+    bookmarks: BTreeMap<TopicQueue, Bookmark>,
     answering: FuturesUnordered<BoxFuture<'static, ()>>,
     started_ms: i64,
 }
@@ -89,6 +97,7 @@ impl Group {
             fetcher_task: AbortOnDropHandle::new(tokio::spawn(fetching)),
             owners: BTreeMap::new(),
             running: FuturesUnordered::new(),
+            bookmarks: BTreeMap::new(),
             answering: FuturesUnordered::new(),
             started_ms: epoch_ms(SystemTime::now()),
         }
@@ -119,16 +128,7 @@ impl Group {
                         let _ = self.fetcher.send(Change::Routes);
                         self.rebalance(&shares.borrow());
                     }
-                    Some((queue, result)) = self.running.next() => {
-                        self.owners.remove(&queue);
-                        if let Err(error) = result {
-                            context.events.error(error);
-                        }
-                        // The queue may have come back to us while we were giving it up.
-                        if shares.borrow().queues.contains(&queue) {
-                            self.rebalance(&shares.borrow());
-                        }
-                    }
+                    Some(parting) = self.running.next() => self.on_parting(parting, &shares.borrow()),
                     Some(()) = self.answering.next() => {}
                 }
             }
@@ -149,20 +149,41 @@ impl Group {
     }
 
     fn rebalance(&mut self, share: &Share) {
+        self.bookmarks.retain(|queue, _| !share.of_others.contains(queue));
         for (queue, owner) in &mut self.owners {
-            if !share.queues.contains(queue) && !std::mem::replace(&mut owner.is_releasing, true) {
-                let _ = owner.commands.send(Command::HandOver);
+            let is_releasing = !share.queues.contains(queue);
+            if std::mem::replace(&mut owner.is_releasing, is_releasing) != is_releasing {
+                let command = if is_releasing { Command::HandOver } else { Command::Keep };
+                let _ = owner.commands.send(command);
             }
         }
         for queue in &share.queues {
             if !self.owners.contains_key(queue) {
-                let (context, fetcher, queue) =
-                    (self.context.clone(), self.fetcher.clone(), queue.clone());
-                let owner = Owner::new(context, queue.clone(), fetcher, share.is_alone);
+                let owner = Owner::new(
+                    self.context.clone(),
+                    queue.clone(),
+                    self.fetcher.clone(),
+                    self.bookmarks.remove(queue),
+                    share.is_alone,
+                );
                 let handle = OwnerHandle { commands: owner.sender(), is_releasing: false };
                 self.owners.insert(queue.clone(), handle);
-                self.running.push(Box::pin(async move { (queue, owner.run().await) }));
+                self.running.push(Box::pin(owner.run()));
             }
+        }
+    }
+
+    fn on_parting(&mut self, Parting { queue, bookmark, result }: Parting, share: &Share) {
+        self.owners.remove(&queue);
+        if let Err(error) = result {
+            self.context.events.error(error);
+        }
+        if let Some(bookmark) = bookmark.filter(|_| !share.of_others.contains(&queue)) {
+            self.bookmarks.insert(queue.clone(), bookmark);
+        }
+        // The queue may have come back to us while we were giving it up.
+        if share.queues.contains(&queue) {
+            self.rebalance(share);
         }
     }
 
@@ -188,7 +209,7 @@ impl Group {
     }
 
     /// A 4.9 broker stores nothing for a reset. It tells all members, and each moves its queues.
-    fn reset(&self, request: &Frame) {
+    fn reset(&mut self, request: &Frame) {
         let offsets = operator::new_offsets(&self.context, request).unwrap_or_else(|error| {
             let text = format!("cannot read an operator's reset: {error}");
             self.context
@@ -197,6 +218,7 @@ impl Group {
             Vec::new()
         });
         for (queue, offset) in offsets {
+            self.bookmarks.remove(&queue);
             if let Some(owner) = self.owners.get(&queue) {
                 let cause = ResetCause::Operator;
                 let _ = owner.commands.send(Command::Reset { offset, cause, done: None });
@@ -221,7 +243,7 @@ impl Group {
                 biased;
                 Some(deadline) = close.recv() => self.close_by(deadline),
                 Some(event) = events.recv() => self.on_event(event),
-                Some((_, released)) = self.running.next() => result = result.and(released),
+                Some(parting) = self.running.next() => result = result.and(parting.result),
                 Some(()) = self.answering.next() => {}
                 () = &mut check => {
                     // A drain by key may need more deliveries, for which someone must be receiving.

@@ -11,7 +11,7 @@ use rktmq_protocol::operator::{MemberOffsets, NewOffsets, QueueInfo, RunningInfo
 use rktmq_protocol::{DecodeError, Frame, RequestCode, ResponseCode, StoredMessage};
 use tokio::time::{Instant, timeout};
 
-use super::join::subscriptions;
+use super::roster::{LOWEST_VERSION, subscriptions};
 use crate::batch::{Batch, Record};
 use crate::context::Context;
 use crate::outcome::Outcome;
@@ -74,7 +74,7 @@ fn running_info(context: &Context, started_ms: i64) -> RunningInfo {
     let (settings, now_ms) = (&context.settings, epoch_ms(SystemTime::now()));
     let is_locked = settings.order.is_ordered() && !settings.is_broadcast;
     let mut info = RunningInfo::new(ConsumeType::Push, is_locked, started_ms);
-    info.subscriptions = subscriptions(context);
+    info.subscriptions = subscriptions(context, LOWEST_VERSION);
     for feed in context.dispatcher.feeds() {
         let status = feed.status();
         let queue = QueueInfo {
@@ -112,7 +112,7 @@ async fn handle_directly(context: &Context, frame: &Frame) -> Result<ConsumeRepo
     context.restore_names(&queue, &mut message);
 
     let batch =
-        Batch { queue: Arc::new(queue), records: vec![Record::intact(message)], _charge: None };
+        Batch { queue: Arc::new(queue), records: vec![Record::intact(message)], charge: None };
     let (result, remark) =
         match timeout(HANDLE_TIMEOUT, context.dispatcher.deliver_directly(batch)).await {
             Ok(Ok(Outcome::Ack)) => (ConsumeResult::Success, None),

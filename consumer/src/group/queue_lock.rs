@@ -13,6 +13,8 @@ use crate::event::Event;
 
 /// What the previous owner needs besides its drain: to notice the change, and to commit.
 const HANDOVER_MARGIN: Duration = Duration::from_secs(5);
+/// How long a broker keeps a lock that nobody renews.
+const LOCK_TIME: Duration = Duration::from_secs(60);
 
 /// The group name under which an unordered group locks its queues. Under the real name, a 5.x
 /// broker would take the group for an ordered one and turn some retries into dead letters.
@@ -30,6 +32,9 @@ pub(super) struct QueueLock {
     /// A broker may have granted it, even if we never heard so.
     may_be_held: bool,
     has_reported_wait: bool,
+    asked_at: Instant,
+    /// Another member has held the lock, or could have come and gone while we were not asking.
+    pub(super) was_shared: bool,
 }
 
 impl QueueLock {
@@ -46,7 +51,17 @@ impl QueueLock {
             (Locking::Advisory(patience), handover_group(&settings.group))
         };
         let lease = Lease::new(locking, Instant::now());
-        Self { context, queue, group, locking, lease, may_be_held: false, has_reported_wait: false }
+        Self {
+            context,
+            queue,
+            group,
+            locking,
+            lease,
+            may_be_held: false,
+            has_reported_wait: false,
+            asked_at: Instant::now(),
+            was_shared: false,
+        }
     }
 
     /// Starts over after the lock was lost.
@@ -71,6 +86,8 @@ impl QueueLock {
             Err(error) => self.on_error(error),
         };
         self.may_be_held |= matches!(answer, Answer::Granted | Answer::Failed);
+        self.was_shared |= answer == Answer::Refused || asked_at > self.asked_at + LOCK_TIME;
+        self.asked_at = asked_at;
         let now = Instant::now();
         self.lease.answered(answer, asked_at, now);
 
@@ -101,7 +118,7 @@ impl QueueLock {
     /// A lock that stays behind keeps the next owner waiting, so this tries twice.
     pub(super) async fn release(&mut self) {
         let brokers = &self.context.brokers;
-        let Some(to) = brokers.master(&self.queue).ok().filter(|_| self.may_be_held) else {
+        let Some(to) = brokers.last_master(&self.queue).ok().filter(|_| self.may_be_held) else {
             return;
         };
         let me: &str = brokers.client().id();

@@ -1,22 +1,26 @@
-//! The upkeep of one feed: commits, send-backs, retries in place and overdue messages.
+//! The upkeep of one feed: send-backs, retries in place and overdue messages.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use rktmq_client::{Error, Start};
+use rktmq_client::Start;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::send_back::send_back;
+use super::copies::RecentCopies;
+use super::send_back::{Sent, send_back};
 use crate::context::Context;
-use crate::delivery::{Feed, Place};
+use crate::delivery::Feed;
+use crate::earliest;
 use crate::event::Event;
 use crate::fetch::Change;
 
-/// How soon progress is committed, and how exactly unsettled messages are timed.
+/// How exactly unsettled messages are timed.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// While sweeps free memory, the queue is read only as fast as they come.
+const QUICK_SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 /// While messages are stuck nothing is pulled, so the lag gauge must ask for the queue's end.
 const LAG_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_SEND_BACKS: usize = 32;
@@ -25,7 +29,8 @@ pub(super) struct Reading {
     context: Arc<Context>,
     fetcher: mpsc::UnboundedSender<Change>,
     pub(super) feed: Arc<Feed>,
-    send_backs: FuturesUnordered<BoxFuture<'static, Place>>,
+    send_backs: FuturesUnordered<BoxFuture<'static, Sent>>,
+    recent_copies: RecentCopies,
     /// `None` while nothing happens, so that an idle queue needs no timer.
     sweep_at: Option<Instant>,
     /// Its part of the gauge of buffered bytes.
@@ -38,11 +43,28 @@ impl Reading {
         context: Arc<Context>,
         fetcher: mpsc::UnboundedSender<Change>,
         feed: Arc<Feed>,
+        is_first_reading: bool,
     ) -> Self {
         context.dispatcher.add(&feed);
-        let _ = fetcher.send(Change::Add(feed.clone()));
-        let send_backs = FuturesUnordered::new();
-        Self { context, fetcher, feed, send_backs, sweep_at: None, metered_bytes: 0 }
+        let _ = fetcher.send(Change::Add { feed: feed.clone(), is_first_reading });
+        Self {
+            context,
+            fetcher,
+            feed,
+            send_backs: FuturesUnordered::new(),
+            recent_copies: RecentCopies::default(),
+            sweep_at: None,
+            metered_bytes: 0,
+        }
+    }
+
+    /// The broker may have restarted, and lost the last commit and the last copies.
+    pub(super) fn doubt_broker(&mut self) {
+        let mut state = self.feed.state();
+        state.committed = None;
+        for item in self.recent_copies.take_all() {
+            state.backlog.send_back_again(item);
+        }
     }
 
     /// Nothing is pulled, delivered or sent back after this. The offset can still be committed.
@@ -78,17 +100,25 @@ impl Reading {
     pub(super) async fn changed(&mut self) {
         tokio::select! {
             biased;
-            Some(place) = self.send_backs.next() => {
-                self.context.dispatcher.update(&self.feed, |state| {
-                    state.backlog.stored(place);
-                    state.is_active = true;
-                });
-            }
+            Some(sent) = self.send_backs.next() => self.on_sent(sent),
             () = self.feed.changed.notified() => {}
         }
     }
 
-    /// Retries overdue messages, and commits.
+    fn on_sent(&mut self, sent: Sent) {
+        self.context.dispatcher.update(&self.feed, |state| {
+            match &sent {
+                Sent::Stored(item) => state.backlog.stored(item),
+                Sent::GivenUp(item) => state.backlog.not_stored(item),
+            }
+            self.feed.note_progress(state);
+        });
+        if let Sent::Stored(item) = sent {
+            self.recent_copies.push(item, Instant::now());
+        }
+    }
+
+    /// Retries overdue messages, and frees memory.
     async fn sweep(&mut self) {
         let (context, now) = (self.context.clone(), Instant::now());
         let (sweep, was_active) = context.dispatcher.update(&self.feed, |state| {
@@ -98,15 +128,21 @@ impl Reading {
         for offset in sweep.overdue {
             context.events.emit(Event::Overdue { queue: (*self.feed.queue).clone(), offset });
         }
-        let mut next: Option<Instant> = sweep.next_due;
-        if let Err(error) = self.commit().await {
-            context.events.error(error);
-            next = Some(now);
+        // Any answer shows that the broker is running.
+        if self.recent_copies.next_safe().is_some_and(|time| time <= now)
+            && context.brokers.stored_offset(&self.feed.queue).await.is_ok()
+        {
+            self.recent_copies.forget_safe(now);
         }
+        let mut next = earliest([sweep.next_due, self.recent_copies.next_safe()]);
         if cfg!(feature = "metrics") && self.update_gauges(was_active).await {
             next = earliest([next, Some(now + LAG_INTERVAL)]);
         }
-        self.sweep_at = next.map(|due| due.max(Instant::now() + SWEEP_INTERVAL));
+        self.sweep_at = if sweep.has_freed {
+            Some(now + QUICK_SWEEP_INTERVAL)
+        } else {
+            next.map(|due| due.max(Instant::now() + SWEEP_INTERVAL))
+        };
     }
 
     /// Returns whether the lag can grow without any activity here.
@@ -124,28 +160,4 @@ impl Reading {
         context.meters.lag(&feed.queue, lag);
         paused || lag > 0
     }
-
-    /// Stores the feed's offset, unless it is known to be stored.
-    pub(super) async fn commit(&mut self) -> Result<(), Error> {
-        let offset: i64 = {
-            let mut state = self.feed.state();
-            let offset = state.backlog.offset();
-            if state.committed == Some(offset) {
-                return Ok(());
-            }
-            // If no answer comes, nobody knows what is stored.
-            state.committed = None;
-            offset
-        };
-        let stored = self.context.store_offset(&self.feed.queue, offset).await;
-        match stored {
-            Ok(()) => self.feed.state().committed = Some(offset),
-            Err(_) => self.context.brokers.suspect(&self.feed.queue.topic),
-        }
-        stored
-    }
-}
-
-pub(super) fn earliest(times: impl IntoIterator<Item = Option<Instant>>) -> Option<Instant> {
-    times.into_iter().flatten().min()
 }

@@ -8,52 +8,84 @@ use rktmq_protocol::consumer::SendBack as SendBackRequest;
 use rktmq_protocol::name::AUTO_CREATE_TOPIC;
 use rktmq_protocol::property::{DELAY, ORIGIN_MESSAGE_ID, RETRY_TOPIC, TRAN_MSG, UNIQ_KEY};
 use rktmq_protocol::{Compression, DelayLevel, SendRequest, StoredMessage, sys_flag};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::backoff;
 use crate::brokers::Location;
 use crate::context::Context;
-use crate::delivery::{Place, SendBack, Target};
+use crate::delivery::{SendBack, Target};
 use crate::event::Event;
 
-/// After this many refusals the broker may no longer have the message, so we send our own copy.
-const MAX_REFUSALS: u32 = 3;
+/// Of this many attempts, the last sends our own copy to any master. The message's own broker may
+/// be unable to write, or may no longer have it. The two ways take turns, in case it is the copy
+/// that no broker will accept.
+const ROUND: u32 = 4;
 /// A copy of a larger body is compressed, since it may have been too large to send otherwise.
 const COMPRESS_FROM: usize = 64 << 10;
 /// The brokers' ladder of retries starts at this delay level.
 const FIRST_RETRY_LEVEL: i32 = 3;
 
+/// What became of a send-back.
+pub(super) enum Sent {
+    Stored(SendBack),
+    /// The retry is due, and no broker has taken it.
+    GivenUp(SendBack),
+}
+
 /// Tries until a broker confirms the copy. Dropping the future leaves the message unfinished.
-pub(super) async fn send_back(context: Arc<Context>, item: SendBack) -> Place {
-    let (record, queue) = (item.record(), &*item.batch.queue);
-    let offset: i64 = record.message.queue_offset;
-    if let Some(error) = &record.damage {
-        let error = Error::clone(error);
-        context.events.emit(Event::Damaged { queue: queue.clone(), offset, error });
+pub(super) async fn send_back(context: Arc<Context>, item: SendBack) -> Sent {
+    let queue = &*item.batch.queue;
+    let offset = item.record().message.queue_offset;
+    if let Some(error) = item.record().damage.as_deref().filter(|_| !item.is_repeat()) {
+        context.events.emit(Event::Damaged { queue: queue.clone(), offset, error: error.clone() });
     }
-    let (mut failures, mut refusals) = (0, 0);
-    while let Err(error) = attempt(&context, &item, refusals >= MAX_REFUSALS).await {
-        failures += 1;
-        if error.code().is_some() {
-            // The two ways take turns, in case it is the copy that the broker will never accept.
-            refusals = (refusals + 1) % (MAX_REFUSALS + 1);
-        }
-        let topic: &str = &queue.topic;
+    for attempt in 1_u32.. {
+        let ends_round = attempt.is_multiple_of(ROUND);
+        let stored = if ends_round {
+            store_anywhere(&context, &item).await
+        } else {
+            store_at_home(&context, &item, item.is_repeat()).await
+        };
+        let Err(error) = stored else { break };
+        let topic = &queue.topic;
         context.brokers.suspect(topic);
         context.events.error(error.context(format!("cannot store a failed message of {topic}")));
-        sleep(backoff(failures + 2)).await;
+        if ends_round && item.gives_up_at.is_some_and(|time| time <= Instant::now()) {
+            return Sent::GivenUp(item);
+        }
+        sleep(backoff(attempt.saturating_add(2))).await;
     }
-    if item.target == Target::DeadLetters {
+    if item.target == Target::DeadLetters && !item.is_repeat() {
         context.meters.dead_letter();
         context.events.emit(Event::DeadLettered { queue: queue.clone(), offset });
     }
-    item.place
+    Sent::Stored(item)
 }
 
-async fn attempt(context: &Context, item: &SendBack, as_copy: bool) -> Result<(), Error> {
+async fn store_at_home(context: &Context, item: &SendBack, as_copy: bool) -> Result<(), Error> {
+    store(context, item, &context.brokers.master(&item.batch.queue)?, as_copy).await
+}
+
+/// Fails with the error of the message's own broker.
+async fn store_anywhere(context: &Context, item: &SendBack) -> Result<(), Error> {
+    let Err(error) = store_at_home(context, item, true).await else { return Ok(()) };
+    for to in context.brokers.all() {
+        let is_other_master = !to.is_slave && *to.broker != *item.batch.queue.broker_name;
+        if is_other_master && store(context, item, &to, true).await.is_ok() {
+            return Ok(());
+        }
+    }
+    Err(error)
+}
+
+async fn store(
+    context: &Context,
+    item: &SendBack,
+    to: &Location,
+    as_copy: bool,
+) -> Result<(), Error> {
     let (brokers, record, queue) = (&context.brokers, item.record(), &*item.batch.queue);
-    let to = brokers.master(queue)?;
-    check_retry_queues(context, &to)?;
+    check_retry_queues(context, to)?;
     let is_limited: bool = brokers.link().may_be_proxy();
     let _turn = if is_limited { context.send_back_turns.acquire().await.ok() } else { None };
     // A static topic's older messages may lie on another broker than the one that leads it now.
@@ -61,7 +93,7 @@ async fn attempt(context: &Context, item: &SendBack, as_copy: bool) -> Result<()
     // Some brokers add a batch's id to each member's, and their own copy would keep only the batch's.
     let has_two_ids = record.message.properties().id().is_some_and(|id| id != record.message.id());
     if as_copy || is_static || has_two_ids || !record.is_addressable {
-        return brokers.send(&to, copy(context, item, &to).await).await;
+        return brokers.send(to, copy(context, item, to).await).await;
     }
     let request = SendBackRequest {
         commit_log_offset: record.message.commit_log_offset,
@@ -77,7 +109,7 @@ async fn attempt(context: &Context, item: &SendBack, as_copy: bool) -> Result<()
         max_retries: Some(i32::MAX),
         broker_name: to.name(),
     };
-    brokers.call(&to, request).await
+    brokers.call(to, request).await
 }
 
 /// For a group without retry queues, a broker confirms every send-back and stores nothing.

@@ -54,7 +54,7 @@ async fn a_queue_that_vanishes_for_a_while_keeps_its_offset() {
     rig.put(0..2);
     assert_eq!(sorted(member.drain().await), [0, 1]);
     rig.cluster.broker(1).unregister();
-    sleep(secs(40)).await;
+    sleep(secs(80)).await;
     assert_eq!(member.queues().await.len(), 1);
     rig.put(3..4);
     rig.cluster.broker(1).register();

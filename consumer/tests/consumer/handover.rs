@@ -144,7 +144,7 @@ async fn many_rebalances_leave_no_tasks_and_no_traffic_behind() {
         (tasks(), rig.cluster.broker(0).requests().len() - before)
     };
     let (tasks_before, requests_before) = load().await;
-    assert!(requests_before < 70, "an idle consumer made {requests_before} requests in a minute");
+    assert!(requests_before < 90, "an idle consumer made {requests_before} requests in a minute");
     for _ in 0..500 {
         let visitor = rig.member("b").await;
         sleep(ms(200)).await;

@@ -3,12 +3,15 @@
 mod broadcast;
 mod brokers;
 mod closing;
+mod endings;
 mod handover;
 mod members;
 mod memory;
 mod observing;
 mod offsets;
 mod ordering;
+mod outages;
+mod positions;
 mod receiving;
 mod retries;
 mod rig;

@@ -1,6 +1,8 @@
 //! Dividing the queues, and members that disagree.
 
-use rktmq_consumer::{Allocation, ConsumerBuilder, Event, Filter, MemoryOffsets};
+use rktmq_consumer::{Allocation, Client, ConsumerBuilder, Event, Filter, MemoryOffsets};
+use rktmq_testkit::protocol::heartbeat::{ConsumeType, ConsumerData, Heartbeat, Subscription};
+use rktmq_testkit::protocol::{Frame, Language};
 use rktmq_testkit::{Fault, RequestCode};
 use tokio::time::sleep;
 
@@ -174,4 +176,79 @@ async fn members_with_one_id_do_not_multiply_a_message_that_always_fails() {
         }
     }
     assert_eq!(rig.group.retries().len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_member_with_the_old_filter_joins_after_a_canary_is_rolled_back() {
+    for cluster in [masters(2, 2), masters(2, 2).version(VERSIONS[0]), masters(2, 2).proxy()] {
+        for wait in [0, 60] {
+            let rig = Rig::start(cluster.clone()).await;
+            let old = rig.join("a", tagged("paid")).await.unwrap();
+            let canary = rig.join("b", |it| tagged("sent")(it).replace_subscriptions(true));
+            let canary = canary.await.unwrap();
+            let was_replaced = rig.group.subscriptions()[TOPIC].expression == "sent"
+                || old.saw(|event| event.to_string().contains("by \"sent\""));
+            assert!(was_replaced);
+            sleep(secs(wait)).await;
+            canary.close().await.unwrap();
+
+            rig.join("c", tagged("paid")).await.unwrap();
+            assert!(rig.join("d", tagged("sent")).await.is_err());
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_of_filter_outlasts_the_last_old_member() {
+    let rig = Rig::start(masters(1, 2)).await;
+    let old = rig.join("a", tagged("paid")).await.unwrap();
+    let _new = rig.join("b", |it| tagged("sent")(it).replace_subscriptions(true)).await.unwrap();
+    sleep(secs(62)).await;
+    old.close().await.unwrap();
+    rig.join("c", tagged("sent")).await.unwrap();
+}
+
+/// Joins as Java's pull consumers do, which read no retry topic.
+async fn pull_consumer(rig: &Rig, id: &str) -> Client {
+    let subscriptions = vec![Subscription::tags(TOPIC, "*", 1)];
+    let consume_type = ConsumeType::Pull;
+    let data =
+        ConsumerData { group: GROUP.into(), consume_type, subscriptions, ..Default::default() };
+    let heartbeat = Heartbeat { client_id: id.into(), consumers: vec![data], ..Default::default() };
+    let frame = Frame { language: Language::JAVA, ..Frame::request(&heartbeat) };
+    let java = rig.client(id).connect().await.unwrap();
+    let broker = rig.cluster.broker(0).address();
+    java.link().request(&broker, frame, java.link().deadline()).await.unwrap();
+    java
+}
+
+#[tokio::test(start_paused = true)]
+async fn retries_come_back_beside_a_member_that_does_not_read_them() {
+    let rig = Rig::start(masters(1, 2)).await;
+    // Its id comes first, so the only retry queue would be its own.
+    let _java = pull_consumer(&rig, "0@STREAM").await;
+    let member = rig.member("a").await;
+    assert_eq!(rig.group.members(), ["0@STREAM", "a"]);
+
+    rig.put(1..2);
+    member.next().await.retry();
+    assert_eq!(member.drain_for(secs(15)).await, [1]);
+    assert_eq!(ids(&member).await, [1]);
+    assert!(!member.saw(|event| matches!(event, Event::Error { .. })));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_older_pull_consumer_is_reported_if_a_retry_queue_falls_to_it() {
+    for (id, is_reported) in [("0", true), ("z", false)] {
+        let rig = Rig::start(masters(1, 2)).await;
+        let member = rig.member("a").await;
+        sleep(secs(1)).await;
+        let _java = pull_consumer(&rig, id).await;
+        sleep(secs(1)).await;
+        assert_eq!(rig.group.members().len(), 2);
+        assert_eq!(
+            member.saw(|event| event.to_string().contains("may not come back")),
+            is_reported
+        );
+    }
 }

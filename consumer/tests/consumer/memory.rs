@@ -106,3 +106,42 @@ async fn a_full_buffer_only_looks_for_a_reset_and_goes_on_when_room_frees() {
     assert_eq!(pulls(), before + 3600 / 15);
     assert_eq!(member.drain().await, range(0..2000));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hung_key_holds_up_only_its_own_messages() {
+    let rig = Rig::single().await;
+    let count = 20_000;
+    for number in 0..count {
+        let message = numbered(number).order_key((number % 40).to_string());
+        rig.queues[0].put(message.property("padding", "x".repeat(1000)));
+    }
+    let member = rig.member_with("a", |it| it.order(Order::Key).max_bytes(4 * MIB)).await;
+    let hung = member.next().await;
+    let others = member.drain().await;
+    assert_eq!(others.len(), 19_500);
+    assert!(charged(&member).await < MIB);
+
+    hung.ack();
+    assert_eq!(member.drain().await, Vec::from_iter((40..count).step_by(40)));
+    assert_eq!((rig.offset(), charged(&member).await), (Some(count.into()), 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_that_is_full_behind_one_message_is_reported() {
+    let rig = Rig::single().await;
+    rig.put(0..3000);
+    let member = rig.member_with("a", |it| it.order(Order::Queue).max_bytes(100_000)).await;
+    let reports = || {
+        let events = member.events.all();
+        Vec::from_iter(events.iter().map(ToString::to_string).filter(|it| it.contains("is full")))
+    };
+    // A slow consumer's queue is full too, but it moves.
+    for _ in 0..20 {
+        sleep(secs(3)).await;
+        member.next().await.ack();
+    }
+    assert_eq!(reports(), [""; 0]);
+    let _hung = member.next().await;
+    sleep(secs(100)).await;
+    assert!(matches!(&reports()[..], [report] if report.contains("offset 20")), "{:?}", reports());
+}

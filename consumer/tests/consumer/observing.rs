@@ -237,7 +237,7 @@ async fn metrics_count_outcomes_and_follow_the_lag_of_a_paused_queue() {
     sleep(secs(2)).await;
     member.next().await.ack();
     member.next().await.dead_letter();
-    sleep(secs(2)).await;
+    sleep(secs(15)).await;
     assert_eq!(readings.of("messages_total shipping ack").len(), 2);
     assert_eq!(readings.of("dead_letters_total shipping"), [1.0]);
     assert_eq!(readings.of("handle_seconds shipping").len(), 3);

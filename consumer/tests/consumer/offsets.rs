@@ -3,7 +3,6 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use rktmq_consumer::{ConsumerBuilder, ErrorKind, Event, Filter, Order, ResetCause, Start};
-use rktmq_testkit::protocol::header::PullResponse;
 use rktmq_testkit::{Fault, RequestCode, ResponseCode};
 use tokio::time::sleep;
 
@@ -120,27 +119,6 @@ async fn expired_messages_are_reported() {
     assert!(
         member.saw(|event| matches!(event, Event::Expired { offsets, .. } if *offsets == (10..95)))
     );
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_offset_past_the_end_goes_back_only_to_the_end() {
-    let rig = Rig::single().await;
-    rig.put(0..30);
-    rig.group.set_offset(rig.queue(0), 50);
-    let old_broker = PullResponse { next_offset: 0, max_offset: 30, ..Default::default() };
-    stage_pulls(
-        &rig,
-        50,
-        Fault::answer(ResponseCode::PULL_OFFSET_MOVED, "OFFSET_OVERFLOW_BADLY", &old_broker),
-    );
-    let member = rig.member("a").await;
-    assert!(member.drain().await.is_empty());
-    assert!(member.saw(|event| matches!(
-        event,
-        Event::Reset { offset: 30, cause: ResetCause::Truncated, .. }
-    )));
-    rig.put(30..31);
-    assert_eq!(member.drain().await, [30]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -324,3 +324,20 @@ async fn a_broken_sql_filter_delivers_nothing_through_the_proxy() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_format_that_cannot_be_read_stops_only_its_queue() {
+    let rig = Rig::start(masters(1, 2)).await;
+    rig.put(0..2);
+    let mut unknown = StoredMessage::new(TOPIC, "of a later RocketMQ");
+    unknown.sys_flag = 0x401;
+    rig.queues[0].put_stored(unknown);
+    rig.put(2..4);
+    let member = rig.member("a").await;
+    assert_eq!(sorted(member.drain_for(secs(30)).await), [0, 1, 3]);
+    member.assert_reported("offset 1 of orders");
+    assert_eq!((rig.offset(), rig.group.dead_letters().len()), (Some(1), 0));
+
+    member.seek(rig.queue(0), 2).await.unwrap();
+    assert_eq!(member.drain().await, [2]);
+}

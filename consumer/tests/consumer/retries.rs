@@ -109,7 +109,10 @@ async fn a_retry_keeps_the_id_of_a_message_that_also_carries_its_batchs() {
 async fn the_offset_stays_at_a_failed_message_until_its_copy_is_stored() {
     let rig = Rig::single().await;
     rig.put(0..10);
-    rig.cluster.broker(0).script(|request| (request.request_code() == SEND_BACK).then(Fault::hang));
+    let writes = [SEND_BACK, RequestCode::SEND_MESSAGE_V2];
+    rig.cluster
+        .broker(0)
+        .script(move |request| writes.contains(&request.request_code()).then(Fault::hang));
     let member = rig.member("a").await;
     let mut messages = member.take().await;
     messages.remove(5).retry();

@@ -9,7 +9,8 @@ use rktmq_consumer::{Address, Client, ClientBuilder, Consumer, ConsumerBuilder, 
 use rktmq_consumer::{Filter, Received, Stream, TopicQueue, Transport, async_trait};
 use rktmq_testkit::protocol::header::{PullMessage, PullResponse};
 use rktmq_testkit::protocol::{DecodeError, Frame, Payload};
-use rktmq_testkit::{Builder, Cluster, Fault, Group, Message, QueueLog, StoredMessage, Version};
+use rktmq_testkit::{Builder, Cluster, Fault, Group, Message, QueueLog, Server};
+use rktmq_testkit::{StoredMessage, Version};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::Dispatch;
@@ -100,6 +101,12 @@ impl Rig {
         self.queues[index].name()
     }
 
+    /// The servers that members talk to about their queues.
+    pub(crate) fn servers(&self) -> Vec<Server> {
+        let brokers = self.cluster.brokers().into_iter().map(|broker| Server::clone(&broker));
+        self.cluster.proxy().map_or_else(|| brokers.collect(), |proxy| vec![proxy])
+    }
+
     /// The stored offset of the first queue.
     pub(crate) fn offset(&self) -> Option<i64> {
         self.group.offset(self.queue(0))
@@ -173,8 +180,13 @@ impl Member {
 
     /// Acks the messages that come before a pause of two seconds, and returns their numbers.
     pub(crate) async fn drain(&self) -> Vec<u32> {
+        self.drain_for(secs(2)).await
+    }
+
+    /// As [`drain`](Self::drain), with another pause.
+    pub(crate) async fn drain_for(&self, pause: Duration) -> Vec<u32> {
         let mut numbers = Vec::new();
-        while let Ok(Some(message)) = timeout(secs(2), self.recv()).await {
+        while let Ok(Some(message)) = timeout(pause, self.recv()).await {
             numbers.push(number(&message));
             message.ack();
         }

@@ -21,6 +21,8 @@ pub struct Joining {
     pub ordered: bool,
     /// Whether it divides queues by circle, in place of by average.
     pub circle: bool,
+    /// Whether it is a lite pull consumer, which only holds its queues until it is dropped.
+    pub lite: bool,
     /// It fails the messages with this tag. Each retry comes after a second.
     pub fail_tag: Option<String>,
     /// It stops failing a message that has been retried this often.
@@ -36,6 +38,7 @@ impl Joining {
             tags: "*".into(),
             ordered: false,
             circle: false,
+            lite: false,
             fail_tag: None,
             failures: 1,
         }

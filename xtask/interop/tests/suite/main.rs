@@ -55,6 +55,7 @@ macro_rules! cases {
 mod access;
 mod admin;
 mod batching;
+mod consumer_faults;
 mod consumer_operations;
 mod consuming;
 mod content;

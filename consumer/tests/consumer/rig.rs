@@ -215,6 +215,16 @@ impl Member {
     }
 }
 
+/// The seeds that an environment variable names, such as `100..200`, or else the usual ones.
+pub(crate) fn seeds(variable: &str, usual: Range<u64>) -> Range<u64> {
+    let Ok(text) = std::env::var(variable) else { return usual };
+    let bounds = text.split_once("..").map(|(first, end)| (first.parse(), end.parse()));
+    match bounds {
+        Some((Ok(first), Ok(end))) if first < end => first..end,
+        _ => panic!("{variable} is {text:?}, and must be a range that is not empty, like 0..100"),
+    }
+}
+
 /// Waits for a condition, for up to `limit` of paused time.
 pub(crate) async fn within(limit: Duration, condition: impl Fn() -> bool) {
     let wait = async {

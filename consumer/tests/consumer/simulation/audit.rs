@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use rktmq_consumer::{Outcome, TopicQueue};
 
+/// A member learns that a broker has forgotten its lock at the next renewal, at the latest.
+const RENEWAL_TIME: Duration = Duration::from_secs(15);
+
 /// A queue and an offset in it.
 pub(crate) type Spot = (TopicQueue, i64);
 
@@ -29,10 +32,11 @@ pub(crate) enum Entry {
         spot: Spot,
         outcome: Outcome,
     },
-    /// The handler will never settle the message.
-    Leaked {
+    /// The handler has ended without settling the message.
+    Dropped {
         member: u32,
         number: u32,
+        spot: Spot,
     },
     /// A broker has stored a copy for a retry or as a dead letter, with this count of failures.
     Copied {
@@ -42,9 +46,16 @@ pub(crate) enum Entry {
     },
     Committed(Spot),
     Reset(Spot),
-    Crashed {
+    /// The member has crashed, or is closing and cannot cancel its handlers.
+    Abandons {
         member: u32,
     },
+    LocksForgotten {
+        broker: String,
+    },
+    TopicDeleted,
+    /// Until now, members may have committed offsets of the old topic.
+    NewTopicIsKnown,
     ReportedDamage(Spot),
 }
 
@@ -74,7 +85,7 @@ struct History {
     copied: i32,
     copies: u32,
     is_dead: bool,
-    /// A reset moved the group past it.
+    /// A reset moved the group past it, or its topic was deleted.
     is_skipped: bool,
 }
 
@@ -89,9 +100,13 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
     let mut messages: BTreeMap<u32, History> = BTreeMap::new();
     let mut contents = rules.retry_queues.clone();
     let mut last_in_lane: BTreeMap<u32, u32> = BTreeMap::new();
-    let mut acked: BTreeSet<Spot> = BTreeSet::new();
+    let mut acked: BTreeSet<(Spot, u32)> = BTreeSet::new();
     let mut reported: BTreeSet<Spot> = BTreeSet::new();
-    let mut running: BTreeSet<(u32, u32)> = BTreeSet::new();
+    // Each handler's member, message and start.
+    let mut running: Vec<(u32, u32, Duration)> = Vec::new();
+    let mut abandoning: BTreeSet<u32> = BTreeSet::new();
+    let mut forgotten_at: BTreeMap<String, Duration> = BTreeMap::new();
+    let mut is_topic_new = false;
 
     for (time, entry) in journal {
         let require = |holds: bool, rule: &str| match holds {
@@ -113,6 +128,7 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                 messages.insert(number, history);
             }
             Entry::Delivered { member, number, spot, attempt } => {
+                require(messages.contains_key(&number), "the filter let a message through")?;
                 let message = &messages[&number];
                 require(!message.is_damaged, "a damaged record was delivered")?;
                 require(attempt <= rules.max_attempts, "there were too many attempts")?;
@@ -127,19 +143,28 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                     require(spot == message.spot, "an ordered message left its queue")?;
                     let before = message.follows.map(|number| &messages[&number]);
                     require(before.is_none_or(History::is_finished), "a message overtook its key")?;
-                    let is_busy =
-                        running.iter().any(|(_, other)| messages[other].lane == message.lane);
+                    // Only a lock keeps two members apart.
+                    let unlocked_until =
+                        forgotten_at.get(&spot.0.broker_name).map(|at| *at + RENEWAL_TIME);
+                    let is_guarded = |other: &u32, began: &Duration| {
+                        !abandoning.contains(other)
+                            && unlocked_until.is_none_or(|until| until < *began)
+                    };
+                    let is_busy = running.iter().any(|(other, its_message, began)| {
+                        messages[its_message].lane == message.lane
+                            && (*other == member || is_guarded(other, began))
+                    });
                     require(!is_busy, "two messages of one key ran at once")?;
                 }
                 messages.get_mut(&number).unwrap().deliveries += 1;
-                running.insert((member, number));
+                running.push((member, number, *time));
             }
             Entry::Settled { member, number, spot, outcome } => {
-                running.remove(&(member, number));
+                running.retain(|one| (one.0, one.1) != (member, number));
                 let message = messages.get_mut(&number).unwrap();
                 if outcome == Outcome::Ack {
                     message.acks += 1;
-                    acked.insert(spot);
+                    acked.insert((spot, number));
                     require(
                         !rules.is_planned || message.acks == 1,
                         "a planned run repeated a message",
@@ -149,11 +174,20 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                     message.was_given_up |= outcome == Outcome::DeadLetter;
                 }
             }
-            Entry::Leaked { member, number } => {
-                running.remove(&(member, number));
+            Entry::Dropped { member, number, .. } => {
+                running.retain(|one| (one.0, one.1) != (member, number));
                 messages.get_mut(&number).unwrap().failures += 1;
             }
-            Entry::Crashed { member } => running.retain(|(other, _)| *other != member),
+            Entry::Abandons { member } => drop(abandoning.insert(member)),
+            Entry::LocksForgotten { broker } => drop(forgotten_at.insert(broker, *time)),
+            Entry::TopicDeleted => {
+                contents.retain(|spot, _| rules.retry_queues.contains_key(spot));
+                for message in messages.values_mut() {
+                    message.is_skipped = true;
+                }
+                is_topic_new = true;
+            }
+            Entry::NewTopicIsKnown => is_topic_new = false,
             Entry::Copied { number, failures, is_dead } => {
                 let message = messages.get_mut(&number).unwrap();
                 let deserves_death = message.is_damaged
@@ -172,13 +206,15 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                     messages.get_mut(number).unwrap().is_skipped = true;
                 }
             }
+            Entry::Committed(_) if is_topic_new => {}
             Entry::Committed((queue, offset)) => {
                 for (spot, (number, failures)) in
                     contents.range((queue.clone(), 0)..(queue, offset))
                 {
                     let message = &messages[number];
-                    let is_safe =
-                        acked.contains(spot) || message.copied > *failures || message.is_skipped;
+                    let is_safe = acked.contains(&(spot.clone(), *number))
+                        || message.copied > *failures
+                        || message.is_skipped;
                     require(is_safe, &format!("a commit passed the unfinished offset {}", spot.1))?;
                 }
             }
@@ -216,6 +252,7 @@ fn the_audit_catches_planted_faults() {
         ),
         (vec![got(0, 0), settle(0, Outcome::Retry), got(0, 1)], Some("overtook")),
         (vec![got(0, 0), got(1, 0)], Some("ran at once")),
+        (vec![got(0, 0), Entry::Abandons { member: 0 }, got(0, 0)], Some("ran at once")),
         (vec![got(0, 0), ack(0), got(1, 0)], Some("repeated")),
         (vec![got(0, 0), settle(0, Outcome::Retry), dead], Some("too early")),
     ];

@@ -1,8 +1,10 @@
 //! Writes down what members and brokers do, in the order in which it happens.
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use rktmq_consumer::TopicQueue;
 use rktmq_testkit::Group;
 use tokio::time::Instant;
 
@@ -21,6 +23,8 @@ struct State {
     /// How many of the brokers' commits, retries and dead letters are written down.
     commits: usize,
     copies: [usize; 2],
+    /// The kinds of things that have happened.
+    notes: BTreeSet<String>,
 }
 
 impl Journal {
@@ -31,6 +35,28 @@ impl Journal {
     pub(crate) fn write(&self, entry: Entry) {
         self.catch_up();
         self.state.lock().unwrap().entries.push((self.started.elapsed(), entry));
+    }
+
+    pub(crate) fn note(&self, happening: &str) {
+        self.state.lock().unwrap().notes.insert(happening.into());
+    }
+
+    pub(crate) fn notes(&self) -> BTreeSet<String> {
+        self.state.lock().unwrap().notes.clone()
+    }
+
+    /// Whether the member has a handler running for a message of the queue.
+    pub(crate) fn is_handling(&self, who: u32, queue: &TopicQueue) -> bool {
+        let change = |(_, entry): &(Duration, Entry)| match entry {
+            Entry::Delivered { member, spot, .. } if *member == who && spot.0 == *queue => 1,
+            Entry::Settled { member, spot, .. } | Entry::Dropped { member, spot, .. }
+                if *member == who && spot.0 == *queue =>
+            {
+                -1
+            }
+            _ => 0,
+        };
+        self.state.lock().unwrap().entries.iter().map(change).sum::<i32>() > 0
     }
 
     /// Writes down what the brokers have stored since the last call.

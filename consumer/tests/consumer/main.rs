@@ -16,3 +16,4 @@ mod receiving;
 mod retries;
 mod rig;
 mod simulation;
+mod stress;

@@ -32,6 +32,10 @@ impl Figure {
         }
     }
 
+    pub(crate) fn at_most(name: &'static str, count: usize, most: usize) -> Self {
+        Self { limit: Some((format!("at most {most}"), count <= most)), ..Self::shown(name, count) }
+    }
+
     /// For a figure that is shown only for comparison.
     pub(crate) fn without_limit(self) -> Self {
         Self { limit: None, ..self }

@@ -31,6 +31,13 @@ pub(super) fn missing(counts: &[u32], deliveries: &[Delivery]) -> usize {
     counts.iter().sum::<u32>() as usize - delivered.len()
 }
 
+/// How many deliveries since the first fault were of a record that had been delivered before.
+pub(super) fn repeats_from_faults(deliveries: &[Delivery], marks: Marks) -> usize {
+    let mut seen: HashSet<&str> = HashSet::new();
+    let repeats = deliveries.iter().filter(|delivery| !seen.insert(&delivery.record));
+    repeats.filter(|delivery| delivery.handled_micros >= marks.faults_from).count()
+}
+
 /// `deliveries` are in the order in which they were handled.
 pub(super) fn figures(
     sent: &Sent,
@@ -40,7 +47,7 @@ pub(super) fn figures(
     pause_limit: Duration,
 ) -> Vec<Figure> {
     let mut seen: HashSet<&str> = HashSet::new();
-    let (mut planned_repeats, mut later_repeats) = (0, 0);
+    let mut planned_repeats = 0;
     let mut last_of_queue: HashMap<&str, i64> = HashMap::new();
     let (mut planned_pause, mut later_pause) = (Duration::ZERO, Duration::ZERO);
     for delivery in deliveries {
@@ -50,7 +57,6 @@ pub(super) fn figures(
         let pause = Duration::from_micros((handled - stored.max(before)).max(0) as u64);
         let is_first = seen.insert(&delivery.record);
         if handled >= marks.faults_from {
-            later_repeats += usize::from(!is_first);
             later_pause = later_pause.max(pause);
             continue;
         }
@@ -64,7 +70,7 @@ pub(super) fn figures(
         Figure::zero("lost", missing(&sent.counts, deliveries)),
         Figure::zero("duplicates from planned restarts", planned_repeats),
         Figure::under("longest pause in a planned hand-over", Some(planned_pause), pause_limit),
-        Figure::shown("duplicates from the faults", later_repeats),
+        Figure::shown("duplicates from the faults", repeats_from_faults(deliveries, marks)),
         Figure::shown("longest pause in the faults", format!("{:.1} s", later_pause.as_secs_f64())),
     ];
     if ordered {
@@ -101,6 +107,8 @@ mod tests {
             deliveries.iter().map(|d| line(d).parse().unwrap()).collect();
         let sent = Sent { counts: vec![2], elapsed: Duration::ZERO };
         let marks = Marks { planned_from: 0, faults_from: 10_000_000 };
+        let late = deliveries.iter().filter(|delivery| delivery.handled_micros >= 10_000_000);
+        assert_eq!(repeats_from_faults(&deliveries, marks), late.count());
         let figures = figures(&sent, &deliveries, true, marks, Duration::from_secs(3));
         figures.iter().filter(|figure| !figure.is_met()).map(|figure| figure.name).collect()
     }

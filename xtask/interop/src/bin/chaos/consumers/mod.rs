@@ -7,6 +7,7 @@ mod load;
 pub(crate) mod member;
 mod process;
 
+use std::collections::BTreeMap;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -20,6 +21,7 @@ use self::delivery::{Deliveries, epoch_micros};
 use self::load::Load;
 use self::member::HANDLER_MILLIS;
 use self::process::Member;
+use crate::figure::Figure;
 
 pub(crate) const DEPLOYMENTS: [Deployment; 3] = [Deployment::V4, Deployment::V5, Deployment::Proxy];
 
@@ -40,7 +42,7 @@ pub(crate) struct Settings {
     freeze: u64,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 enum Kind {
     Rktmq,
     Java,
@@ -50,6 +52,7 @@ enum Kind {
 pub(crate) fn run(deployment: Deployment, settings: &Settings) -> Result<bool> {
     let mut cluster = Cluster::start(Options::new(deployment))?;
     let mut all_met = true;
+    let mut repeats: BTreeMap<(Kind, bool), usize> = BTreeMap::new();
     for &kind in &settings.clients {
         let name = if kind == Kind::Rktmq { "rktmq" } else { "java" };
         let topic = format!("chaos-{name}");
@@ -69,11 +72,21 @@ pub(crate) fn run(deployment: Deployment, settings: &Settings) -> Result<bool> {
         for ordered in [false, true] {
             println!("    {}", if ordered { "In order:" } else { "Unordered:" });
             let deliveries = run.deliveries.of_group(ordered);
+            repeats.insert((kind, ordered), audit::repeats_from_faults(&deliveries, marks));
             for figure in audit::figures(&sent, &deliveries, ordered, marks, pause_limit) {
                 let figure = if kind == Kind::Rktmq { figure } else { figure.without_limit() };
                 println!("      {figure}");
                 all_met &= figure.is_met();
             }
+        }
+    }
+    for (ordered, name) in [(false, "unordered"), (true, "in order")] {
+        if let Some(&ours) = repeats.get(&(Kind::Rktmq, ordered))
+            && let Some(&javas) = repeats.get(&(Kind::Java, ordered))
+        {
+            let figure = Figure::at_most(name, ours, javas);
+            println!("  Our duplicates from the faults, against Java's\n      {figure}");
+            all_met &= figure.is_met();
         }
     }
     Ok(all_met)

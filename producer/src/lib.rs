@@ -28,7 +28,7 @@
 //! |---|---|
 //! | `tls` | The `Tls` transport |
 //! | `discovery` | Name server discovery over HTTP |
-//! | `lz4`, `zstd` | Those [`Compression`] formats |
+//! | `lz4`, `zstd` | Sending in those [`Compression`] formats. `zstd` needs a C compiler. |
 //! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
 //! | `opentelemetry` | The `TraceContext` interceptor |
 

@@ -24,6 +24,9 @@ thread_local! {
 }
 
 /// A format for compressed bodies. Consumers need Java client 4.9.4 or newer for all but zlib.
+///
+/// Every build [reads](Self::decompress) zlib, LZ4 and zstd. Writing the last two needs the features
+/// `lz4` and `zstd`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Compression {
@@ -100,8 +103,7 @@ impl Compression {
         plain: &mut Vec<u8>,
     ) -> Result<(), DecodeError> {
         plain.reserve(body.len().saturating_mul(LIKELY_RATIO).min(limit));
-        unpacker(sys_flag & sys_flag::CODEC_MASK, body)
-            .and_then(|reader| reader.take((limit as u64).saturating_add(1)).read_to_end(plain))
+        unpack(sys_flag & sys_flag::CODEC_MASK, body, limit.saturating_add(1), plain)
             .map_err(|error| DecodeError::new(format_args!("cannot decompress a body: {error}")))?;
         if plain.len() > limit {
             return Err(DecodeError::new(format_args!(
@@ -134,18 +136,85 @@ impl Compression {
     }
 }
 
-fn unpacker(codec: i32, body: &[u8]) -> io::Result<Box<dyn Read + '_>> {
+/// Appends what `body` holds to the empty `plain`, and stops soon after that has `most` bytes.
+fn unpack(codec: i32, body: &[u8], most: usize, plain: &mut Vec<u8>) -> io::Result<()> {
     match codec {
-        0 | 0x300 => Ok(Box::new(flate2::bufread::ZlibDecoder::new(body))),
-        #[cfg(feature = "lz4")]
-        // The decoder takes a cut between blocks for the end. No block starts with the filler.
-        0x100 => Ok(Box::new(lz4_flex::frame::FrameDecoder::new(body.chain(io::repeat(0xFF))))),
-        #[cfg(not(feature = "lz4"))]
-        0x100 => Err(io::Error::other("it is LZ4; turn on the feature `lz4`")),
-        #[cfg(feature = "zstd")]
-        0x200 => Ok(Box::new(zstd::Decoder::with_buffer(body)?)),
-        #[cfg(not(feature = "zstd"))]
-        0x200 => Err(io::Error::other("it is zstd; turn on the feature `zstd`")),
+        0 | 0x300 => read_up_to(flate2::bufread::ZlibDecoder::new(body), most, plain),
+        0x100 => unpack_lz4(body, most, plain),
+        0x200 => unpack_zstd(body, most, plain),
         _ => Err(io::Error::other(format!("its format {codec:#x} is unknown"))),
     }
+}
+
+fn read_up_to(decoder: impl Read, most: usize, plain: &mut Vec<u8>) -> io::Result<()> {
+    decoder.take(most as u64).read_to_end(plain).map(drop)
+}
+
+fn unpack_lz4(mut body: &[u8], most: usize, plain: &mut Vec<u8>) -> io::Result<()> {
+    // The decoder takes a cut between blocks for the end. No block starts with the filler.
+    let input = (&mut body).chain(io::repeat(0xFF));
+    read_up_to(lz4_flex::frame::FrameDecoder::new(input), most, plain)?;
+    // Clients write one frame. Each further one, however short, could cost clearing 4 MiB.
+    if plain.len() < most && !body.is_empty() {
+        return Err(io::Error::other(format!("{} bytes follow its frame", body.len())));
+    }
+    Ok(())
+}
+
+#[cfg(feature = "zstd")]
+fn unpack_zstd(body: &[u8], most: usize, plain: &mut Vec<u8>) -> io::Result<()> {
+    read_up_to(zstd::Decoder::with_buffer(body)?, most, plain)
+}
+
+#[cfg(not(feature = "zstd"))]
+fn unpack_zstd(mut body: &[u8], most: usize, plain: &mut Vec<u8>) -> io::Result<()> {
+    loop {
+        unpack_zstd_frame(&mut body, most, plain)?;
+        if body.is_empty() || plain.len() >= most {
+            return Ok(());
+        }
+    }
+}
+
+/// Takes one frame off `body`. The crate's own reader does not fit: it gives nothing until it has
+/// filled the frame's window of up to 128 MiB, and it checks neither the checksum nor the size.
+#[cfg(not(feature = "zstd"))]
+fn unpack_zstd_frame(body: &mut &[u8], most: usize, plain: &mut Vec<u8>) -> io::Result<()> {
+    use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
+    use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
+    /// An empty last block, and room for a checksum.
+    const ENDING: &[u8] = &[1, 0, 0, 0, 0, 0, 0];
+
+    // A new decoder grows with its output. One that is used again reserves the whole window.
+    let mut decoder = FrameDecoder::new();
+    match decoder.init(&mut *body) {
+        Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
+            length,
+            ..
+        })) => {
+            *body = body.get(length as usize..).ok_or(io::ErrorKind::UnexpectedEof)?;
+            return Ok(());
+        }
+        header => header.map_err(io::Error::other)?,
+    }
+    let start = plain.len();
+    let decoded = decoder.decode_blocks(body, BlockDecodingStrategy::UptoBytes(most - start));
+    if !decoder.is_finished() {
+        // It holds its output back until the frame ends, and the caller measures that output.
+        decoder.decode_blocks(ENDING, BlockDecodingStrategy::All).map_err(io::Error::other)?;
+    }
+    decoder.collect_to_writer(&mut *plain)?;
+    let is_whole = decoded.map_err(io::Error::other)?;
+    if !is_whole {
+        return Ok(());
+    }
+    let checksum = decoder.get_checksum_from_data();
+    if checksum.is_some() && checksum != decoder.get_calculated_checksum() {
+        return Err(io::Error::other("it does not match its checksum"));
+    }
+    // 0 stands for a frame that states no size.
+    if ![0, (plain.len() - start) as u64].contains(&decoder.content_size()) {
+        return Err(io::Error::other("it does not have the size that it states"));
+    }
+    Ok(())
 }

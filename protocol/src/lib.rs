@@ -21,7 +21,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! The features `lz4` and `zstd` add those [`Compression`] formats to zlib.
+//! Every build reads bodies in zlib, LZ4 and zstd. The features `lz4` and `zstd` add those
+//! [`Compression`] formats for writing. `zstd` needs a C compiler, and also reads faster.
 
 mod as_text;
 pub mod batch;

@@ -245,16 +245,16 @@ fn json_bodies_decode_to_their_stated_values() {
 }
 
 #[test]
-fn bodies_that_java_compressed_are_read_or_name_the_missing_feature() {
-    let built = [("zlib", true), ("lz4", cfg!(feature = "lz4")), ("zstd", cfg!(feature = "zstd"))];
-    for (format, is_built) in built {
+fn bodies_that_java_compressed_are_read_with_any_features() {
+    for (format, flag) in [("zlib", 0x301), ("lz4", 0x101), ("zstd", 0x201)] {
+        let mut count = 0;
         for capture in captures(&format!("{format}_request")) {
             let request: SendRequest = capture.frame.parse().unwrap();
-            let plain = Compression::decompress(request.sys_flag, &request.body, 5120);
-            match is_built {
-                true => assert_eq!(plain.unwrap(), "0123456789abcdef".repeat(320)),
-                false => crate::assert_refused(plain, &format!("feature `{format}`")),
-            }
+            assert_eq!(request.sys_flag, flag);
+            let plain = Compression::decompress(flag, &request.body, 5120);
+            assert_eq!(plain.unwrap(), "0123456789abcdef".repeat(320));
+            count += 1;
         }
+        assert_eq!(count, 2, "{format}");
     }
 }

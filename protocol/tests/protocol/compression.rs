@@ -1,13 +1,18 @@
 //! Compression, its cap, and the guess at when it is no use.
+//!
+//! With the feature `zstd` the C library reads that format, and without it a decoder in Rust does.
+//! Both must pass every test here.
+
+use std::io::Write;
 
 use fastrand::Rng;
-use rktmq_protocol::Compression;
 use rktmq_protocol::bytes::Bytes;
+use rktmq_protocol::{Compression, DecodeError, Decompressor, StoredMessage};
 
 use crate::decoders::{damage, within};
 use crate::{assert_refused, random_bytes};
 
-/// Each format with the bits that Java's consumer knows it by.
+/// Each format that this build writes, with the bits that Java's consumer knows it by.
 const FORMATS: &[(Compression, i32)] = &[
     (Compression::Zlib, 0x301),
     #[cfg(feature = "lz4")]
@@ -16,15 +21,38 @@ const FORMATS: &[(Compression, i32)] = &[
     (Compression::Zstd, 0x201),
 ];
 
-/// Shows as ignored when the other tests here cover zlib alone. This crate does not turn its own
-/// features on for tests, as the error for a missing one is tested too.
-#[test]
-#[cfg_attr(
-    not(all(feature = "lz4", feature = "zstd")),
-    ignore = "LZ4 and zstd are tested only with --all-features"
-)]
-fn every_format_is_tested() {
-    assert_eq!(FORMATS.len(), 3);
+const LZ4: i32 = 0x101;
+const ZSTD: i32 = 0x201;
+const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
+
+/// A body in each format that every build reads, with its flag. The libraries write the last two,
+/// since this crate does so only with its features.
+fn in_every_format(plain: &[u8]) -> [(Bytes, i32); 3] {
+    let mut lz4 = lz4_flex::frame::FrameEncoder::new(Vec::new());
+    lz4.write_all(plain).unwrap();
+    [
+        (Compression::Zlib.compress(plain).unwrap(), 0x301),
+        (lz4.finish().unwrap().into(), LZ4),
+        (zstd_frame(plain, 1).into(), ZSTD),
+    ]
+}
+
+/// A frame with a checksum and no stated size.
+fn zstd_frame(plain: &[u8], level: i32) -> Vec<u8> {
+    let mut encoder = zstd::Encoder::new(Vec::new(), level).unwrap();
+    encoder.include_checksum(true).unwrap();
+    encoder.write_all(plain).unwrap();
+    encoder.finish().unwrap()
+}
+
+/// A zstd frame with this header, whose blocks each repeat one byte 128 Ki times.
+fn zstd_runs(header: &[u8], blocks: usize) -> Vec<u8> {
+    let (run, last) = ([2, 0, 0x10, b'x'], [3, 0, 0x10, b'x']);
+    [&ZSTD_MAGIC, header, &run.repeat(blocks - 1), &last].concat()
+}
+
+fn unzstd(body: &[u8], limit: usize) -> Result<Bytes, DecodeError> {
+    Compression::decompress(ZSTD, &Bytes::copy_from_slice(body), limit)
 }
 
 fn json_rows(rng: &mut Rng, rows: usize) -> Vec<u8> {
@@ -47,6 +75,72 @@ fn bodies_round_trip_up_to_the_cap_and_never_grow() {
 }
 
 #[test]
+fn every_format_is_read_up_to_the_cap() {
+    let plain = json_rows(&mut Rng::with_seed(5), 6000);
+    let levels = [-5, 5, 12].map(|level| (zstd_frame(&plain, level).into(), ZSTD));
+    for (packed, flag) in in_every_format(&plain).into_iter().chain(levels) {
+        assert!(Compression::decompress(flag, &packed, plain.len()).unwrap() == plain);
+        assert!(Compression::decompress(flag, &packed, usize::MAX).unwrap() == plain);
+        assert_refused(Compression::decompress(flag, &packed, plain.len() - 1), "over");
+    }
+}
+
+#[test]
+fn a_zstd_body_is_all_of_its_frames() {
+    let skippable = b"\x50\x2a\x4d\x18\x04\0\0\0note".to_vec();
+    let sized = zstd::bulk::compress(b"two", 1).unwrap();
+    let body = [zstd_frame(b"one ", 1), skippable.clone(), zstd_frame(b"", 1), sized].concat();
+    assert_eq!(unzstd(&body, 7).unwrap(), "one two");
+    assert_refused(unzstd(&body, 6), "over 6");
+    for tail in [&b"junk and more"[..], &ZSTD_MAGIC, &skippable[..10]] {
+        assert_refused(unzstd(&[&body, tail].concat(), 100), "cannot decompress");
+    }
+}
+
+#[test]
+fn what_follows_an_lz4_frame_is_not_dropped() {
+    let [_, (frame, _), _] = in_every_format(&[7; 100]);
+    assert_refused(Compression::decompress(LZ4, &frame.repeat(2).into(), 1000), "follow its frame");
+}
+
+#[test]
+fn a_zstd_frame_must_match_its_checksum_and_its_stated_size() {
+    let mut frame = zstd_frame(b"paid", 1);
+    *frame.last_mut().unwrap() ^= 1;
+    assert_refused(unzstd(&frame, 100), "checksum");
+
+    // A window of 1 MiB, and a size in four bytes.
+    let stating = |size: u32| zstd_runs(&[&[0x80, 10 << 3], &size.to_le_bytes()[..]].concat(), 2);
+    assert_eq!(unzstd(&stating(256 << 10), 1 << 20).unwrap().len(), 256 << 10);
+    for size in [200 << 10, 300 << 10] {
+        assert_refused(unzstd(&stating(size), 1 << 20), "cannot decompress");
+    }
+}
+
+#[test]
+fn a_zstd_frame_gets_no_memory_for_what_it_only_claims() {
+    let (window_of_128_mib, window_of_2_tib) = ([0, 17 << 3], [0, 31 << 3]);
+    let read = |body: Vec<u8>| within(2 << 20, || unzstd(&body, 256 << 10));
+    assert_eq!(read(zstd_runs(&window_of_128_mib, 1).repeat(2)).unwrap().len(), 256 << 10);
+    assert_refused(read(zstd_runs(&window_of_128_mib, 2000)), "over 262144");
+    assert_refused(read(zstd_runs(&window_of_2_tib, 1)), "cannot decompress");
+    for size in [100u64 << 20, 1 << 50] {
+        let header = [&[0xe0], &size.to_le_bytes()[..]].concat();
+        assert_refused(read(zstd_runs(&header, 1)), "cannot decompress");
+    }
+}
+
+#[test]
+fn a_zstd_frame_that_fails_late_counts_as_work() {
+    let frame = zstd_runs(&[0, 17 << 3], 8);
+    let mut message = StoredMessage::new("logs", frame[..frame.len() - 1].to_vec());
+    message.sys_flag = ZSTD;
+    let mut decompressor = Decompressor::new(4 << 20, 512 << 10);
+    assert_refused(decompressor.decompress(message), "cannot decompress");
+    assert!(decompressor.is_spent());
+}
+
+#[test]
 fn the_flag_decides_the_format() {
     let packed = Compression::Zlib.compress(&[7; 100]).unwrap();
     // Clients from before the format bits mean zlib.
@@ -57,8 +151,7 @@ fn the_flag_decides_the_format() {
 
 #[test]
 fn a_bomb_is_refused_without_being_unpacked() {
-    for &(format, flag) in FORMATS {
-        let bomb = format.compress(&vec![0; 24 << 20]).unwrap();
+    for (bomb, flag) in in_every_format(&vec![0; 24 << 20]) {
         // LZ4 holds two blocks of up to 4 MiB.
         assert_refused(within(9 << 20, || Compression::decompress(flag, &bomb, 4096)), "over 4096");
     }
@@ -67,11 +160,10 @@ fn a_bomb_is_refused_without_being_unpacked() {
 #[test]
 fn a_truncated_body_is_an_error_and_not_a_shorter_body() {
     let plain = json_rows(&mut Rng::with_seed(2), 20);
-    for &(format, flag) in FORMATS {
-        let packed = format.compress(&plain).unwrap();
+    for (packed, flag) in in_every_format(&plain) {
         for length in 0..packed.len() {
             let result = Compression::decompress(flag, &packed.slice(..length), 1 << 20);
-            assert!(result.is_err(), "{format:?} took {length} of {} bytes", packed.len());
+            assert!(result.is_err(), "{flag:#x} took {length} of {} bytes", packed.len());
         }
     }
 }
@@ -79,8 +171,7 @@ fn a_truncated_body_is_an_error_and_not_a_shorter_body() {
 #[test]
 fn damage_neither_panics_nor_passes_the_cap() {
     let rng = &mut Rng::with_seed(3);
-    for &(format, flag) in FORMATS {
-        let packed = format.compress(&json_rows(rng, 20)).unwrap();
+    for (packed, flag) in in_every_format(&json_rows(rng, 20)) {
         for _ in 0..300 {
             let damaged = Bytes::from(damage(rng, &packed));
             let plain = within(13 << 20, || Compression::decompress(flag, &damaged, 2048));

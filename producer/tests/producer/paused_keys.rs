@@ -42,6 +42,7 @@ async fn the_room_that_a_failure_frees_admits_nothing_of_its_key() {
 
         // The most careful caller that still pipelines: it looks at every result that it can.
         let mut deliveries: VecDeque<Delivery> = VecDeque::new();
+        let mut admitted = 0;
         'stream: for message in numbered(1000, bytes) {
             while let Some(result) = deliveries.front_mut().and_then(FutureExt::now_or_never) {
                 if result.is_err() {
@@ -51,9 +52,16 @@ async fn the_room_that_a_failure_frees_admits_nothing_of_its_key() {
             }
             match rig.producer.enqueue(message.order_key("k")).await {
                 Ok(delivery) => deliveries.push_back(delivery),
-                Err(_) => break,
+                Err(error) => {
+                    assert_eq!(verdict(&error), HELD_BACK);
+                    break;
+                }
             }
+            admitted += 1;
         }
+        // The caller filled the producer, and waited for room until the first message failed.
+        assert!((1..1000).contains(&admitted), "{admitted} were admitted");
+        assert!(!rig.sends().is_empty() && recovery < Instant::now() + secs(1));
         sleep(secs(30)).await;
         assert_eq!(rig.flags(), [0; 0], "{bytes} bytes, room for {max_messages}");
     }

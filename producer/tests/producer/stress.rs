@@ -262,6 +262,7 @@ fn check_results(rig: &Rig, tally: &Tally, may_duplicate: bool) {
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn the_guarantees_hold_between_threads() {
     let seeds = std::env::var("RKTMQ_STRESS_SEEDS").map_or(SEEDS, |text| text.parse().unwrap());
+    assert!(seeds > 0, "RKTMQ_STRESS_SEEDS is 0, so nothing would be tested");
     for seed in 0..seeds {
         let run = timeout(secs(120), tokio::spawn(stress(seed))).await;
         let run = run.unwrap_or_else(|_| panic!("seed {seed} hangs"));

@@ -135,7 +135,9 @@ async fn a_relay_whose_lease_was_taken_repeats_nothing_while_it_finds_out() -> R
     shop.run("UPDATE rktmq_outbox_lease SET owner = 1").await?;
     shop.publish(&outbox, [order("once")]).await?;
     until("its notice", async || !relay.is_active()).await;
-    assert!(bodies(&shop.cluster).len() <= 1, "{:?}", bodies(&shop.cluster));
+    // It sent the row and could not mark it, so it had every chance to send it again.
+    assert_eq!(bodies(&shop.cluster), ["once"]);
+    shop.outbox_is(&["ready"]).await;
     Ok(())
 }
 

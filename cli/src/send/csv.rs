@@ -1,24 +1,22 @@
 //! CSV with a header, as spreadsheets save it.
 
-use std::io::{self, BufRead, BufReader, Read};
-use std::str::FromStr;
+use std::io::{self, BufRead, Read};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use csv::{ByteRecord, Reader, ReaderBuilder};
 use rktmq_producer::Message;
 
-use super::row::{Body, Key, Keys, Row};
+use super::quotes;
+use super::row::{Body, Key, Keys, Row, Whole};
 use super::source::Item;
 use super::text::{MARK, as_text};
 
 /// The largest body with every quote doubled, and room for the rest.
 const MAX_ROW_BYTES: usize = 2 * Message::MAX_BODY_BYTES + (1 << 20);
-const MAX_HEADER_BYTES: u64 = 64 << 10;
+const MAX_HEADER_BYTES: usize = 64 << 10;
 /// Spreadsheets use the second where a comma marks decimals, and the third for "Unicode text".
 const DELIMITERS: [u8; 3] = [b',', b';', b'\t'];
-/// Follows the input. The parser takes a quote that is never closed for a last, long cell, and this
-/// row then shows up inside that cell.
-const LAST_ROW: &[u8] = b"\n\0\n";
+const NO_HEADING: &str = "it has a cell under no heading; quote a cell that holds a delimiter";
 
 #[derive(PartialEq)]
 enum Column {
@@ -63,64 +61,57 @@ impl Column {
             Self::Tag => row.tag = Some(word.into()),
             Self::Keys => row.keys = Some(Keys::split(word)?),
             Self::OrderKey => row.order_key = Some(Key(word.into())),
-            Self::Flag => row.flag = Some(number("flag", word)?),
-            Self::DelayLevel => row.delay_level = Some(number("delay_level", word)?),
-            Self::DelayMs => row.delay_ms = Some(number("delay_ms", word)?),
+            Self::Flag => row.flag = Some(Whole::parse(word).context("flag")?),
+            Self::DelayLevel => row.delay_level = Some(Whole::parse(word).context("delay_level")?),
+            Self::DelayMs => row.delay_ms = Some(Whole::parse(word).context("delay_ms")?),
             Self::Property(name) => {
                 row.properties.get_or_insert_default().add(name.clone(), cell.into())?;
             }
-            Self::Unnamed => {
-                bail!("it has a cell under no heading; quote a cell that holds a delimiter")
-            }
+            Self::Unnamed => bail!(NO_HEADING),
         }
         Ok(())
     }
 }
 
-fn number<T: FromStr>(column: &str, cell: &str) -> Result<T> {
-    cell.parse().map_err(|_| anyhow!("the {column} {cell:.64?} is not a whole number in its range"))
-}
-
 pub(super) struct Csv {
-    reader: Reader<BufReader<Feed>>,
+    reader: Reader<Feed>,
+    /// The header's line without its ending, and its cells.
+    header_line: Vec<u8>,
     header: ByteRecord,
     columns: Vec<Column>,
     /// The header has a space after each delimiter, as people type it, and so will the rows.
     is_spaced: bool,
-    /// The lines up to the header's, which the reader has not seen.
-    first_lines: u64,
+    /// The header's line ending. In a cell it stands for LF.
+    ending: &'static str,
+    /// How many lines have ended.
+    lines: u64,
+    /// A cell with backslashes before its quotes began in an earlier row, and has not ended.
+    is_in_escaped_cell: bool,
     record: ByteRecord,
 }
 
 impl Csv {
     /// Reads the header. `None` for an input with nothing in it.
-    pub(super) fn open(input: Box<dyn BufRead>) -> Result<Option<Self>> {
-        let mut feed =
-            BufReader::new(Feed { input, after_cr: false, row_bytes: 0, has_ended: false });
-        let (mut first_lines, mut delimiters) = (0, DELIMITERS.to_vec());
-        let line: Vec<u8> = loop {
-            let mut line = Vec::new();
-            (&mut feed).take(MAX_HEADER_BYTES).read_until(b'\n', &mut line)?;
-            first_lines += 1;
-            if line == LAST_ROW[1..] && feed.get_ref().has_ended {
-                return Ok(None);
-            }
-            ensure!(line.ends_with(b"\n"), "the header is over 64 KiB");
+    pub(super) fn open(mut input: Box<dyn BufRead>) -> Result<Option<Self>> {
+        let mut lines = 0;
+        let mut delimiters = DELIMITERS.to_vec();
+        let (header_line, ending) = loop {
+            let Some((line, ending)) = read_line(&mut input)? else { return Ok(None) };
+            lines += 1;
             match line.strip_prefix(MARK).unwrap_or(&line) {
                 // Excel's own way to name the delimiter.
-                [b's', b'e', b'p', b'=', delimiter, b'\n'] => delimiters = vec![*delimiter],
+                [b's', b'e', b'p', b'=', delimiter] => delimiters = vec![*delimiter],
                 text if text
                     .iter()
                     .all(|it| it.is_ascii_whitespace() || DELIMITERS.contains(it)) => {}
-                text => break text.into(),
+                text => break (text.to_vec(), ending),
             }
         };
-        let text =
-            as_text(&line).context("the header is not UTF-8 text; save the file as CSV UTF-8")?;
-
+        let text = as_text(&header_line)
+            .context("the header is not UTF-8 text; save the file as CSV UTF-8")?;
         ensure!(
             text.matches('"').count().is_multiple_of(2),
-            "a heading in line {first_lines} has a line break, or a quote that is not closed"
+            "a heading in line {lines} has a line break, or a quote that is not closed"
         );
 
         for delimiter in delimiters {
@@ -130,75 +121,114 @@ impl Csv {
             let header = header.unwrap_or_default();
             let columns: Vec<Column> = header.iter().map(Column::new).collect();
             if columns.contains(&Column::Body) || columns.contains(&Column::BodyBase64) {
+                quotes::check(&header_line, header.as_byte_record())
+                    .with_context(|| format!("the header in line {lines}"))?;
                 check(&columns, &header)?;
-                let is_spaced = header.iter().skip(1).all(|heading| heading.starts_with(' '));
-                let (reader, header) = (builder.from_reader(feed), header.into_byte_record());
                 return Ok(Some(Self {
-                    reader,
-                    header,
+                    reader: builder.from_reader(Feed { input, copy: Vec::new(), taken: 0 }),
+                    is_spaced: header.iter().skip(1).all(|heading| heading.starts_with(' ')),
+                    header_line,
+                    header: header.into_byte_record(),
                     columns,
-                    is_spaced,
-                    first_lines,
+                    ending,
+                    lines,
+                    is_in_escaped_cell: false,
                     record: ByteRecord::new(),
                 }));
             }
         }
-        bail!(
-            "line {first_lines} should be a header with a column named body, but is {:.80?}",
-            text.trim_end()
-        )
+        bail!("line {lines} should be a header with a column named body, but is {text:.80?}")
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Item>> {
         loop {
-            self.reader.get_mut().get_mut().row_bytes = 0;
+            let start = self.reader.position().byte();
             if !self.reader.read_byte_record(&mut self.record)? {
                 return Ok(None);
             }
-            let bytes = self.record.as_slice();
-            let has_ended = self.reader.get_ref().get_ref().has_ended;
-            if has_ended && bytes == b"\0" {
-                return Ok(None);
-            }
-            let is_unclosed = has_ended && bytes.ends_with(LAST_ROW);
-            if bytes.trim_ascii().is_empty() || self.is_header() {
+            let length = self.reader.position().byte() - start;
+            let source = self.reader.get_mut().take_parsed(length as usize);
+            // Blank lines come with the row after them, and so does the LF of a CRLF.
+            let is_break = |byte: &&u8| matches!(byte, b'\r' | b'\n');
+            let (breaks, text) = source.split_at(source.iter().take_while(is_break).count());
+            let text = &text[..text.len() - text.iter().rev().take_while(is_break).count()];
+            let first_line = self.lines + self.count_lines(breaks) + 1;
+            let last_line = first_line + self.count_lines(text);
+            self.lines += self.count_lines(&source);
+
+            if self.is_filler(text) {
                 continue;
             }
-            // Counted back from the row's end, since its start may be that of blank lines before it.
-            let newlines =
-                bytes.iter().filter(|&&byte| byte == b'\n').count() + usize::from(!is_unclosed);
-            let line = self.first_lines + self.reader.position().line() - newlines as u64;
-            let row = if is_unclosed {
-                Err(anyhow!("a quote in this row is never closed, so it takes in all later lines"))
-            } else {
-                self.row()
-            };
+            let row = self.check_quotes(text).and_then(|quoted| self.row(text, &quoted));
             return Ok(Some(match row {
-                Ok(row) => Item::new(line, row),
-                Err(error) => Item::malformed(line, error, self.order_key()),
+                Ok(row) => Item::new(first_line, row),
+                Err(mut error) => {
+                    if last_line > first_line {
+                        error =
+                            error.context(format!("the row is lines {first_line} to {last_line}"));
+                    }
+                    Item::malformed(first_line, error, self.order_key())
+                }
             }));
         }
     }
 
-    /// Files that were joined have a header each.
-    fn is_header(&self) -> bool {
-        let cells = self.record.as_slice();
-        self.record.len() == self.header.len()
-            && cells.strip_prefix(MARK).unwrap_or(cells) == self.header.as_slice()
+    fn count_lines(&self, bytes: &[u8]) -> u64 {
+        let last = if self.ending == "\r" { b'\r' } else { b'\n' };
+        memchr::memchr_iter(last, bytes).count() as u64
     }
 
-    fn row(&self) -> Result<Row> {
+    /// The parser ends a cell at its first `\"`, and would take the cell's further lines for rows.
+    fn check_quotes(&mut self, text: &[u8]) -> Result<Vec<bool>> {
+        if self.is_in_escaped_cell {
+            self.is_in_escaped_cell = !quotes::has_odd_unescaped(text);
+            bail!("it is part of the refused cell before it");
+        }
+        quotes::check(text, &self.record).map_err(|error| {
+            if !text.windows(2).any(|pair| pair == b"\\\"") {
+                return error;
+            }
+            self.is_in_escaped_cell = quotes::has_odd_unescaped(text);
+            anyhow!(
+                "a quote in a cell has a backslash before it; CSV doubles it, so export the file \
+                 with \" as the escape character"
+            )
+        })
+    }
+
+    /// Whether the row is blank, or the header of another file that was joined to this one.
+    fn is_filler(&self, text: &[u8]) -> bool {
+        let cells = self.record.as_slice();
+        let quotes = memchr::memchr_iter(b'"', text).count();
+        (cells.is_empty() && quotes.is_multiple_of(2))
+            || (cells.trim_ascii().is_empty() && quotes == 0)
+            || text.strip_prefix(MARK) == Some(&self.header_line[..])
+            || (self.header.len() > 1 && self.record == self.header)
+    }
+
+    fn row(&self, text: &[u8], quoted: &[bool]) -> Result<Row> {
+        ensure!(
+            text != self.header_line,
+            "it repeats the header; remove it, or quote it to send it"
+        );
+        // Such a row was cut off or split at a delimiter, so its cells may not be what they seem.
+        ensure!(self.record.len() <= self.columns.len(), NO_HEADING);
+        let named = self.columns.iter().rposition(|column| *column != Column::Unnamed);
+        let needed = named.map_or(0, |last| last + 1);
+        ensure!(
+            self.record.len() >= needed,
+            "it has only {} of the header's {needed} cells; give empty ones their delimiters, and \
+             quote a cell that holds a line break",
+            self.record.len()
+        );
         let mut row = Row::default();
         for (index, cell) in self.record.iter().enumerate().filter(|(_, cell)| !cell.is_empty()) {
-            let mut cell =
-                as_text(cell).context("the row is not UTF-8 text; save the file as CSV UTF-8")?;
-            if self.is_spaced && index > 0 {
-                let remedy =
-                    "a quote must follow the delimiter at once; remove the space before it";
-                ensure!(!cell.starts_with(" \""), remedy);
+            let mut cell = as_text(cell)
+                .context("the row holds a NUL or is not UTF-8 text; save the file as CSV UTF-8")?;
+            if self.is_spaced && index > 0 && !quoted[index] {
                 cell = cell.strip_prefix(' ').unwrap_or(cell);
             }
-            self.columns.get(index).unwrap_or(&Column::Unnamed).fill(&mut row, cell)?;
+            self.columns[index].fill(&mut row, &cell.replace(self.ending, "\n"))?;
         }
         Ok(row)
     }
@@ -208,6 +238,24 @@ impl Csv {
         let index = self.columns.iter().position(|column| *column == Column::OrderKey)?;
         let key = as_text(self.record.get(index)?)?.trim();
         (!key.is_empty()).then(|| Key(key.into()))
+    }
+}
+
+/// A line up to the header's, and its ending.
+fn read_line(input: &mut impl BufRead) -> Result<Option<(Vec<u8>, &'static str)>> {
+    let mut line = Vec::new();
+    loop {
+        match input.bytes().next().transpose()? {
+            None if line.is_empty() => return Ok(None),
+            None | Some(b'\n') => return Ok(Some((line, "\n"))),
+            Some(b'\r') if input.fill_buf()?.starts_with(b"\n") => {
+                input.consume(1);
+                return Ok(Some((line, "\r\n")));
+            }
+            Some(b'\r') => return Ok(Some((line, "\r"))),
+            Some(byte) => line.push(byte),
+        }
+        ensure!(line.len() < MAX_HEADER_BYTES, "the header is over 64 KiB");
     }
 }
 
@@ -223,40 +271,31 @@ fn check(columns: &[Column], header: &csv::StringRecord) -> Result<()> {
     Ok(())
 }
 
-/// The input with LF for every line ending, also inside a cell, and then [`LAST_ROW`].
+/// The input, with a copy of what the parser has read, to hold its cells against.
 struct Feed {
     input: Box<dyn BufRead>,
-    after_cr: bool,
-    /// What has been read for the current row.
-    row_bytes: usize,
-    has_ended: bool,
+    copy: Vec<u8>,
+    /// How much of the copy belongs to earlier rows.
+    taken: usize,
+}
+
+impl Feed {
+    fn take_parsed(&mut self, length: usize) -> Vec<u8> {
+        self.taken += length;
+        self.copy[self.taken - length..self.taken].to_vec()
+    }
 }
 
 impl Read for Feed {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        if self.row_bytes > MAX_ROW_BYTES {
+        self.copy.drain(..std::mem::take(&mut self.taken));
+        if self.copy.len() > MAX_ROW_BYTES {
             return Err(io::Error::other(
                 "a row is over the limit of 9 MiB; is a quote left open?",
             ));
         }
-        let mut kept = 0;
-        while kept == 0 && !self.has_ended {
-            let count = self.input.read(out)?;
-            if count == 0 {
-                self.has_ended = true;
-                // Its `BufReader` always has room for that.
-                return (&mut &*LAST_ROW).read(out);
-            }
-            for index in 0..count {
-                let byte = out[index];
-                if !(self.after_cr && byte == b'\n') {
-                    out[kept] = if byte == b'\r' { b'\n' } else { byte };
-                    kept += 1;
-                }
-                self.after_cr = byte == b'\r';
-            }
-        }
-        self.row_bytes += kept;
-        Ok(kept)
+        let count = self.input.read(out)?;
+        self.copy.extend_from_slice(&out[..count]);
+        Ok(count)
     }
 }

@@ -4,6 +4,7 @@
 mod csv;
 mod intake;
 mod lines;
+mod quotes;
 mod report;
 mod row;
 mod source;
@@ -25,7 +26,7 @@ use tokio::sync::{Notify, Semaphore, mpsc};
 
 use self::intake::{Admission, Event, Intake, MAX_UNREPORTED_BYTES, ROW_BYTES};
 use self::report::Report;
-use self::row::{Key, Keys, Properties, Row};
+use self::row::{Key, Keys, Properties, Row, Whole};
 use self::source::Format;
 use crate::connection::Connection;
 use crate::output::{OutputOption, note};
@@ -130,8 +131,10 @@ impl Send {
             keys: Some(Keys(self.key.clone())),
             properties: Some(properties),
             order_key: self.order_key.as_ref().map(|key| Key(key.into())),
-            delay_level: self.delay_level,
-            delay_ms: self.delay.map(|delay| delay.as_millis().try_into().unwrap_or(u64::MAX)),
+            delay_level: self.delay_level.map(Whole),
+            delay_ms: self
+                .delay
+                .map(|delay| Whole(delay.as_millis().try_into().unwrap_or(u64::MAX))),
             ..Row::default()
         };
         // A bad option is one error, not one for each line.

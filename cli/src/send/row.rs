@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -26,10 +27,10 @@ pub(super) struct Row {
     pub(super) tag: Option<String>,
     pub(super) keys: Option<Keys>,
     pub(super) properties: Option<Properties>,
-    pub(super) flag: Option<i32>,
+    pub(super) flag: Option<Whole<i32>>,
     pub(super) order_key: Option<Key>,
-    pub(super) delay_level: Option<u32>,
-    pub(super) delay_ms: Option<u64>,
+    pub(super) delay_level: Option<Whole<u32>>,
+    pub(super) delay_ms: Option<Whole<u64>>,
     /// It may hold anything.
     pub(super) meta: Option<Box<RawValue>>,
 }
@@ -43,13 +44,16 @@ pub(super) struct Origin {
 impl Row {
     pub(super) fn parse(line: &str) -> Result<Self> {
         // An array would be read as the fields in order.
-        ensure!(line.trim_start().starts_with('{'), "the row is not a JSON object");
-        serde_json::from_str(line).map_err(|error| {
-            // Its text may quote much of the row, and ends with a line number that is always 1.
-            let text = error.to_string();
-            let problem = text.rsplit_once(" at line ").map_or(&*text, |(problem, _)| problem);
-            anyhow!("bad JSON row at column {}: {problem:.300}", error.column())
-        })
+        match line.trim_start().chars().next() {
+            Some('{') => {}
+            Some('[') => bail!("the row is a JSON array, and should be an object"),
+            _ => bail!("the row is not a JSON object"),
+        }
+        let mut json = serde_json::Deserializer::from_str(line);
+        let row = serde_path_to_error::deserialize(&mut json)
+            .map_err(|error| bad_json(&error, error.inner().column()))?;
+        json.end().map_err(|error| bad_json(&error, error.column()))?;
+        Ok(row)
     }
 
     /// What decides the order of a row that is wrong in other ways.
@@ -106,10 +110,43 @@ impl Row {
         for (name, value) in self.properties.iter().flat_map(|properties| &properties.0) {
             message.set_property(name, value);
         }
-        message = self.flag.into_iter().fold(message, Message::flag);
+        message = self.flag.iter().map(|flag| flag.0).fold(message, Message::flag);
         message = self.order_key.iter().map(|key| &key.0).fold(message, Message::order_key);
-        message = self.delay_level.map(DelayLevel).into_iter().fold(message, Message::delay_level);
-        self.delay_ms.map(Duration::from_millis).into_iter().fold(message, Message::deliver_after)
+        if let Some(Whole(level)) = self.delay_level {
+            message = message.delay_level(DelayLevel(level));
+        }
+        if let Some(Whole(millis)) = self.delay_ms {
+            message = message.deliver_after(Duration::from_millis(millis));
+        }
+        message
+    }
+}
+
+fn bad_json(error: &impl fmt::Display, column: usize) -> anyhow::Error {
+    // Its text may quote much of the row, and ends with a line number that is always 1.
+    let text = error.to_string();
+    let problem = text.rsplit_once(" at line ").map_or(&*text, |(problem, _)| problem);
+    anyhow!("bad JSON row at column {column}: {problem:.300}")
+}
+
+/// A whole number. It may be written `1.0`, as pandas does in a column that has gaps.
+pub(super) struct Whole<T>(pub(super) T);
+
+impl<T: FromStr> Whole<T> {
+    /// This reads the digits, since a float would round those past the 15th. It refuses `1.000`,
+    /// which is a thousand in much of Europe.
+    pub(super) fn parse(text: &str) -> Result<Self> {
+        let digits = text.strip_suffix(".0").or(text.strip_suffix(".00")).unwrap_or(text);
+        let number = digits.parse().ok().map(Self);
+        number.with_context(|| {
+            format!("{text:.64} is not a whole number in plain digits, or is out of range")
+        })
+    }
+}
+
+impl<'de, T: FromStr> Deserialize<'de> for Whole<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::parse(<&RawValue>::deserialize(deserializer)?.get()).map_err(de::Error::custom)
     }
 }
 
@@ -134,18 +171,16 @@ pub(super) struct Key(pub(super) OrderKey);
 
 impl<'de> Deserialize<'de> for Key {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged, expecting = "expected a string or an integer as the order_key")]
-        enum Json {
-            Text(String),
-            Signed(i64),
-            Unsigned(u64),
-        }
-        Ok(Self(match Json::deserialize(deserializer)? {
-            Json::Text(text) => text.into(),
-            Json::Signed(number) => number.into(),
-            Json::Unsigned(number) => number.into(),
-        }))
+        let json = <&RawValue>::deserialize(deserializer)?.get();
+        let key = if let Ok(Whole(number)) = Whole::<i64>::parse(json) {
+            number.into()
+        } else if let Ok(Whole(number)) = Whole::<u64>::parse(json) {
+            number.into()
+        } else {
+            let text = serde_json::from_str::<String>(json);
+            text.map_err(|_| de::Error::custom("expected a string or an integer"))?.into()
+        };
+        Ok(Self(key))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Error, Result, anyhow, ensure};
 use clap::ValueEnum;
 use rktmq_producer::Message;
 
@@ -45,7 +45,10 @@ impl Item {
 
 pub(super) enum Source {
     Lines(Lines),
-    Jsonl(Lines),
+    Jsonl {
+        lines: Lines,
+        has_begun: bool,
+    },
     Csv(Box<Csv>),
     /// It has at most one row, which has been read.
     Read(Option<Box<Item>>),
@@ -57,7 +60,10 @@ impl Source {
         let input = CarefulEnd::new(input);
         Ok(match format {
             Format::Lines => Self::Lines(Lines::new(text::open(input)?, Message::MAX_BODY_BYTES)),
-            Format::Jsonl => Self::Jsonl(Lines::new(text::open(input)?, MAX_ROW_BYTES)),
+            Format::Jsonl => Self::Jsonl {
+                lines: Lines::new(text::open(input)?, MAX_ROW_BYTES),
+                has_begun: false,
+            },
             Format::Csv => match Csv::open(text::open(input)?)? {
                 Some(csv) => Self::Csv(Box::new(csv)),
                 None => Self::Read(None),
@@ -67,15 +73,19 @@ impl Source {
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Item>> {
-        let is_json = matches!(self, Self::Jsonl(_));
-        let lines = match self {
-            Self::Lines(lines) | Self::Jsonl(lines) => lines,
+        let is_json = matches!(self, Self::Jsonl { .. });
+        let (lines, is_first_json) = match self {
+            Self::Lines(lines) => (lines, false),
+            Self::Jsonl { lines, has_begun } => (lines, !std::mem::replace(has_begun, true)),
             Self::Csv(csv) => return csv.next(),
             Self::Read(item) => return Ok(item.take().map(|item| *item)),
         };
         while let Some(line) = lines.next()? {
             if line.is_blank() {
                 continue;
+            }
+            if is_first_json && let Ok(text) = line.text {
+                check_layout(text)?;
             }
             return Ok(Some(match line.text {
                 Err(problem) => Item::malformed(line.number, Error::msg(problem), None),
@@ -90,6 +100,18 @@ impl Source {
         }
         Ok(None)
     }
+}
+
+/// JSON in another layout is one error, and not one for each line. Some of its lines could even
+/// pass for rows.
+fn check_layout(first_line: &str) -> Result<()> {
+    let text = first_line.trim();
+    ensure!(
+        !text.starts_with('['),
+        "it is a JSON array, not one object to a line; convert it with jq -c '.[]'"
+    );
+    ensure!(text != "{", "its objects take several lines each; convert it with jq -c .");
+    Ok(())
 }
 
 fn whole(input: impl Read) -> Result<Item> {

@@ -46,7 +46,7 @@ fn saved_forms_give_the_same_messages() {
         ("typed headings", clean.replace("body,tag,keys", " Body,TAG ,Key").into(), plain),
         (
             "joined files",
-            clean.replace("c,\n", &format!("c\n\u{feff}{header}\n")).into(),
+            clean.replace("c,\n", &format!("c,\n\u{feff}{header}\n")).into(),
             ["2", "3", "6"],
         ),
     ];
@@ -75,7 +75,7 @@ fn a_bad_header_is_one_error_and_nothing_is_sent() {
 #[test]
 fn a_bad_row_is_reported_with_its_line_and_stops_only_its_key() {
     let site = Site::new();
-    let input = b"body,flag,order_key,id\ncaf\xe9,,a\nheld,,a\n1,5,b,c,d\nx,1.5\n,1\nok,7,c,my-id\n\"open,1\nlost\n";
+    let input = b"body,flag,order_key,id\ncaf\xe9,,a,\nheld,,a,\n1,5,b,c,d\nx,1.5,,\n,1,,\nok,7,c,my-id\n\"open,1\nlost\n";
     let ended = site.rktmq("send --topic orders --input csv --output json").feed(input).exits(1);
     assert_eq!(ended.column("line"), ["2", "3", "4", "5", "6", "7", "8"]);
     let causes = [
@@ -110,4 +110,72 @@ fn a_space_after_each_delimiter_is_no_part_of_a_cell() {
     assert!(ended.column("error")[1].contains("remove the space before it"));
     let [stored] = &site.messages("orders")[..] else { panic!("{:?}", site.bodies()) };
     assert_eq!((&stored.body[..], stored.properties().get("shop")), (&b"paid"[..], Some("north")));
+}
+
+#[test]
+fn a_row_whose_quotes_or_cells_break_the_format_is_refused_and_never_altered() {
+    for (row, cause) in [
+        (r#"paid,"{\"total\":\"19.99\"}""#, "backslash"),
+        (r#"paid,"{\"a\":1,\"b\":2}""#, "backslash"),
+        (r#"paid,"she said "yes" twice""#, "follows the closing quote"),
+        (r#"paid,"quoted" and more"#, "follows the closing quote"),
+        (r#""paid" ,text"#, "follows the closing quote"),
+        (r#"paid, "quoted""#, "remove the space before it"),
+        ("paid,one,two", "no heading"),
+        ("paid", "1 of the header's 2 cells"),
+    ] {
+        let site = Site::new();
+        let input = format!("tag,body\na,first\n{row}\nb,5\" disk\n");
+        let ended = site.rktmq("send -t orders -i csv -o json").feed(input).exits(1);
+        assert_eq!(ended.column("line"), ["2", "3", "4"], "{row}");
+        assert!(ended.column("error")[1].contains(cause), "{row}: {ended:?}");
+        let mut bodies = site.bodies();
+        bodies.sort();
+        assert_eq!(bodies, ["5\" disk", "first"], "{row}");
+    }
+}
+
+#[test]
+fn no_part_of_a_broken_cell_of_several_lines_is_sent() {
+    let site = Site::new();
+    let input = "body\n\"{\n \\\"a\\\": [\n 1\n ]\n}\"\nnext\n\"open\n\"swallowed\"\nlast\n";
+    let ended = site.rktmq("send -t orders -i csv -o json").feed(input).exits(1);
+    assert_eq!(ended.column("line"), ["2", "4", "5", "6", "7", "8", "10"]);
+    assert!(ended.column("error")[5].contains("lines 8 to 9"), "{ended:?}");
+    let mut bodies = site.bodies();
+    bodies.sort();
+    assert_eq!(bodies, ["last", "next"]);
+}
+
+#[test]
+fn a_cell_loses_nothing_but_the_form_of_the_files_own_line_ending() {
+    for (input, bodies) in [
+        ("body\n\"a\r\nb\rc\"\r\n\" \"\n\"body\"\n", &["a\r\nb\rc", " ", "body"][..]),
+        ("body\r\n\"a\r\nb\rc\"\r\n", &["a\nb\rc"]),
+        ("\u{feff}\"body\"\none\n\u{feff}\"body\"\ntwo\n", &["one", "two"]),
+    ] {
+        let site = Site::new();
+        site.rktmq(SEND).feed(input).exits(0);
+        assert_eq!(site.bodies(), bodies);
+    }
+    for (input, cause) in [("body\nbody\n", "repeats the header"), ("body\nso,\n", "no heading")] {
+        let ended = Site::new().rktmq(SEND).feed(input).exits(1);
+        assert!(ended.column("error")[0].contains(cause), "{ended:?}");
+    }
+}
+
+#[test]
+fn a_whole_number_may_have_a_fraction_of_zero() {
+    let site = Site::new();
+    site.rktmq(SEND).feed("body,flag\na,1.0\nb,-7.00\n").exits(0);
+    assert!(site.messages("orders").iter().map(|message| message.flag).eq([1, -7]));
+    // This may be a thousand.
+    let ended = site.rktmq(SEND).feed("body;flag\nc;1.000\n").exits(1);
+    assert!(ended.column("error")[0].contains("flag: 1.000 is not a whole number"), "{ended:?}");
+}
+
+#[test]
+fn a_nul_in_a_cell_is_named_as_the_cause() {
+    let ended = Site::new().rktmq(SEND).feed("body\npadded\0\n").exits(1);
+    assert!(ended.column("error")[0].contains("holds a NUL"), "{ended:?}");
 }

@@ -79,7 +79,7 @@ fn keys_are_counted_before_the_row_is_read_whole() {
 fn a_bad_row_is_reported_with_its_line_and_the_others_are_sent() {
     let bad = [
         (r#"{"body":"x""#, "EOF while parsing"),
-        (r#"["x"]"#, "not a JSON object"),
+        (r#"["x"]"#, "is a JSON array"),
         (r#"{"body":"x"} {"body":"y"}"#, "trailing characters"),
         (r#"{"body":"x","tags":"t"}"#, "unknown field `tags`"),
         (r#"{"body":"x","body":"y"}"#, "duplicate field `body`"),
@@ -94,7 +94,7 @@ fn a_bad_row_is_reported_with_its_line_and_the_others_are_sent() {
         (r#"{"body":"x","body_base64":"eA=="}"#, "both body and"),
         (r#"{"body_base64":"!"}"#, "invalid body_base64"),
         (r#"{"body":"x","delay_level":1,"delay_ms":1}"#, "both delay_level and"),
-        (r#"{"body":"x","delay_ms":-1}"#, "expected u64"),
+        (r#"{"body":"x","delay_ms":-1}"#, "delay_ms: -1 is not a whole number"),
     ];
     let site = Site::new();
     let input: String =
@@ -144,6 +144,54 @@ fn a_row_may_have_an_id_an_integer_order_key_and_json_as_its_body() {
     assert_eq!((stored.id(), &*site.bodies()[0], stored.queue_id), ("order-42", body, 45 % 8));
     let fraction = r#"{"body":"x","order_key":1.5}"#;
     site.rktmq("send --topic orders --input jsonl").feed(fraction).exits(1).says("or an integer");
+}
+
+#[test]
+fn a_whole_number_may_have_a_fraction_of_zero() {
+    let site = Site::new();
+    site.create_topic("orders", 8);
+    let rows = r#"{"body":"x","flag":1.0,"order_key":45.0}
+        {"body":"x","flag":-2.00,"order_key":9007199254740993.0}
+        {"body":"x","flag":2147483648.0}
+        {"body":"x","order_key":1e16}"#;
+    site.rktmq("send --topic orders --input jsonl").feed(rows).exits(1).says("lines 3-4");
+    let stored = |message: &rktmq_testkit::StoredMessage| {
+        (message.flag, message.properties().order_key().unwrap().to_owned())
+    };
+    let mut stored: Vec<_> = site.messages("orders").iter().map(stored).collect();
+    stored.sort();
+    assert_eq!(stored, [(-2, "9007199254740993".into()), (1, "45".into())]);
+}
+
+#[test]
+fn a_value_of_the_wrong_type_names_its_field() {
+    let site = Site::new();
+    for (field, name) in [
+        (r#""properties":{"region":"eu","total":19.99}"#, "properties.total"),
+        (r#""keys":["a",7]"#, "keys[1]"),
+        (r#""tag":7"#, "tag"),
+        (r#""flag":"high""#, "flag"),
+    ] {
+        let row = format!(r#"{{"body":"x",{field}}}"#);
+        site.rktmq("send --topic orders --input jsonl")
+            .feed(row)
+            .exits(1)
+            .says(&format!("{name}: "));
+    }
+}
+
+#[test]
+fn json_that_is_not_one_object_to_a_line_gets_one_error() {
+    let site = Site::new();
+    for (input, cause) in [
+        ("[{\"body\":\"a\"},{\"body\":\"b\"}]", "is a JSON array"),
+        ("\n[\n  {\"body\":\"a\"},\n  {\"body\":\"b\"}\n]\n", "is a JSON array"),
+        ("{\n  \"body\":\n    {\"body\":\"inner\"}\n}\n", "several lines"),
+    ] {
+        let ended = site.rktmq("send --topic orders --input jsonl").feed(input).exits(1);
+        assert!(!ended.says(cause).says("jq -c").stderr.contains(": not stored"));
+    }
+    assert!(site.bodies().is_empty());
 }
 
 #[test]

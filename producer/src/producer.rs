@@ -181,6 +181,7 @@ impl Producer {
     ///
     /// The messages must have the same topic, order key and queue, no delay, and at most 4 MiB in
     /// all. They are not compressed. If you only want speed, [`enqueue`](Self::enqueue) is as fast.
+    /// A compaction topic refuses the whole batch if one of its messages has no key.
     ///
     /// ```
     /// # use rktmq_producer::{Client, Message, Producer};

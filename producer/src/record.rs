@@ -58,6 +58,11 @@ impl Submission {
         self.message().ordered_by()
     }
 
+    /// Whether it is an explicit batch in which some message has no keys.
+    pub(crate) fn is_keyless_batch(&self) -> bool {
+        !self.rest.is_empty() && self.messages().any(|member| !member.message().has_keys())
+    }
+
     /// Its size in a request whose bodies are compressed, if its own body is.
     pub(crate) fn compressed_size(&self) -> Option<usize> {
         let (_, body) = self.first.compressed()?;

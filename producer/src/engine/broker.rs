@@ -11,8 +11,10 @@ use rktmq_protocol::{Encode, Envelope, Frame, Queue, Shipment, Version};
 use slab::Slab;
 use tokio::time::Instant;
 
+use super::doubts::LONG_SILENCE;
 use super::flight::Flight;
 use super::health::{Health, HealthRecord, SLOW};
+use super::question;
 use super::verdict::{self, Verdict};
 use super::window::Window;
 use crate::epoch_ms;
@@ -69,6 +71,10 @@ pub(super) struct Broker {
     is_stalled: bool,
     /// When it last gave a request its result.
     settled_at: Option<Instant>,
+    /// When it last answered anything.
+    heard_at: Option<Instant>,
+    /// When it first answered after a [`LONG_SILENCE`], or at all.
+    pub(super) woke_at: Option<Instant>,
     /// When it last gave a sign that it may have restarted.
     pub(super) interrupted_at: Option<Instant>,
     /// Reused for each request's properties.
@@ -94,6 +100,8 @@ impl Broker {
             is_probing: false,
             is_stalled: false,
             settled_at: None,
+            heard_at: None,
+            woke_at: None,
             interrupted_at: None,
             scratch: String::new(),
         }
@@ -107,6 +115,11 @@ impl Broker {
         } else {
             self.record.health
         }
+    }
+
+    /// Whether its next answer will be the first for a [`LONG_SILENCE`], or the first at all.
+    pub(super) fn is_long_silent(&self, now: Instant) -> bool {
+        self.heard_at.is_none_or(|last| now > last + LONG_SILENCE)
     }
 
     /// When it was last seen to work through the producer's messages. An upload counts as work.
@@ -173,13 +186,21 @@ impl Broker {
             fifo: flight.fifo,
             oneway: flight.is_oneway(),
         };
-        let messages = flight.records.iter().flat_map(|record| record.submission.messages());
-        let encoded = Shipment::new(envelope, messages, &mut self.scratch)
-            .map_err(Error::from)
-            .and_then(|shipment| {
-                let encoded = self.connection.start_send(timeout, &link.signed(&shipment));
-                Ok((encoded.map_err(Error::from_broker)?, HEADER_BYTES + shipment.body_len()))
-            });
+        let encoded = if flight.is_question {
+            let frame = question::request(envelope, flight.records[0].key());
+            let encoded = self.connection.start_send(timeout, &link.signed(&frame));
+            encoded
+                .map(|encoded| (encoded, HEADER_BYTES + question::BYTES))
+                .map_err(Error::from_broker)
+        } else {
+            let messages = flight.records.iter().flat_map(|record| record.submission.messages());
+            Shipment::new(envelope, messages, &mut self.scratch).map_err(Error::from).and_then(
+                |shipment| {
+                    let encoded = self.connection.start_send(timeout, &link.signed(&shipment));
+                    Ok((encoded.map_err(Error::from_broker)?, HEADER_BYTES + shipment.body_len()))
+                },
+            )
+        };
         let (encoded, bytes) = match encoded {
             Ok(encoded) => encoded,
             Err(error) => return Some((flight, error)),
@@ -216,7 +237,15 @@ impl Broker {
         shared: &Shared,
         now: Instant,
     ) -> Poll<BrokerEvent> {
-        let (flight, verdict) = match ready!(self.connection.poll_event(cx)) {
+        let was_silent = self.is_long_silent(now);
+        let event = ready!(self.connection.poll_event(cx));
+        if matches!(event, Event::Response(..)) {
+            if was_silent {
+                self.woke_at = Some(now);
+            }
+            self.heard_at = Some(now);
+        }
+        let (flight, verdict) = match event {
             Event::Response(Request::Send(flight), response) => {
                 self.version = Some(response.version);
                 self.is_stalled |= verdict::is_proxy_timeout(response);
@@ -258,6 +287,7 @@ impl Broker {
                 return Poll::Ready(BrokerEvent::Changed);
             }
         };
+        let verdict = if flight.is_question { question::answer(verdict) } else { verdict };
         self.note_end(&flight, &verdict, shared, now);
         Poll::Ready(BrokerEvent::Ended(flight, verdict))
     }
@@ -283,7 +313,9 @@ impl Broker {
         let settings = &shared.settings;
         let fair_time = SLOW.min(settings.attempt_timeout).min(settings.timeout / 4);
         match verdict {
-            Verdict::Stored(..) => self.record.observe(flight.started, now, Health::Good),
+            Verdict::Stored(..) | Verdict::NeedsNoKeys => {
+                self.record.observe(flight.started, now, Health::Good);
+            }
             Verdict::Written => {}
             Verdict::Failed(failure) if failure.is_timeout() && flight.patience < fair_time => {}
             Verdict::Failed(failure) => self.record.observe(flight.started, now, failure.health),

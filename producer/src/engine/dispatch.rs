@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::broker::share_link;
 use super::context::Context;
+use super::doubts::Doubts;
 use super::flight::Flight;
 use super::lane::BatchRules;
 use super::lanes::{Lanes, UNPLACED};
@@ -34,6 +35,7 @@ pub(super) struct Dispatch<'a> {
     pub(super) topic: usize,
     pub(super) routing: &'a mut Routing,
     pub(super) lanes: &'a mut Lanes,
+    pub(super) doubts: &'a mut Doubts,
     /// Gets the records that can never be sent.
     pub(super) rejected: &'a mut Vec<(Record, Error)>,
     pub(super) context: &'a mut Context,
@@ -136,15 +138,19 @@ impl Dispatch<'_> {
     }
 
     /// Whether a target's broker can be sent the lane's head now. If not, this starts what is
-    /// missing: a dial, or the probe that tells a timer the broker's release.
+    /// missing: a dial, or the probe that tells the broker's release. A 4.x broker would deliver
+    /// a timer at once, and need not be asked whether a batch needs keys.
     fn prepare_broker(&mut self, lane: usize, target: usize, queue: Option<&Queue>) -> bool {
-        let (has_timer, target) = (self.head_has_timer(lane), &self.routing.targets.all[target]);
+        let target = &self.routing.targets.all[target];
+        let needs_version = |head: &Record| {
+            head.submission.message().has_timer() || target.must_ask(&head.submission, None)
+        };
         let Context { shared, brokers, now, .. } = &mut *self.context;
         let broker = &mut brokers[target.broker];
         if !broker.ready(*now) {
             return false;
         }
-        if has_timer && broker.version.is_none() {
+        if broker.version.is_none() && self.lanes.all[lane].lane.head().is_some_and(needs_version) {
             let queue = queue.unwrap_or_else(|| &target.queues[0]);
             broker.probe(&self.routing.wire_name, queue, shared.client.link(), *now);
             return false;
@@ -161,6 +167,7 @@ impl Dispatch<'_> {
         let Some(head) = entry.lane.head() else { return };
         let (is_pinned, is_batchable) = (entry.pin.is_some(), head.submission.batchable);
         let (fifo, head_clock) = (self.routing.is_fifo && is_pinned, head.clock(entry.progress_at));
+        let is_question = target.must_ask(&head.submission, broker.version);
         let mut rules: Option<BatchRules> = None;
         match target.batching(&head.submission, broker.version) {
             Batching::Allowed { keyless } if is_batchable => {
@@ -186,7 +193,9 @@ impl Dispatch<'_> {
         if may_move_on {
             patience = patience.min(settings.attempt_timeout).min(settings.timeout / 2);
         }
-        shared.meters.request(records.len() + records[0].submission.rest.len());
+        if !is_question {
+            shared.meters.request(records.len() + records[0].submission.rest.len());
+        }
         let is_large: bool = records.len() > 1 || records[0].submission.size >= LARGE_BYTES;
         let is_open_batch = rules.is_some() && !is_pinned;
         let flight = Flight {
@@ -197,12 +206,14 @@ impl Dispatch<'_> {
             queue,
             is_open_batch,
             fifo,
+            is_question,
             started: now,
             patience,
             bytes: 0,
             load: 0,
             upload_time: Duration::ZERO,
         };
+        self.doubts.foresee(broker, target, now);
         let was_loaded: bool = broker.window.is_loaded();
         match broker.send(flight, &self.routing.wire_name, shared) {
             None => {

@@ -19,6 +19,8 @@ pub(super) struct Flight {
     pub(super) is_open_batch: bool,
     /// Order keys travel as the proxy wants them on a FIFO topic.
     pub(super) fifo: bool,
+    /// The request carries not the records but their [question](super::question).
+    pub(super) is_question: bool,
     pub(super) started: Instant,
     /// How long the broker may take once the request has reached it.
     pub(super) patience: Duration,

@@ -7,11 +7,13 @@
 mod broker;
 mod context;
 mod dispatch;
+mod doubts;
 mod flight;
 mod health;
 mod lane;
 mod lanes;
 mod ledger;
+mod question;
 mod retry;
 mod routing;
 mod target;
@@ -27,7 +29,7 @@ use std::sync::Arc;
 use std::task::{self, Poll, Waker};
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rktmq_client::{Error, ErrorKind};
 use slab::Slab;
@@ -35,6 +37,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use self::broker::BrokerEvent;
 use self::context::Context;
+use self::doubts::Ended;
 use self::ledger::Ledger;
 use self::topic::Topic;
 use crate::intake::Handover;
@@ -48,6 +51,8 @@ const KEPT_CAPACITY: usize = 2048;
 /// What the engine waits for besides its connections.
 enum Event {
     LookedUp(usize, Result<(), Error>),
+    /// The lookup for a topic's doubts, which began at this time, has ended.
+    Checked(usize, Instant),
     ClientClosed,
 }
 
@@ -148,14 +153,7 @@ impl Engine {
 
     fn on_broker_event(&mut self, broker: usize, event: BrokerEvent) {
         match event {
-            BrokerEvent::Ended(flight, verdict) => {
-                let id: usize = flight.topic;
-                let Some(entry) = &mut self.topics[id] else { return };
-                entry.topic.settle(flight, verdict, broker, &mut self.context);
-                if !entry.topic.lanes.occupied.is_empty() {
-                    schedule(entry, id, &mut self.active, self.context.now);
-                }
-            }
+            BrokerEvent::Ended(flight, verdict) => self.settle(Ended { flight, verdict, broker }),
             BrokerEvent::Unreachable(error) => {
                 for &id in &self.active {
                     let Some(entry) = &mut self.topics[id] else { continue };
@@ -167,10 +165,32 @@ impl Engine {
         }
     }
 
+    fn settle(&mut self, ended: Ended) {
+        let id = ended.flight.topic;
+        let now = self.context.now;
+        let Some(entry) = &mut self.topics[id] else { return };
+        if entry.topic.is_in_doubt(&ended, &self.context) {
+            entry.topic.doubts.hold(ended);
+            return schedule(entry, id, &mut self.active, now);
+        }
+        entry.topic.settle(ended, &mut self.context);
+        if !entry.topic.lanes.occupied.is_empty() {
+            schedule(entry, id, &mut self.active, now);
+        }
+    }
+
     fn poll_events(&mut self, cx: &mut task::Context<'_>) {
         while let Poll::Ready(Some(event)) = self.events.poll_next_unpin(cx) {
             match event {
                 Event::ClientClosed => self.context.shared.intake.end(),
+                Event::Checked(id, started) => {
+                    let Some(entry) = &mut self.topics[id] else { continue };
+                    entry.topic.follow_route(&mut self.context);
+                    // A broker that woke after this lookup began is held again, for the next one.
+                    for ended in entry.topic.doubts.release(started) {
+                        self.settle(ended);
+                    }
+                }
                 Event::LookedUp(id, result) => {
                     let Some(entry) = &mut self.topics[id] else { continue };
                     if let Some(error) = entry.topic.routing.looked_up(result, self.context.now) {
@@ -232,6 +252,9 @@ impl Engine {
                 {
                     self.events.push(Box::pin(async move { Event::LookedUp(id, lookup.await) }));
                 }
+                if let Some(lookup) = topic.doubts.look_up(&topic.routing) {
+                    self.events.push(Box::pin(lookup.map(move |()| Event::Checked(id, now))));
+                }
             }
             wake_at = wake_at.min(due.unwrap_or(wake_at));
             due.is_some()
@@ -253,8 +276,9 @@ impl Engine {
             let Some(place) = self.topics.get_mut(id) else { return true };
             // An ordered topic keeps its route, or a broker that is absent later would move its keys.
             let is_kept = |entry: &mut Entry| {
-                let Topic { routing, is_ordered, .. } = &entry.topic;
-                let is_busy = entry.due.is_some() || routing.lookup_at.is_none();
+                let Topic { routing, doubts, is_ordered, .. } = &entry.topic;
+                let is_busy =
+                    entry.due.is_some() || routing.lookup_at.is_none() || !doubts.is_idle();
                 entry.is_used || is_busy || (*is_ordered && routing.is_current)
             };
             forgotten.extend(place.take_if(|entry| !is_kept(entry)));
@@ -266,6 +290,7 @@ impl Engine {
             entry.topic.follow_route(&mut self.context);
             entry.topic.lanes.shrink();
             in_use.extend(entry.topic.routing.targets.all.iter().map(|target| target.broker));
+            in_use.extend(entry.topic.doubts.held.iter().map(|ended| ended.broker));
         }
         self.context
             .brokers
@@ -279,11 +304,15 @@ impl Engine {
         // Waiting records go first, so that they get this cause and not that of a paused key.
         self.fail_waiting(&cause);
         let brokers = self.context.brokers.iter_mut();
-        for flight in brokers.flat_map(|(_, broker)| broker.abandon()).collect::<Vec<_>>() {
+        let mut flights: Vec<_> = brokers.flat_map(|(_, broker)| broker.abandon()).collect();
+        for entry in self.topics.iter_mut().flatten() {
+            flights.extend(entry.topic.doubts.held.drain(..).map(|ended| ended.flight));
+        }
+        for flight in flights {
             let Some(entry) = &mut self.topics[flight.topic] else { continue };
             let mut failed = Vec::new();
             for mut record in flight.records {
-                record.note_attempt(flight.target, true);
+                record.note_attempt(flight.target, !flight.is_question);
                 failed.push((record, cause.clone()));
             }
             entry.topic.fail(failed, &mut self.context);

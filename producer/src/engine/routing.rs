@@ -104,6 +104,16 @@ impl Routing {
         Some(error)
     }
 
+    /// Reads the route again now. [`update`](Self::update) then has the answer.
+    pub(super) fn refresh(&self) -> impl Future<Output = ()> + Send + use<> {
+        let watch = self.watch.clone();
+        async move {
+            if let Some(watch) = watch {
+                let _ = watch.refresh().await;
+            }
+        }
+    }
+
     /// Has the route read again soon.
     pub(super) fn suspect(&self) {
         if let Some(watch) = &self.watch {

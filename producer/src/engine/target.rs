@@ -41,6 +41,9 @@ pub(super) struct Target {
     pub(super) queues: Vec<Queue>,
     /// The route keeps it only so that order keys stay where they are.
     pub(super) is_absent: bool,
+    /// Some route has listed another server that could become its master. That stays true, since a
+    /// replica that has left may be back and elected before the next lookup.
+    pub(super) has_replicas: bool,
     pub(super) next_queue: usize,
     /// When it is next due a request, on the clock of [`Targets`](super::targets::Targets).
     pub(super) turn: u64,
@@ -62,6 +65,7 @@ impl Target {
             broker,
             queues: Vec::new(),
             is_absent: false,
+            has_replicas: false,
             next_queue,
             turn,
             open_batches: 0,
@@ -87,6 +91,19 @@ impl Target {
             Keyless::Unknown => Batching::Trial,
             _ => Batching::Never,
         }
+    }
+
+    /// Whether this is an explicit batch that a compaction topic would acknowledge and then lose a
+    /// part of, and this topic may be one. No member can go ahead as a trial, so the broker is asked.
+    pub(super) fn must_ask(&self, head: &Submission, version: Option<Version>) -> bool {
+        self.keyless != Keyless::Stored
+            && version.is_none_or(|version| version >= Version::V5_0_0)
+            && head.is_keyless_batch()
+    }
+
+    /// Notes the broker's answer to that question.
+    pub(super) fn allow_keyless(&mut self) {
+        self.keyless = Keyless::Stored;
     }
 
     pub(super) fn start_trial(&mut self, now: Instant) {

@@ -84,7 +84,9 @@ impl Targets {
                 self.all.len() - 1
             });
             let target = &mut self.all[index];
-            (target.broker, target.is_absent) = (broker, route.is_absent(name));
+            target.broker = broker;
+            target.is_absent = route.is_absent(name);
+            target.has_replicas |= route.replicas(name).any(|(_, replica)| replica != address);
             target.queues.extend_from_slice(queues);
         }
     }

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::context::Context;
 use super::dispatch::{Dispatch, MAX_BATCH_WAIT, Turns};
+use super::doubts::{Doubts, Ended};
 use super::flight::Flight;
 use super::lanes::{Lanes, UNPLACED};
 use super::retry;
@@ -29,6 +30,7 @@ pub(super) struct Topic {
     id: usize,
     pub(super) routing: Routing,
     pub(super) lanes: Lanes,
+    pub(super) doubts: Doubts,
     timeouts: Timeouts,
     /// Records that can never be sent. They fail before any later one of their key is sent.
     rejected: Vec<(Record, Error)>,
@@ -43,6 +45,7 @@ impl Topic {
             id,
             routing: Routing::new(name, &context.shared, context.now),
             lanes: Lanes::new(),
+            doubts: Doubts::default(),
             timeouts: Timeouts::default(),
             rejected: Vec::new(),
             is_ordered: false,
@@ -102,8 +105,8 @@ impl Topic {
         if !failed.is_empty() {
             self.fail(failed, context);
         }
-        let (routing, lanes, rejected) = (&mut self.routing, &mut self.lanes, &mut self.rejected);
-        Dispatch { topic: self.id, routing, lanes, rejected, context }.run(&mut self.turns);
+        let Self { routing, lanes, doubts, rejected, .. } = self;
+        Dispatch { topic: self.id, routing, lanes, doubts, rejected, context }.run(&mut self.turns);
         self.lanes.tidy();
         if !self.rejected.is_empty() {
             return Some(context.now);
@@ -126,14 +129,16 @@ impl Topic {
         }
     }
 
+    /// Whether this is an acknowledgement that must wait among the [doubts](super::doubts).
+    pub(super) fn is_in_doubt(&self, ended: &Ended, context: &Context) -> bool {
+        let target = &self.routing.targets.all[ended.flight.target];
+        matches!(ended.verdict, Verdict::Stored(..))
+            && self.doubts.cover(&context.brokers[ended.broker], target)
+    }
+
     /// Gives the records of a request that has ended their results, or another attempt.
-    pub(super) fn settle(
-        &mut self,
-        mut flight: Flight,
-        mut verdict: Verdict,
-        broker: usize,
-        context: &mut Context,
-    ) {
+    pub(super) fn settle(&mut self, ended: Ended, context: &mut Context) {
+        let Ended { mut flight, mut verdict, broker } = ended;
         let (now, lane) = (context.now, flight.lane);
         self.lanes.all[lane].in_flight = false;
         let target = &mut self.routing.targets.all[flight.target];
@@ -153,6 +158,10 @@ impl Topic {
         }
         let failure = match verdict {
             Verdict::Written => return context.ledger.succeed(&mut flight.records[0], None, now),
+            Verdict::NeedsNoKeys => {
+                target.allow_keyless();
+                return self.put_back(flight.records.remove(0), lane, context);
+            }
             Verdict::Stored(response, durability) => {
                 return self.acknowledge(flight, response, durability, broker, context);
             }
@@ -215,9 +224,13 @@ impl Topic {
     fn requeue(&mut self, records: Vec<Record>, lane: usize, context: &Context) {
         for record in records.into_iter().rev() {
             context.shared.meters.retried(record.submission.len());
-            self.timeouts.watch(&record, &context.shared.settings);
-            self.lanes.push_front(record, lane);
+            self.put_back(record, lane, context);
         }
+    }
+
+    fn put_back(&mut self, record: Record, lane: usize, context: &Context) {
+        self.timeouts.watch(&record, &context.shared.settings);
+        self.lanes.push_front(record, lane);
     }
 
     /// Fails records. The later messages of their order keys fail too, since they must not

@@ -11,6 +11,8 @@ pub(super) enum Verdict {
     Stored(SendResponse, Durability),
     /// A one-way request has been written.
     Written,
+    /// The answer to a [question](super::question): the batch may be sent.
+    NeedsNoKeys,
     Failed(FailedAttempt),
 }
 

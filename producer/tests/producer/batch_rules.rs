@@ -1,8 +1,9 @@
 //! A message has the same fate and an equally true result, whether or not it was batched.
 
+use rktmq_producer::protocol::{Frame, RequestCode};
 use rktmq_producer::{ClientBuilder, Credentials, ErrorKind, Message, Outcome, Queue};
 use rktmq_producer::{ResponseCode, SendForm};
-use rktmq_testkit::{Fault, Version};
+use rktmq_testkit::{Fault, Server, Version};
 use tokio::time::sleep;
 
 use crate::rig::*;
@@ -192,6 +193,61 @@ async fn a_compaction_topic_refuses_every_message_without_keys() {
         }
         assert_eq!(rig.bodies().len(), 50 + 3 * 40);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_compaction_topic_refuses_an_explicit_batch_with_a_member_without_keys() {
+    for (brokers, is_proxied) in [(1, false), (3, false), (2, true)] {
+        let cluster = masters(brokers).version(V5_5_1);
+        let rig = Rig::start(if is_proxied { cluster.proxy() } else { cluster }).await;
+        rig.cluster.brokers().iter().for_each(|broker| broker.use_compaction(TOPIC));
+        for is_ordered in [false, true, false] {
+            let member = |body| if is_ordered { order(body).order_key("k") } else { order(body) };
+            let batch = [member("lost").key("a"), member("lost"), member("lost").key("b")];
+            let error = rig.producer.send_batch(batch).await.map(drop).unwrap_err();
+            assert_eq!(verdict(&error), (ErrorKind::Illegal, Outcome::NotStored));
+            assert!(error.to_string().contains("key is missing"), "{error}");
+            rig.producer.send_batch(vec![member("kept").key("a"); 2]).await.unwrap();
+        }
+        assert_eq!(rig.bodies(), ["kept"; 6]);
+    }
+}
+
+fn is_question(request: &Frame) -> bool {
+    request.request_code() == RequestCode::SEND_MESSAGE_V2 && request.body == "?"
+}
+
+fn questions(broker: &Server) -> usize {
+    broker.requests().iter().filter(|request| is_question(request)).count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_5_x_broker_is_asked_about_keys_once_and_stores_nothing_for_it() {
+    for (version, expected) in [(Version::V4_9_8, 0), (V5_5_1, 1)] {
+        let rig = Rig::start(masters(1).version(version)).await;
+        for _ in 0..3 {
+            rig.producer.send_batch(orders(2)).await.unwrap();
+        }
+        assert_eq!(questions(&rig.cluster.broker(0)), expected);
+        assert_eq!(rig.bodies(), ["0", "1"].repeat(3));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_is_not_stored_while_its_question_about_keys_is_unanswered() {
+    let rig = Rig::start(masters(2).version(V5_5_1)).await;
+    rig.cluster.broker(0).script(|request| is_question(request).then(Fault::hang));
+    let stuck = rig.producer.send_batch(vec![order("stuck").queue(first_queue()); 2]);
+    let others = async {
+        for _ in 0..8 {
+            rig.producer.send_batch(orders(2)).await.unwrap();
+        }
+    };
+    let (stuck, ((), wait)) = tokio::join!(stuck, timed(others));
+    assert_eq!(verdict(&stuck.unwrap_err()), (ErrorKind::Timeout, Outcome::NotStored));
+    assert!(wait < secs(4), "the other batches took {wait:?}");
+    assert!(questions(&rig.cluster.broker(0)) > 0);
+    assert_eq!(rig.cluster.broker(1).messages(TOPIC).len(), 16);
 }
 
 #[tokio::test(start_paused = true)]

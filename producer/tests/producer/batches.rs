@@ -150,7 +150,7 @@ async fn members_of_a_refused_automatic_batch_are_tried_singly() {
 #[tokio::test(start_paused = true)]
 async fn an_explicit_batch_is_one_request_or_is_refused_whole() {
     let rig = Rig::start(masters(2)).await;
-    let receipts = rig.producer.send_batch(orders(3000)).await.unwrap();
+    let receipts = rig.producer.send_batch(keyed_orders(3000)).await.unwrap();
     assert!(receipts.iter().map(|receipt| receipt.queue_offset()).eq(0..3000));
     for messages in [
         vec![],

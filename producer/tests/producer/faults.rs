@@ -244,7 +244,7 @@ async fn every_way_to_send_builds_its_request_anew_for_each_attempt() {
 
 async fn send_in_style(producer: &Producer, style: &str) {
     let message = match style {
-        "batch" => return drop(producer.send_batch(orders(3)).await.unwrap()),
+        "batch" => return drop(producer.send_batch(keyed_orders(3)).await.unwrap()),
         "one-way" => return drop(producer.send_oneway(order("x")).await.unwrap()),
         "pipelined" => {
             for message in orders(3) {

@@ -101,6 +101,8 @@ async fn many_keys_in_one_stuck_queue_count_as_one_destination() {
 #[tokio::test(start_paused = true)]
 async fn a_topic_whose_route_never_comes_delays_no_other() {
     let rig = rig(65_536).await;
+    // The first answer of a master with replicas waits for a lookup, and `broker-b` has given none.
+    rig.send(order("x").order_key(4)).await;
     rig.cluster.name_servers()[0].freeze();
     let wait = longest_wait(&rig, vec![Message::new("unknown", noise(200_000))], order("x")).await;
     assert!(wait < ms(50), "{wait:?}");

@@ -17,6 +17,7 @@ mod ordering;
 mod outcomes;
 mod paused_keys;
 mod proxy;
+mod replaced_masters;
 mod reply_path;
 mod reporting;
 mod requests;

@@ -93,7 +93,7 @@ async fn results_retries_latency_batches_memory_and_broker_state_are_measured() 
     // An explicit batch, because the first messages to a broker would not be batched.
     let batch = tokio::spawn({
         let producer = rig.producer.clone();
-        async move { producer.send_batch(orders(3)).await }
+        async move { producer.send_batch(keyed_orders(3)).await }
     });
     settle().await;
     assert_eq!(readings.sum("rktmq_buffered_bytes shop"), 3.0 * 512.0);

@@ -103,7 +103,7 @@ async fn a_span_covers_each_send_under_the_messaging_attribute_names() {
     let rig = Rig::start(masters(1)).await;
     let receipt = rig.send(order("private").tag("payment").key("order-42").order_key(0)).await;
     rig.cluster.broker(0).fail_sends([Fault::error(ResponseCode::MESSAGE_ILLEGAL, "")]);
-    rig.producer.send_batch(orders(2)).await.unwrap_err();
+    rig.producer.send_batch(keyed_orders(2)).await.unwrap_err();
 
     let spans: Vec<String> = lines.all().into_iter().filter(|l| l.contains(" send{")).collect();
     let id = format!("messaging.message.id=\"{}\"", receipt.id());

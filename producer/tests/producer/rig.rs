@@ -193,6 +193,11 @@ pub(crate) fn orders(count: usize) -> impl Iterator<Item = Message> {
     (0..count).map(order)
 }
 
+/// As [`orders`], with a key, so that an explicit batch of them is the only request that it causes.
+pub(crate) fn keyed_orders(count: usize) -> impl Iterator<Item = Message> {
+    orders(count).map(|message| message.key("k"))
+}
+
 /// The bodies of [`orders`].
 pub(crate) fn counted(count: usize) -> Vec<String> {
     (0..count).map(|number| number.to_string()).collect()

@@ -2,13 +2,16 @@
 
 use anyhow::Result;
 use futures_util::future::join_all;
-use rktmq_producer::{Credentials, ErrorKind, Message, Outcome, Producer, Receipt, SendError};
+use rktmq_producer::{
+    Credentials, ErrorKind, Message, MessageType, Outcome, Producer, Receipt, SendError,
+};
 use xtask::{CLUSTER_NAME, Deployment, Server};
 
 use crate::support::{Site, noise, pipeline, stored, until};
 
 conformance!(Open [v4 v5 proxy dledger v492] compressed_and_plain_bodies_share_requests);
 conformance!(Open [v5 dledger] a_receipt_names_the_queue_that_a_priority_chose);
+conformance!(Open [v4 v5 proxy dledger] asking_whether_a_topic_needs_keys_stores_nothing);
 real_only!(Open [v492 v452] batches_begin_at_4_9);
 real_only!(Open [v5 proxy dledger] a_compaction_topic_refuses_every_message_without_keys);
 real_only!(Locked [v4 v5 proxy] an_account_stores_only_in_the_topics_that_it_is_granted);
@@ -74,12 +77,28 @@ async fn a_compaction_topic_refuses_every_message_without_keys(site: Site) -> Re
         message => message.key(format!("key-{n}")),
     };
     for _ in 0..2 {
+        let error = producer.send_batch((1..=5).map(message)).await.map(drop).unwrap_err();
+        assert_eq!((error.kind(), error.outcome()), (ErrorKind::Illegal, Outcome::NotStored));
+        assert!(error.to_string().contains("key is missing"), "{error}");
+        producer.send_batch((1..5).map(message)).await?;
         for (n, result) in results(&producer, (0..100).map(message)).await?.iter().enumerate() {
             let refusal = n.is_multiple_of(5).then_some((ErrorKind::Illegal, Outcome::NotStored));
             assert_eq!(failure(result), refusal, "message {n}");
         }
     }
     assert!(!site.tap.batches().is_empty(), "messages with keys are still batched");
+    Ok(())
+}
+
+async fn asking_whether_a_topic_needs_keys_stores_nothing(site: Site) -> Result<()> {
+    for kind in [MessageType::Normal, MessageType::Fifo] {
+        let (topic, producer) = (site.typed_topic(kind).await?, site.producer().await?);
+        let earlier = site.tap.sends().len();
+        let batch = vec![Message::new(&topic, "x").order_key("k"); 3];
+        assert_eq!(producer.send_batch(batch).await?[0].queue_offset(), 0);
+        let has_asked = site.tap.sends()[earlier..].iter().any(|frame| frame.body == "?");
+        assert_eq!(has_asked, site.server != Server::V4);
+    }
     Ok(())
 }
 

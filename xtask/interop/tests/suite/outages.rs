@@ -1,16 +1,18 @@
-//! Order keys after a refused message, and while a broker is down.
+//! Order keys after a refused message, and sends while a broker is down or replaced.
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use rktmq_producer::protocol::header::GetMaxOffset;
 use rktmq_producer::{Client, ErrorKind, Message, MessageType, NewTopic, Receipt};
 use tokio::task::spawn_blocking;
-use xtask::{Cluster, Node, Options};
+use xtask::{CLUSTER_NAME, Cluster, Node, Options};
 
 use crate::support::{PATIENCE, Site, noise, pipeline, until};
 
 real_only!(Strict [v4 v5 proxy] a_refused_message_pauses_its_key);
 real_only!(Open [v4 v5] a_dead_broker_moves_no_key_and_holds_up_no_other);
+real_only!(Open [controller] what_a_replaced_master_acknowledges_is_sent_to_its_successor);
 
 async fn a_refused_message_pauses_its_key(site: Site) -> Result<()> {
     let (topic, client) = (site.topic().await?, site.client().await?);
@@ -73,5 +75,46 @@ async fn a_dead_broker_moves_no_key_and_holds_up_no_other(site: Site) -> Result<
         assert_eq!(delivery.await?.queue(), queue);
     }
     assert!(flood.await??.iter().all(|receipt| receipt.queue() == &on_b[0]));
+    Ok(())
+}
+
+async fn what_a_replaced_master_acknowledges_is_sent_to_its_successor(site: Site) -> Result<()> {
+    // With these the old master waits for no replica, and is slow to learn of the election.
+    let options = Options::new(site.deployment)
+        .brokers(1)
+        .property("allAckInSyncStateSet", false)
+        .property("syncBrokerMetadataPeriod", 600_000)
+        .property("controllerHeartBeatTimeoutMills", 4000);
+    let mut cluster = spawn_blocking(move || Cluster::start(options)).await??;
+    let client = Client::builder(cluster.name_server()).request_timeout(PATIENCE);
+    let client = client.route_interval(10 * PATIENCE).connect().await?;
+    let producer = site.producer_on(&client).build().await?;
+    // Every replica has this topic from its start, so the test need not wait for a copy of it.
+    let message = || Message::new(CLUSTER_NAME, "x").order_key("k");
+    let old_address = producer.send(message()).await?.broker_address().clone();
+
+    let (mut cluster, old) = spawn_blocking(move || {
+        cluster.wait_replicated()?;
+        let old = cluster.leader()?;
+        cluster.freeze(old)?;
+        anyhow::Ok((cluster, old))
+    })
+    .await??;
+    let delivery = producer.enqueue(message()).await?;
+    let master = async || Ok(client.fetch_route(CLUSTER_NAME).await?.master("broker-a").cloned());
+    let new_address =
+        until("the election", master, |new| new.as_ref().is_some_and(|new| *new != old_address))
+            .await?;
+    cluster.thaw(old)?;
+
+    let receipt = delivery.await?;
+    let end = GetMaxOffset {
+        topic: CLUSTER_NAME.into(),
+        queue_id: receipt.queue().id,
+        broker_name: None,
+    };
+    let stored = async || Ok(client.call(&old_address, &end).await?.offset);
+    until("the old master to have stored both messages", stored, |&end| end == 2).await?;
+    assert_eq!(Some(receipt.broker_address()), new_address.as_ref());
     Ok(())
 }

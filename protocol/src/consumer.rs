@@ -12,6 +12,7 @@ use crate::header::OffsetResponse;
 use crate::heartbeat::{ConsumeFrom, ConsumeType, MessageModel, Subscription};
 use crate::json::{json_bodies, object_keys};
 use crate::payload::headers;
+use crate::route::perm;
 use crate::{Queue, Request, RequestCode};
 
 /// The bits of a pull's `sys_flag`.
@@ -126,6 +127,9 @@ headers! {
     /// Asks a broker for the settings of all its groups. The proxy does not serve it.
     GetAllGroups: GET_ALL_SUBSCRIPTIONGROUP_CONFIG -> GroupConfigs {}
 
+    /// Asks a broker for every offset that it stores. The proxy does not serve it.
+    GetAllOffsets: GET_ALL_CONSUMER_OFFSET -> AllOffsets {}
+
     /// Asks a broker which groups have members or stored offsets for a topic.
     GetTopicGroups: QUERY_TOPIC_CONSUME_BY_WHO -> Groups {
         /// The topic.
@@ -140,6 +144,26 @@ pub struct GroupConfigs {
     /// By name.
     #[serde(rename = "subscriptionGroupTable")]
     pub groups: BTreeMap<String, GroupConfig>,
+    /// By group and topic, the [`perm`] bits that an operator has taken away, from 5.x.
+    #[serde(rename = "forbiddenTable")]
+    pub forbidden: BTreeMap<String, BTreeMap<String, i32>>,
+}
+
+impl GroupConfigs {
+    /// The topics that an operator has forbidden the group to read.
+    pub fn forbidden_topics(&self, group: &str) -> impl Iterator<Item = &str> {
+        let topics = self.forbidden.get(group).into_iter().flatten();
+        topics.filter(|(_, bits)| *bits & perm::READ != 0).map(|(topic, _)| topic.as_str())
+    }
+}
+
+/// Every offset that one broker stores.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AllOffsets {
+    /// By `topic@group`, and then by the queue's number.
+    #[serde(rename = "offsetTable")]
+    pub offsets: BTreeMap<String, BTreeMap<i32, i64>>,
 }
 
 /// A group's settings on one broker.
@@ -343,6 +367,7 @@ impl Request for CheckFilter {
 
 json_bodies!(
     GroupConfigs = "group table",
+    AllOffsets = "offset table",
     Groups = "group list",
     Members = "member list",
     Connections = "connection list",

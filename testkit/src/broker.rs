@@ -40,8 +40,12 @@ impl World {
                 self.delete_topic(master, &request.parse::<DeleteTopicInBroker>()?.topic);
                 success(request, &())
             }
-            RequestCode::PULL_MESSAGE => self.pull(node, request, request.parse()?),
+            RequestCode::PULL_MESSAGE => {
+                self.check_puller(master, request)?;
+                self.pull(node, request, request.parse()?)
+            }
             RequestCode::LITE_PULL_MESSAGE if self.nodes[node].is_5x() => {
+                self.check_puller(master, request)?;
                 self.pull(node, request, request.parse()?)
             }
             RequestCode::QUERY_CONSUMER_OFFSET => self.query_offset(node, request),
@@ -54,6 +58,9 @@ impl World {
             RequestCode::CHECK_CLIENT_CONFIG => self.check_filter(request),
             RequestCode::QUERY_TOPIC_CONSUME_BY_WHO => self.topic_groups(node, request),
             RequestCode::GET_ALL_SUBSCRIPTIONGROUP_CONFIG => self.all_groups(master, request),
+            RequestCode::GET_ALL_CONSUMER_OFFSET => {
+                success(request, &self.nodes[master].offsets.all())
+            }
             RequestCode::GET_BROKER_RUNTIME_INFO => {
                 let used = self.nodes[node].disk_used.to_string();
                 success(
@@ -70,7 +77,7 @@ impl World {
             RequestCode::CONSUME_MESSAGE_DIRECTLY => self.relay_message(node, request),
             code @ (RequestCode::GET_MIN_OFFSET | RequestCode::GET_MAX_OFFSET) => {
                 let GetMinOffset { topic, queue_id, .. } = request.parse()?;
-                let (min, max) = self.log.bounds(master, &topic, queue_id);
+                let (min, max) = self.listed_bounds(master, &topic, queue_id);
                 let offset = if code == RequestCode::GET_MIN_OFFSET { min } else { max };
                 success(request, &OffsetResponse { offset })
             }
@@ -85,6 +92,14 @@ impl World {
             }
             _ => Err(Refusal::unsupported(request)),
         }
+    }
+
+    /// A queue's offsets by the broker's ordinary index. A compaction topic is pulled from a log of
+    /// its own, which may reach further back.
+    pub(crate) fn listed_bounds(&self, master: usize, topic: &str, queue: u32) -> (i64, i64) {
+        let (min, max) = self.log.bounds(master, topic, queue);
+        let first = self.nodes[master].read_rules.first_listed.get(&(topic.into(), queue));
+        (first.map_or(min, |first| min.max(*first)), max)
     }
 
     /// Groups that a later heartbeat leaves out stay until they are unregistered.

@@ -7,6 +7,7 @@ use rktmq_protocol::consumer::{
 };
 use rktmq_protocol::header::OffsetResponse;
 use rktmq_protocol::heartbeat::ConsumerData;
+use rktmq_protocol::route::perm;
 use rktmq_protocol::{Frame, ResponseCode, name};
 
 use crate::dispatch::{Handled, Refusal, success};
@@ -60,10 +61,38 @@ impl World {
         Ok(())
     }
 
+    /// Whether the account may pull as the request's group, and the group may pull at all.
+    pub(crate) fn check_puller(&self, master: usize, pull: &Frame) -> Result<(), Refusal> {
+        let node = &self.nodes[master];
+        let key = pull.fields.get("AccessKey").unwrap_or("");
+        let group = pull.fields.get("consumerGroup").unwrap_or("");
+        let is_denied = node.read_rules.denied.contains(&(key.into(), group.into()));
+        if is_denied && node.is_5x() {
+            let remark = format!("User:{key} has no permission to access Group:{group}");
+            Err(Refusal(ResponseCode::NO_PERMISSION, remark))
+        } else if is_denied {
+            Err(Refusal::system(format!("AclException: No default permission for group:{group}")))
+        } else if node.read_rules.disabled.contains(group) {
+            let remark = format!("subscription group no permission, {group}");
+            Err(Refusal(ResponseCode::NO_PERMISSION, remark))
+        } else {
+            Ok(())
+        }
+    }
+
     pub(crate) fn all_groups(&self, master: usize, request: &Frame) -> Handled {
         let names = self.nodes[master].groups.iter().map(String::as_str).chain([TOOLS_GROUP]);
-        let groups = names.map(|name| (name.into(), GroupConfig::default())).collect();
-        success(request, &GroupConfigs { groups })
+        let rules = &self.nodes[master].read_rules;
+        let mut all = GroupConfigs::default();
+        for name in names {
+            let mut config = GroupConfig::default();
+            config.may_consume = !rules.disabled.contains(name);
+            all.groups.insert(name.into(), config);
+        }
+        for (group, topic) in &rules.forbidden {
+            all.forbidden.entry(group.clone()).or_default().insert(topic.clone(), perm::READ);
+        }
+        success(request, &all)
     }
 
     pub(crate) fn members(&mut self, peer: Peer, request: &Frame) -> Handled {

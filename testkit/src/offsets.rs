@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rktmq_protocol::consumer::AllOffsets;
+
 /// A group's place in one queue of a broker.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct GroupQueue {
@@ -42,6 +44,15 @@ impl Offsets {
     pub(crate) fn groups(&self, topic: &str) -> BTreeSet<String> {
         let places = self.stored.keys().filter(|place| place.topic == topic);
         places.map(|place| place.group.clone()).collect()
+    }
+
+    pub(crate) fn all(&self) -> AllOffsets {
+        let mut all = AllOffsets::default();
+        for (GroupQueue { group, topic, queue_id }, &offset) in &self.stored {
+            let queues = all.offsets.entry(format!("{topic}@{group}")).or_default();
+            queues.insert(*queue_id as i32, offset);
+        }
+        all
     }
 
     pub(crate) fn delete_topic(&mut self, topic: &str) {

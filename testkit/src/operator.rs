@@ -31,14 +31,21 @@ impl World {
         }
         let only_queue = reset.queue_id.and_then(|id| u32::try_from(id).ok()).filter(|_| is_5x);
         let mut new = NewOffsets::default();
-        for queue in self.nodes[master].read_queues(topic) {
-            let id = queue.queue_id;
+        let config = &self.nodes[master].topics[topic];
+        // 4.9 leaves out the queues that are only read.
+        for id in 0..if is_5x { config.read_queues } else { config.write_queues } {
+            let queue = self.nodes[master].topic_queue(topic, id);
             let mut offset = match (only_queue, reset.offset) {
                 (Some(only), _) if only != id => continue,
                 (Some(_), Some(offset)) if offset >= 0 => offset,
                 _ => self.offset_for_reset(master, topic, id, reset.timestamp),
             };
-            if !is_5x {
+            let (min, max) = self.listed_bounds(master, topic, id);
+            if is_5x && !(min..=max + 1).contains(&offset) {
+                return Err(Refusal::system(format!(
+                    "Target offset {offset} not in consume queue range [{min}-{max}]"
+                )));
+            } else if !is_5x {
                 let stored = self.stored_offset(master, &GroupQueue::new(group, topic, id));
                 let stored = stored.ok_or_else(|| {
                     Refusal::system(format!("THe consumer group <{group}> not exist"))

@@ -78,6 +78,7 @@ impl World {
             pull.expression_type = Some(subscription.expression_type.clone());
         }
         let master = self.named_master(pull.broker_name.as_deref())?;
+        self.check_puller(master, request)?;
         self.pull(master, request, pull)
     }
 

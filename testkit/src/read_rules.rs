@@ -1,6 +1,6 @@
 //! The settings of one broker that consumers notice.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) struct ReadRules {
     pub(crate) max_pull_messages: usize,
@@ -13,6 +13,12 @@ pub(crate) struct ReadRules {
     pub(crate) damaged: BTreeSet<i64>,
     /// Each group and topic that an operator has forbidden.
     pub(crate) forbidden: BTreeSet<(String, String)>,
+    /// The groups whose `consumeEnable` is off.
+    pub(crate) disabled: BTreeSet<String>,
+    /// Each access key, with a group as which it may not pull.
+    pub(crate) denied: BTreeSet<(String, String)>,
+    /// By compaction topic and queue, the first offset that the commit log still holds.
+    pub(crate) first_listed: BTreeMap<(String, u32), i64>,
 }
 
 impl Default for ReadRules {
@@ -24,6 +30,9 @@ impl Default for ReadRules {
             slave_reads: false,
             damaged: BTreeSet::new(),
             forbidden: BTreeSet::new(),
+            disabled: BTreeSet::new(),
+            denied: BTreeSet::new(),
+            first_listed: BTreeMap::new(),
         }
     }
 }

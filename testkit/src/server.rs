@@ -266,6 +266,29 @@ impl Broker {
         self.with(|node| node.send_rules.denied.insert((access_key.into(), topic.into())));
     }
 
+    /// Forbids an [account](crate::Builder::account) to pull as a consumer group.
+    pub fn deny_group(&self, access_key: &str, group: &str) {
+        self.with(|node| node.read_rules.denied.insert((access_key.into(), group.into())));
+    }
+
+    /// Creates a consumer group on this broker alone, or sets its `consumeEnable` there.
+    pub fn set_group_enabled(&self, group: &str, enabled: bool) {
+        self.with(|node| {
+            node.groups.insert(group.into());
+            if enabled {
+                node.read_rules.disabled.remove(group);
+            } else {
+                node.read_rules.disabled.insert(group.into());
+            }
+        });
+    }
+
+    /// Makes it report `offset` as the first of a queue, while pulls still serve the earlier
+    /// messages. A real broker does so once a compaction topic has outlived its commit log.
+    pub fn outlive_commit_log(&self, topic: &str, queue: u32, offset: i64) {
+        self.with(|node| node.read_rules.first_listed.insert((topic.into(), queue), offset));
+    }
+
     /// Sets how much one pull returns: 32 messages and 256 KiB by default. A real broker gives only
     /// 8 messages and 64 KiB from an old backlog.
     pub fn set_pull_limits(&self, messages: usize, bytes: usize) {

@@ -122,6 +122,7 @@ pub fn json(input: &[u8]) -> bool {
         consumer::Locked,
         consumer::CheckFilter,
         consumer::GroupConfigs,
+        consumer::AllOffsets,
         operator::BrokerStatus,
         operator::GroupAccess,
         operator::NewOffsets,

@@ -121,6 +121,17 @@ impl Error {
             Code::NO_PERMISSION if says("recall failed, operation is forbidden") => {
                 (ErrorKind::Unsupported, "; set the broker's recallMessageEnable")
             }
+            Code::NO_PERMISSION if says("subscription group no permission") => (
+                ErrorKind::Denied,
+                "; the group is switched off, so set its consumeEnable with mqadmin updateSubGroup",
+            ),
+            Code::NO_PERMISSION if says("can not consume by broadcast") => (
+                ErrorKind::Denied,
+                "; set the group's consumeBroadcastEnable with mqadmin updateSubGroup",
+            ),
+            Code::NO_PERMISSION if says("is forbidden for topic") => {
+                (ErrorKind::Server, "; an operator has forbidden this topic to the group")
+            }
             Code::NO_PERMISSION if says("forbidden") => {
                 (ErrorKind::Server, "; check the broker's settings and permission")
             }

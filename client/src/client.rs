@@ -121,7 +121,8 @@ impl Client {
         Admin(&self.link).create_topic(topic).await
     }
 
-    /// Deletes a topic and its messages from its brokers, then from every name server.
+    /// Deletes a topic and its messages from its brokers, then from every name server. No
+    /// group keeps an offset that would hide messages of a later topic of this name.
     /// Where brokers create topics, a producer that goes on sending brings it back.
     ///
     /// If several clusters have a topic of this name, this deletes none of them:

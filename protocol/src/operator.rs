@@ -2,6 +2,7 @@
 //! the members. Members behind the 5.x proxy get none of them.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -170,6 +171,10 @@ pub struct RunningInfo {
     /// The queues that it owns.
     #[serde(rename = "mqTable", with = "object_keys")]
     pub queues: BTreeMap<TopicQueue, QueueInfo>,
+    /// The queues from which it pops, which it may share with other members.
+    #[serde(rename = "mqPopTable", with = "object_keys")]
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub popped: BTreeMap<PopQueue, QueueInfo>,
     /// Its rates, by topic.
     #[serde(rename = "statusTable")]
     pub rates: BTreeMap<String, Rates>,
@@ -195,6 +200,27 @@ impl RunningInfo {
     }
 }
 
+/// One queue, or all of a topic's queues on one broker, from which a member pops.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PopQueue {
+    /// The topic.
+    pub topic: String,
+    /// The broker.
+    pub broker_name: String,
+    /// The queue's number, or -1 for all.
+    pub queue_id: i32,
+}
+
+impl fmt::Display for PopQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.queue_id {
+            ..0 => write!(f, "{}/{}/*", self.topic, self.broker_name),
+            id => write!(f, "{}/{}/{id}", self.topic, self.broker_name),
+        }
+    }
+}
+
 /// The state of one queue in the member that owns it. Times are in epoch milliseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -215,7 +241,7 @@ pub struct QueueInfo {
     pub buffered_mib: i32,
     /// Whether the member holds the queue's lock.
     pub locked: bool,
-    /// When the lock was last renewed.
+    /// When the lock was last renewed, or else when the member began to read the queue.
     pub last_lock_timestamp: i64,
     /// Whether the member is giving the queue up.
     #[serde(rename = "droped")]

@@ -254,7 +254,9 @@ impl World {
         let records = self.log.since(0).rev().filter(|record| record.master == master);
         let matching = records.map(|record| &record.message).filter(|message| {
             let indexed_at = message.store_timestamp - message.store_timestamp % 1000;
+            let first = self.listed_bounds(master, &message.topic, message.queue_id as u32).0;
             message.topic == query.topic
+                && message.queue_offset >= first
                 && (query.begin_timestamp..=query.end_timestamp).contains(&indexed_at)
                 && message.properties().keys().chain([message.id()]).any(|key| key == query.key)
         });

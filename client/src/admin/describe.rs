@@ -20,6 +20,8 @@ pub struct TopicInfo {
     /// The 5.x message type, such as `FIFO`. It is `None` on 4.9, behind the proxy, and if the
     /// account lacks the right to see it.
     pub message_type: Option<String>,
+    /// Whether `message_type` is `None` only because it could not be learned. On 4.9 there is none.
+    pub is_type_unknown: bool,
     /// Its queues, with an error for each broker that did not answer.
     pub queues: Listing<QueueInfo>,
 }
@@ -37,7 +39,7 @@ pub struct QueueInfo {
 }
 
 impl TopicInfo {
-    /// How many messages the queues hold.
+    /// How many messages the queues that answered hold.
     pub fn messages(&self) -> i64 {
         self.queues.items.iter().map(|queue| queue.offsets.end - queue.offsets.start).sum()
     }
@@ -54,23 +56,27 @@ impl Admin<'_> {
         };
         let queues = Listing::gather(route.all_queues()?.into_iter().map(describe).collect()).await;
         let answered = queues.items.first().map(|info| &info.queue);
-        let message_type = match answered {
-            Some(queue) => self.message_type(topic, &route, queue).await,
+        let learned = match answered {
+            Some(queue) => self.message_type(topic, queue).await.ok(),
             None => None,
         };
-        Ok(TopicInfo { message_type, queues })
+        Ok(TopicInfo {
+            is_type_unknown: learned.is_none(),
+            message_type: learned.flatten(),
+            queues,
+        })
     }
 
-    async fn message_type(&self, topic: &str, route: &Route, queue: &Queue) -> Option<String> {
-        let master = route.master(&queue.broker)?;
+    async fn message_type(&self, topic: &str, queue: &Queue) -> Result<Option<String>, Error> {
+        let broker = Reader(self.0).replica(topic, queue).await?.address;
         let broker_name = Some(queue.broker.to_string());
         let any = GetMaxOffset { topic: topic.into(), queue_id: queue.id, broker_name };
-        if self.version_of(master, &any).await.ok()? < Version::V5_0_0 {
-            return None;
+        if self.version_of(&broker, &any).await? < Version::V5_0_0 {
+            return Ok(None);
         }
-        let mut config = self.call(master, &GetTopicConfig { topic: topic.into() }).await.ok()?;
+        let mut config = self.call(&broker, &GetTopicConfig { topic: topic.into() }).await?;
         // Brokers treat a topic without the attribute as one of this type.
-        Some(config.attributes.remove(TopicConfig::MESSAGE_TYPE).unwrap_or("NORMAL".into()))
+        Ok(Some(config.attributes.remove(TopicConfig::MESSAGE_TYPE).unwrap_or("NORMAL".into())))
     }
 }
 

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use rktmq_protocol::consumer::{CommitOffset, GetAllOffsets};
 use rktmq_protocol::header::{
     DeleteTopicInBroker, DeleteTopicInNameServer, GetMaxOffset, GetRoute, GetTopicList,
 };
@@ -20,7 +21,6 @@ pub use self::describe::{QueueInfo, TopicInfo};
 use self::new_topic::Place;
 pub use self::new_topic::{MessageType, NewTopic, Permission};
 use crate::error::{Error, ErrorKind, TopicReport};
-use crate::group::forget_progress;
 use crate::link::{Link, RouteWatch};
 use crate::name_servers::{Until, fullest};
 
@@ -125,11 +125,10 @@ impl Admin<'_> {
         }
         let request = DeleteTopicInBroker { topic: topic.into() };
         let delete = async |broker: &BrokerData| {
-            self.call(&self.0.master_of(broker)?, &request).await?;
-            if topic.starts_with(name::DLQ_PREFIX) {
-                forget_progress(self.0, topic, broker).await;
-            }
-            Ok(())
+            let master = self.0.master_of(broker)?;
+            self.call(&master, &request).await?;
+            let cleared = self.clear_offsets(&master, topic).await;
+            cleared.map_err(|error| error.context("the topic is gone, but not its groups' offsets"))
         };
         let results = join_all(brokers.iter().map(delete)).await;
         // Name servers take no credentials, so they are told only what brokers agreed to.
@@ -147,6 +146,32 @@ impl Admin<'_> {
             let _ = watch.refresh().await;
         }
         report.into_result(&action, "")
+    }
+
+    /// A 4.x broker keeps the offsets of a deleted topic, and they would hide the first messages of
+    /// the next topic of that name. It has no request to remove them, so they are set to 0.
+    async fn clear_offsets(&self, master: &Address, topic: &str) -> Result<(), Error> {
+        let any = GetMaxOffset { topic: topic.into(), queue_id: 0, broker_name: None };
+        if self.version_of(master, &any).await? >= Version::V5_0_0 {
+            return Ok(());
+        }
+        let topic = self.0.namespace().wrap(topic);
+        let prefix = format!("{topic}@");
+        for (key, queues) in self.0.call(master, &GetAllOffsets {}).await?.offsets {
+            let Some(group) = key.strip_prefix(&prefix) else { continue };
+            for queue_id in queues.into_keys().filter_map(|id| u32::try_from(id).ok()) {
+                // With wire names, since the group may be outside the client's namespace.
+                let commit = CommitOffset {
+                    consumer_group: group.into(),
+                    topic: topic.to_string(),
+                    queue_id,
+                    offset: 0,
+                    broker_name: None,
+                };
+                self.0.call(master, &commit).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn check_name_servers_tell_clusters_apart(&self, topic: &str) -> Result<(), Error> {

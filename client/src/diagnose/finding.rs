@@ -119,6 +119,9 @@ kinds! {
     /// Some of the topic's brokers take no writes.
     PartlyReadOnly = "partly_read_only": Warning => "unless that broker is being drained, give it \
         and the topic write permission (perm 6)",
+    /// Producers may write to queues that no consumer may read.
+    UnreadQueues = "unread_queues": Fault => "give the topic as many read queues as write queues, \
+        and it and its brokers read permission (perm 6), with mqadmin updateTopic",
     /// A broker has only slaves.
     NoMaster = "no_master": Fault => "start the master (brokerId 0), or check its namesrvAddr",
     /// The address that a broker advertises cannot be reached.
@@ -147,6 +150,15 @@ kinds! {
     /// A broker's settings forbid the group to read.
     GroupDisabled = "group_disabled": Fault => "set the group's consumeEnable, with mqadmin \
         updateSubGroup",
+    /// A broker that holds queues of the group's topics does not have the group.
+    GroupNotOnBroker = "group_not_on_broker": Fault => "create the group there, with mqadmin \
+        updateSubGroup; if that broker creates groups by itself, check that the members reach it",
+    /// An operator has forbidden the group to read a topic.
+    TopicForbidden = "topic_forbidden": Fault => "unless that is meant, allow it again with the \
+        Java admin client's updateAndGetGroupReadForbidden",
+    /// The group's offset is one that its queue has not reached.
+    OffsetBeyondEnd = "offset_beyond_end": Fault => "reset the group to the earliest message or to a \
+        time, or it may skip messages; 4.9 keeps the offsets of a topic that mqadmin deletes",
     /// No member of the group is connected.
     NoMembers = "no_members": Fault => "start its consumers; to see those behind the proxy, connect \
         through the proxy, and otherwise to the name servers",
@@ -160,7 +172,8 @@ kinds! {
     RepeatedClientId = "repeated_client_id": Fault => "give each process its own client id \
         (instanceName in Java)",
     /// A member does not say what it is reading.
-    SilentMember = "silent_member": Warning => "check whether that process hangs",
+    SilentMember = "silent_member": Warning => "ask again in half a minute; if the member is \
+        still silent, see its log",
     /// No member reads a queue.
     QueueWithoutOwner = "queue_without_owner": Fault => "check that all members have the same \
         allocation strategy; after a member crashed, its locks take up to 60 s to run out",
@@ -168,8 +181,8 @@ kinds! {
     QueueWithSeveralOwners = "queue_with_several_owners": Fault => "check that all members have \
         the same allocation strategy, and different client ids",
     /// Messages are waiting in a queue, and the group's offset there does not move.
-    StuckOffset = "stuck_offset": Fault => "look in that member's log for a handler that hangs or \
-        keeps failing on this message",
+    StuckOffset = "stuck_offset": Fault => "look in that member's log: a handler may hang or keep \
+        failing on this message, or the member may be paused or have its pulls refused",
 }
 
 /// The result of one check by [`Client::diagnose`](crate::Client::diagnose).

@@ -6,9 +6,11 @@ use std::time::{Duration, SystemTime};
 use rktmq_protocol::heartbeat::ConsumeType;
 use rktmq_protocol::name::RETRY_PREFIX;
 
+use super::obstacles::Obstacles;
 use super::{Finding, FindingKind as Kind, Severity};
 use crate::error::{Error, ErrorKind};
-use crate::group::{GroupMember, MemberReport, QueueLag, Servers, lag, members};
+use crate::group::{GroupMember, GroupRules, MemberReport, QueueLag, Servers, lag, members};
+use crate::listing::Listing;
 
 /// Java's consumers commit every 5 s.
 const WATCH_TIME: Duration = Duration::from_secs(6);
@@ -22,18 +24,32 @@ struct Look {
     members: Vec<GroupMember>,
     queues: Vec<QueueLag>,
     errors: Vec<Error>,
+    /// How many messages are waiting, if every queue has told.
+    waiting: Option<i64>,
+    rules: Listing<GroupRules>,
 }
 
 impl Look {
     async fn take(servers: &Servers<'_>, topic: Option<&str>) -> Result<Self, Error> {
         let members = members(servers).await?;
-        let mut queues = match lag(servers, topic, &members.items).await {
-            // The proxy does not know the topics of a group without members.
-            Err(error) if error.kind() == ErrorKind::Unsupported => Default::default(),
-            queues => queues?,
+        let queues = match lag(servers, topic, &members.items).await {
+            // The group is broadcasting, or the proxy does not know its topics.
+            Err(error) if error.kind() == ErrorKind::Unsupported => None,
+            queues => Some(queues?),
         };
+        let is_whole = |queues: &&Listing<QueueLag>| {
+            queues.errors.is_empty() && !queues.items.iter().any(QueueLag::is_beyond_end)
+        };
+        let whole = queues.as_ref().filter(is_whole);
+        let waiting = whole.map(|queues| queues.items.iter().map(QueueLag::waiting).sum());
+        let mut queues = queues.unwrap_or_default();
         let members = queues.absorb(members);
-        Ok(Self { members, queues: queues.items, errors: queues.errors })
+        let rules = servers.rules().await;
+        Ok(Self { members, queues: queues.items, errors: queues.errors, waiting, rules })
+    }
+
+    fn obstacles(&self) -> Obstacles<'_> {
+        Obstacles { rules: &self.rules.items, queues: &self.queues }
     }
 
     /// The queues that the members should be reading. The group may have left other topics for good,
@@ -58,17 +74,12 @@ pub(crate) async fn diagnose_group(
         }
         look => look?,
     };
-    let mut findings: Vec<Finding> =
-        first.errors.iter().map(|error| Kind::ServerError.about(subject, error)).collect();
-    for (broker, config) in servers.configs().await.unwrap_or_default() {
-        if !config.may_consume {
-            findings
-                .push(Kind::GroupDisabled.about(subject, format!("may not read from {broker}")));
-        }
-    }
-    let waiting: i64 = first.queues.iter().map(|queue| queue.lag).sum();
+    let mut findings: Vec<Finding> = first.errors.iter().map(|it| of_error(subject, it)).collect();
     if first.members.is_empty() {
-        let detail = format!("has no members, and {waiting} messages are waiting");
+        findings.extend(first.obstacles().findings(subject, topic, &[]));
+        let place = if servers.knows_all_members() { "" } else { " on the brokers that answered" };
+        let waiting = first.waiting.map_or("an unknown number of".into(), |it| it.to_string());
+        let detail = format!("has no members{place}, and {waiting} messages are waiting");
         findings.push(Kind::NoMembers.about(subject, detail));
         return Ok(findings);
     }
@@ -81,22 +92,56 @@ pub(crate) async fn diagnose_group(
         findings.push(Kind::NotSubscribed.about(subject, detail));
     }
 
-    // Broadcasting members store no offsets on the brokers, and with pop no member owns a queue.
-    let owns_queues = !servers.is_broadcasting()
-        && servers.online().all(|list| list.consume_type != ConsumeType::Pop);
-    let is_suspect = |it: &QueueLag| it.lag > 0 || owners(it).is_some_and(|count| count != 1);
-    if owns_queues && first.subscribed(servers).any(is_suspect) {
+    // With pop no member owns a queue.
+    let owns_queues = servers.online().all(|list| list.consume_type != ConsumeType::Pop);
+    let is_suspect = |it: &QueueLag| {
+        let is_odd = it.waiting() > 0 || owners(it).is_some_and(|count| count != 1);
+        first.obstacles().block(it) || owns_queues && !it.is_popped && is_odd
+    };
+    if first.subscribed(servers).any(is_suspect) {
         tokio::time::sleep(WATCH_TIME).await;
         let servers = servers.again().await?;
-        findings.extend(of_queues(subject, &first, &Look::take(&servers, topic).await?, &servers));
+        let second = Look::take(&servers, topic).await?;
+        if first.errors.is_empty() {
+            findings.extend(second.errors.iter().map(|error| of_error(subject, error)));
+        }
+        let mut wanted: Vec<&QueueLag> = second.subscribed(&servers).collect();
+        findings.extend(second.obstacles().findings(subject, topic, &wanted));
+        wanted.retain(|it| owns_queues && !it.is_popped && !second.obstacles().block(it));
+        findings.extend(of_queues(subject, &first, &wanted));
+    } else {
+        findings.extend(first.obstacles().findings(subject, topic, &[]));
     }
     if findings.is_empty() {
-        let unchecked =
-            if servers.is_proxy { "; the proxy does not show who reads which queue" } else { "" };
-        let detail = format!("members: {}; lag: {waiting}{unchecked}", first.members.len());
+        let lag = first.waiting.map_or("unknown".into(), |it| it.to_string());
+        let detail = format!("members: {}; lag: {lag}", first.members.len());
         findings.push(Kind::Healthy.about(subject, detail));
     }
+    let unchecked = match (servers.is_proxy, first.rules.errors.is_empty()) {
+        (true, _) => "; the proxy does not show who reads which queue, or the group's settings",
+        (false, false) => "; the group's settings on the brokers could not be read",
+        (false, true) => "",
+    };
+    for finding in
+        findings.iter_mut().filter(|it| [Kind::Healthy, Kind::StuckOffset].contains(&it.kind))
+    {
+        finding.detail.push_str(unchecked);
+    }
     Ok(findings)
+}
+
+/// The kind decides the remedy, so it must fit the error's cause.
+fn of_error(subject: &str, error: &Error) -> Finding {
+    let kind = match error.kind() {
+        ErrorKind::Denied => Kind::CredentialsRefused,
+        ErrorKind::NoMaster => Kind::NoMaster,
+        ErrorKind::BrokerUnreachable => Kind::BrokerUnreachable,
+        ErrorKind::Timeout => Kind::Hung,
+        // No server has answered so: it is the route that shuts readers out.
+        ErrorKind::Server if error.code().is_none() => Kind::UnreadQueues,
+        _ => Kind::ServerError,
+    };
+    kind.about(subject, error)
 }
 
 fn of_members(subject: &str, look: &Look, is_proxy: bool) -> Vec<Finding> {
@@ -132,17 +177,17 @@ fn settings(report: &MemberReport) -> String {
 }
 
 /// Only what both looks show counts, since a rebalance or a commit may be under way at either.
-fn of_queues(subject: &str, first: &Look, second: &Look, servers: &Servers<'_>) -> Vec<Finding> {
+fn of_queues(subject: &str, first: &Look, second: &[&QueueLag]) -> Vec<Finding> {
     let earlier: BTreeMap<_, &QueueLag> =
         first.queues.iter().map(|it| ((&it.topic, &it.queue), it)).collect();
     let (mut unowned, mut shared, mut stuck) = (Vec::new(), Vec::new(), Vec::new());
-    for now in second.subscribed(servers) {
+    for &now in second {
         let Some(before) = earlier.get(&(&now.topic, &now.queue)) else { continue };
         if owners(before) == Some(0) && owners(now) == Some(0) {
             unowned.push(now);
         } else if owners(before) > Some(1) && owners(now) > Some(1) {
             shared.push(now);
-        } else if before.lag > 0 && now.lag > 0 && position(before) == position(now) {
+        } else if before.waiting() > 0 && now.waiting() > 0 && position(before) == position(now) {
             stuck.push(now);
         }
     }
@@ -156,9 +201,11 @@ fn of_queues(subject: &str, first: &Look, second: &Look, servers: &Servers<'_>) 
         findings.push(Kind::QueueWithSeveralOwners.about(subject, detail));
     }
     let now = SystemTime::now();
-    let age = |it: &QueueLag| it.oldest_waiting.and_then(|at| now.duration_since(at).ok());
+    let age =
+        |it: &QueueLag| it.oldest_waiting.map(|at| now.duration_since(at).unwrap_or_default());
     if let Some(worst) = stuck.iter().max_by_key(|it| age(it)) {
-        let (age, offset) = (age(worst).unwrap_or_default(), position(worst));
+        let age = age(worst);
+        let waited = age.map_or("for an unknown time".into(), |age| format!("{} s", age.as_secs()));
         let owner = worst
             .owners
             .iter()
@@ -167,15 +214,15 @@ fn of_queues(subject: &str, first: &Look, second: &Look, servers: &Servers<'_>) 
             .map(|id| format!(" on member {id}"))
             .unwrap_or_default();
         let detail = format!(
-            "its offset has not moved for {WATCH_TIME:?} in {}; the message {} {}@{offset} has \
-             waited {} s{owner}",
+            "its offset has not moved for {WATCH_TIME:?} in {}; the message {} {}@{} has \
+             waited {waited}{owner}",
             names(&stuck),
             worst.topic,
             worst.queue,
-            age.as_secs(),
+            position(worst),
         );
         let mut finding = Kind::StuckOffset.about(subject, detail);
-        if age < STUCK_FOR_CERTAIN {
+        if age.is_none_or(|age| age < STUCK_FOR_CERTAIN) {
             finding.severity = Severity::Warning;
         }
         findings.push(finding);
@@ -184,14 +231,14 @@ fn of_queues(subject: &str, first: &Look, second: &Look, servers: &Servers<'_>) 
 }
 
 fn position(queue: &QueueLag) -> i64 {
-    queue.offset.unwrap_or(queue.held.start)
+    queue.offset.unwrap_or(0).max(queue.held.start)
 }
 
 fn owners(queue: &QueueLag) -> Option<usize> {
     queue.owners.as_ref().map(Vec::len)
 }
 
-fn names(queues: &[&QueueLag]) -> String {
+pub(super) fn names(queues: &[&QueueLag]) -> String {
     let named = queues.iter().take(MAX_NAMED).map(|it| format!("{} {}", it.topic, it.queue));
     let named: String = named.collect::<Vec<String>>().join(", ");
     match queues.len().saturating_sub(MAX_NAMED) {

@@ -2,6 +2,7 @@
 
 mod finding;
 mod group;
+mod obstacles;
 mod probe;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -68,7 +69,10 @@ impl Diagnosis<'_> {
             findings.push(Kind::NoBrokers.about("brokers", "name servers know none"));
         }
         match (topic, &fullest.route) {
-            (Some(topic), Some(route)) => findings.extend(writability(topic, route)),
+            (Some(topic), Some(route)) => {
+                findings.extend(writability(topic, route));
+                findings.extend(unread_queues(topic, route));
+            }
             (Some(topic), None) => findings.push(probe.missing_topic(topic, fullest).await),
             (None, _) => {}
         }
@@ -167,6 +171,23 @@ fn writability(topic: &str, route: &TopicRoute) -> Option<Finding> {
     })
 }
 
+/// The queues into which messages go, and from which no consumer gets them.
+fn unread_queues(topic: &str, route: &TopicRoute) -> Vec<Finding> {
+    let problem = |data: &QueueData| {
+        let QueueData { broker_name, write_queues, read_queues, .. } = data;
+        if is_writable(data) && data.perm & perm::READ == 0 {
+            return Some(format!("is write-only on {broker_name}"));
+        }
+        (write_queues > read_queues).then(|| {
+            format!(
+                "has {write_queues} write queues and {read_queues} read queues on {broker_name}"
+            )
+        })
+    };
+    let problems = route.queues.iter().filter_map(problem);
+    problems.map(|detail| Kind::UnreadQueues.about(format_args!("topic {topic}"), detail)).collect()
+}
+
 fn versions(all: BTreeSet<Version>) -> Option<Finding> {
     let (oldest, newest) = (*all.first()?, *all.last()?);
     if oldest < Version::V4_9_0 {
@@ -230,7 +251,10 @@ impl Probe<'_> {
                 self.greet(&subject, advertised, Kind::BrokerUnreachable).await;
             let mut findings = vec![finding];
             if version.is_some() {
-                findings.extend(self.disk(&subject, advertised).await);
+                match self.disk(&subject, advertised).await {
+                    Some(disk) => findings.push(disk),
+                    None => findings[0].detail.push_str("; its disk use is unknown"),
+                }
             }
             // Producers do not talk to slaves.
             for finding in findings.iter_mut().filter(|_| id != 0) {

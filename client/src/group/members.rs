@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use rktmq_protocol::consumer::{Member, TopicQueue};
-use rktmq_protocol::operator::{GetRunningInfo, RunningInfo};
-use rktmq_protocol::{Queue, Version};
+use rktmq_protocol::heartbeat::ConsumeType;
+use rktmq_protocol::operator::{GetRunningInfo, PopQueue, QueueInfo, RunningInfo};
+use rktmq_protocol::{Queue, ResponseCode, Version};
 
 use super::servers::{Server, Servers};
 use crate::error::{Error, ErrorKind};
 use crate::filter::Filter;
+use crate::link::Link;
 use crate::listing::{Listing, concurrently};
 use crate::namespace::Namespace;
 
@@ -39,6 +41,10 @@ pub struct MemberReport {
     pub filters: BTreeMap<String, Filter>,
     /// The queues that it owns, sorted.
     pub queues: Vec<TopicQueue>,
+    /// The queues from which it pops, sorted. Other members may pop from them too.
+    pub popped: Vec<PopQueue>,
+    /// Whether it has left out the queues that it reads, as most of Java's pull consumers do.
+    pub hides_queues: bool,
     /// Whether it reads in order, under the brokers' locks.
     pub is_ordered: bool,
 }
@@ -49,6 +55,14 @@ impl GroupMember {
             (owned.topic.as_str(), owned.queue_id) == (topic, queue.id)
                 && (*owned.broker_name == *queue.broker
                     || owned.broker_name.starts_with(STATIC_BROKER))
+        })
+    }
+
+    pub(super) fn pops(&self, topic: &str, queue: &Queue) -> bool {
+        self.report.iter().flat_map(|report| &report.popped).any(|popped| {
+            popped.topic == topic
+                && *popped.broker_name == *queue.broker
+                && u32::try_from(popped.queue_id).ok().is_none_or(|id| id == queue.id)
         })
     }
 }
@@ -84,33 +98,58 @@ pub(crate) async fn members(servers: &Servers<'_>) -> Result<Listing<GroupMember
     Ok(listing)
 }
 
-/// The broker passes the question on to the member.
 async fn report(servers: &Servers<'_>, broker: &Server, id: &str) -> Result<MemberReport, Error> {
     if servers.is_proxy {
         let text = "the 5.x proxy does not ask members which queues they read";
         return Err(Error::new(ErrorKind::Unsupported, text));
     }
-    let request = GetRunningInfo {
-        consumer_group: servers.group.into(),
-        client_id: id.into(),
-        stacks: false,
+    let info = running_info(servers.link, broker, servers.group, id).await?;
+    let has_pull = servers.online().any(|list| list.consume_type == ConsumeType::Pull);
+    Ok(MemberReport::new(info, has_pull, servers.link.namespace()))
+}
+
+/// The broker passes the question on to the member, and the member's answer back as it is.
+pub(super) async fn running_info(
+    link: &Link,
+    broker: &Server,
+    group: &str,
+    id: &str,
+) -> Result<RunningInfo, Error> {
+    let request =
+        GetRunningInfo { consumer_group: group.into(), client_id: id.into(), stacks: false };
+    let asked = async {
+        let answer = broker.ask(link, &request).await?;
+        if answer.response_code() != ResponseCode::SUCCESS {
+            return Err(Error::from_response(&broker.address()?, &answer));
+        }
+        if answer.body.is_empty() {
+            let text = "its answer is empty, as that of a Go client is in its first 20 s";
+            return Err(Error::new(ErrorKind::BrokenResponse, text));
+        }
+        answer.parse().map_err(|it| Error::new(ErrorKind::BrokenResponse, &it).with_source(it))
     };
-    match broker.call(servers.link, &request).await {
-        Ok(info) => Ok(MemberReport::new(info, servers.link.namespace())),
-        Err(error) => Err(error.context(format_args!("member {id:?} gives no report"))),
-    }
+    asked.await.map_err(|error| {
+        error.context(format_args!("member {id:?} gives no report through {}", broker.name))
+    })
 }
 
 impl MemberReport {
-    fn new(info: RunningInfo, namespace: &Namespace) -> Self {
+    fn new(info: RunningInfo, group_has_pull: bool, namespace: &Namespace) -> Self {
         let is_ordered = info.is_ordered();
         let filters =
             info.subscriptions.iter().map(|it| (namespace.bare(&it.topic), Filter::of(it)));
-        let owned = info.queues.into_iter().filter(|(_, state)| !state.dropped);
-        let bare = |(queue, _): (TopicQueue, _)| TopicQueue {
-            topic: namespace.bare(&queue.topic),
-            ..queue
-        };
-        Self { filters: filters.collect(), queues: owned.map(bare).collect(), is_ordered }
+        let queues: Vec<TopicQueue> = kept(info.queues)
+            .map(|queue| TopicQueue { topic: namespace.bare(&queue.topic), ..queue })
+            .collect();
+        let popped: Vec<PopQueue> = kept(info.popped)
+            .map(|queue| PopQueue { topic: namespace.bare(&queue.topic), ..queue })
+            .collect();
+        let hides_queues = group_has_pull && queues.is_empty() && popped.is_empty();
+        Self { filters: filters.collect(), queues, popped, hides_queues, is_ordered }
     }
+}
+
+/// The queues that a member is not giving up.
+fn kept<Q>(table: BTreeMap<Q, QueueInfo>) -> impl Iterator<Item = Q> {
+    table.into_iter().filter(|(_, state)| !state.dropped).map(|(queue, _)| queue)
 }

@@ -5,6 +5,7 @@ mod list;
 mod members;
 mod redrive;
 mod reset;
+mod reset_check;
 mod servers;
 
 use std::fmt;
@@ -15,9 +16,8 @@ pub use self::list::GroupSummary;
 pub(crate) use self::list::list;
 pub use self::members::{GroupMember, MemberReport};
 pub use self::redrive::RedrivePlan;
-pub(crate) use self::redrive::forget_progress;
 pub use self::reset::{OffsetMove, ResetPlan};
-pub(crate) use self::servers::Servers;
+pub(crate) use self::servers::{GroupRules, Servers};
 pub(crate) use self::{lag::lag, members::members};
 use crate::diagnose::{Finding, diagnose_group};
 use crate::error::Error;
@@ -70,12 +70,18 @@ impl Group {
     }
 
     /// How far the group is behind in each queue of `topic`, or of all its topics if that is
-    /// `None`.
+    /// `None`. An offset [beyond a queue's end](QueueLag::is_beyond_end) is among the errors.
+    ///
+    /// It fails for a broadcasting group, whose offsets the brokers do not have.
     pub async fn lag(&self, topic: Option<&str>) -> Result<Listing<QueueLag>, Error> {
         let servers = self.servers().await?;
         let members = members(&servers).await?;
         let mut listing = lag(&servers, topic, &members.items).await?;
         listing.absorb(members);
+        let beyond = listing.items.iter().filter(|it| it.is_beyond_end());
+        let errors: Vec<Error> =
+            beyond.map(|it| lag::beyond_end(&self.name, &it.topic, &it.queue.broker)).collect();
+        errors.into_iter().for_each(|error| listing.fail(error));
         Ok(listing)
     }
 
@@ -87,6 +93,9 @@ impl Group {
 
     /// Moves the group's offsets, and has its running members go on from there. Returns the moves
     /// that were made.
+    ///
+    /// A 5.x broker tells a member when its long poll ends, so this waits until each has moved: up
+    /// to 20 s for an idle queue. A member that has not moved after a minute is among the errors.
     ///
     /// A 4.9 broker tells running members a time, and picks each offset itself. The offset that it
     /// picks may be a few messages before the planned one.

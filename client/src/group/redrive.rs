@@ -6,18 +6,20 @@
 //!
 //! Dead letters cannot be deleted. So the progress of redrives is stored as an offset in the dead
 //! letter topic, under the group of the operators' tools, and a queue's lock keeps two runs apart.
+//!
+//! A 4.9 broker keeps that offset when the topic is deleted. So a *mark* is stored beside it, which
+//! says how far in the broker's log the letters that were given back reach. The letters of a later
+//! topic of that name all lie beyond it.
 
 use std::ops::Range;
 
 use rktmq_protocol::consumer::{LockQueues, SendBack, TopicQueue, UnlockQueues};
 use rktmq_protocol::heartbeat::ConsumeType;
 use rktmq_protocol::name::{DLQ_PREFIX, RETRY_PREFIX};
-use rktmq_protocol::route::BrokerData;
-use rktmq_protocol::{DelayLevel, Queue};
+use rktmq_protocol::{DamagedRecord, DelayLevel, Queue, StoredMessage};
 use rktmq_remoting::Address;
 
-use super::reset::commit;
-use super::servers::{Servers, stored_offset};
+use super::servers::{Servers, commit, stored_offset};
 use crate::error::{Error, ErrorKind};
 use crate::link::Link;
 use crate::listing::{Listing, concurrently};
@@ -26,6 +28,8 @@ use crate::read::Reader;
 
 /// The lock lasts 60 s, and is renewed after this many messages.
 const PAGE: u32 = 8;
+/// A queue's mark is stored as the offset of a queue whose number is higher by this much.
+const MARK_QUEUES: u32 = 1 << 20;
 
 /// What a [redrive](super::Group::redrive) will give back.
 #[derive(Clone, Debug)]
@@ -81,10 +85,29 @@ async fn uses_pop(servers: &Servers<'_>) -> bool {
 }
 
 async fn pending(link: &Link, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
-    let done = stored_offset(link, READER_GROUP, topic, queue).await?;
+    let done = stored_offset(link, READER_GROUP, topic, queue).await?.unwrap_or(0);
     let held = Reader(link).bounds(topic, queue).await?;
-    // An offset past the end belongs to an earlier topic of this name.
-    Ok(done.filter(|done| *done <= held.end).unwrap_or(0).max(held.start)..held.end)
+    if done <= held.start || done > held.end {
+        return Ok(held);
+    }
+    // The first release stored no mark, and its progress is believed.
+    let mark = stored_offset(link, READER_GROUP, topic, &mark_queue(queue)).await?;
+    if let Some(mark) = mark.filter(|mark| *mark > 0) {
+        let (_, mut records) = Reader(link).records(topic, queue, done - 1, 1).await?;
+        let last = records.next().and_then(|record| log_offset(record).ok());
+        if last.is_some_and(|last| last >= mark) {
+            return Ok(held);
+        }
+    }
+    Ok(done..held.end)
+}
+
+fn mark_queue(queue: &Queue) -> Queue {
+    Queue::new(queue.broker.clone(), queue.id.saturating_add(MARK_QUEUES))
+}
+
+fn log_offset(record: Result<StoredMessage, DamagedRecord>) -> Result<i64, DamagedRecord> {
+    record.map(|it| it.commit_log_offset).or_else(|it| it.commit_log_offset.ok_or(it))
 }
 
 pub(super) async fn apply(link: &Link, group: &str, plan: &RedrivePlan) -> Listing<(Queue, u64)> {
@@ -101,15 +124,6 @@ pub(super) async fn apply(link: &Link, group: &str, plan: &RedrivePlan) -> Listi
         listing.errors.extend(run.errors);
     }
     listing
-}
-
-/// For a dead letter topic that was just deleted. A 4.9 broker keeps its offsets, and the next
-/// redrive would skip that many messages. A 5.x broker has removed them, and refuses this.
-pub(crate) async fn forget_progress(link: &Link, topic: &str, broker: &BrokerData) {
-    let Ok(master) = link.master_of(broker) else { return };
-    // Brokers give such a topic one queue.
-    let queue = Queue::new(broker.broker_name.as_str(), 0);
-    let _ = commit(link, &master, READER_GROUP, topic, &queue, 0).await;
 }
 
 /// The redrive of one queue.
@@ -166,11 +180,13 @@ impl Run<'_> {
                 return Err(Error::new(ErrorKind::BrokenResponse, text));
             }
             for record in records {
-                match record
-                    .map(|it| it.commit_log_offset)
-                    .or_else(|it| it.commit_log_offset.ok_or(it))
-                {
-                    Ok(commit_log_offset) => self.send_back(master, commit_log_offset).await?,
+                match log_offset(record) {
+                    Ok(at) => {
+                        self.send_back(master, at).await?;
+                        // Before the offset, so that a run which ends between the two only repeats.
+                        let mark = at.saturating_add(1);
+                        commit(link, master, READER_GROUP, topic, &mark_queue(queue), mark).await?;
+                    }
                     Err(damaged) => {
                         let text = format!("cannot give back {queue}@{offset}: {damaged}");
                         self.errors.push(Error::new(ErrorKind::BrokenResponse, text));

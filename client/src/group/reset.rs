@@ -4,20 +4,24 @@
 //! so the broker is then asked to tell those. A 5.x broker takes an offset for each queue. A 4.9
 //! broker takes only a time, for all its queues at once, and refuses if no member is connected.
 
-use rktmq_protocol::consumer::CommitOffset;
+use std::collections::BTreeMap;
+
 use rktmq_protocol::heartbeat::ConsumeType;
 use rktmq_protocol::name::RETRY_PREFIX;
 use rktmq_protocol::operator::InvokeReset;
 use rktmq_protocol::{Queue, ResponseCode, Version};
-use rktmq_remoting::Address;
 
 use super::lag::queues_of;
-use super::servers::{Servers, stored_offset};
+use super::reset_check::{self, Owners};
+use super::servers::{Server, Servers, commit, stored_offset};
 use crate::error::{Error, ErrorKind};
 use crate::link::Link;
-use crate::listing::{Listing, concurrently};
+use crate::listing::Listing;
 use crate::read::Reader;
 use crate::start::{Start, epoch_ms};
+
+/// How a 5.x broker refuses a reset to an offset that its commit log no longer holds.
+const OUT_OF_RANGE: &str = "not in consume queue range";
 
 /// What a [reset](super::Group::reset) will do.
 #[derive(Clone, Debug)]
@@ -42,6 +46,12 @@ pub struct OffsetMove {
     pub to: i64,
 }
 
+impl OffsetMove {
+    fn is_change(&self) -> bool {
+        self.from != Some(self.to)
+    }
+}
+
 pub(super) async fn plan(
     servers: &Servers<'_>,
     topic: Option<&str>,
@@ -50,19 +60,7 @@ pub(super) async fn plan(
     let (link, group) = (servers.link, servers.group);
     link.refuse_proxy("reset a group").await?;
     servers.check_group_exists().await?;
-    if servers.is_broadcasting() {
-        let text = format!("group {group} is broadcasting, so each member keeps its own offsets");
-        return Err(Error::new(ErrorKind::Unsupported, text));
-    }
-    for (server, list) in &servers.connections.items {
-        let pulls_by_itself = !list.members.is_empty() && list.consume_type == ConsumeType::Pull;
-        if pulls_by_itself && server.version(link, group).await? < Version::V5_0_0 {
-            let text = format!(
-                "group {group} has pull consumers, which ignore a 4.x broker's reset; stop them first"
-            );
-            return Err(Error::new(ErrorKind::Unsupported, text));
-        }
-    }
+    servers.refuse_broadcasting()?;
     let mut queues = queues_of(servers, topic).await?.complete()?;
     queues.retain(|(name, _)| topic.is_some() || !name.starts_with(RETRY_PREFIX));
     if queues.is_empty() {
@@ -83,98 +81,179 @@ pub(super) async fn plan(
         let to = Reader(link).offset_of(&topic, &queue, held, to).await?;
         Ok(OffsetMove { topic, queue, from, to })
     });
-    Ok(ResetPlan { moves: Listing::gather(moves.collect()).await.complete()?, to })
+    let plan = ResetPlan { moves: Listing::gather(moves.collect()).await.complete()?, to };
+    let check = async |moves| Part::open(link, group, moves, to).await.map(drop);
+    Listing::gather(plan.parts().map(check).collect()).await.complete()?;
+    Ok(plan)
 }
 
 pub(super) async fn apply(link: &Link, group: &str, plan: &ResetPlan) -> Listing<OffsetMove> {
-    let parts =
-        plan.moves.chunk_by(|a, b| (&a.topic, &a.queue.broker) == (&b.topic, &b.queue.broker));
-    let results = concurrently(parts.map(|moves| on_broker(link, group, moves, plan.to)).collect());
-    let mut listing: Listing<OffsetMove> = Listing::default();
-    for result in results.await {
-        match result {
-            Ok(moves) => listing.items.extend(moves),
-            Err(error) => listing.fail(error),
-        }
+    let runs = plan.parts().map(|moves| async move {
+        let work = async { Part::open(link, group, moves, plan.to).await?.apply().await };
+        let OffsetMove { topic, queue, .. } = &moves[0];
+        work.await.map_err(|error| {
+            error.context(format_args!("cannot finish the reset of {topic} on {}", queue.broker))
+        })
+    });
+    let mut listing = Listing::default();
+    for part in listing.absorb(Listing::gather(runs.collect()).await) {
+        let made = listing.absorb(part);
+        listing.items.extend(made);
     }
     listing
 }
 
-/// `planned` are the moves in one topic on one broker.
-async fn on_broker(
-    link: &Link,
-    group: &str,
-    planned: &[OffsetMove],
-    to: Start,
-) -> Result<Vec<OffsetMove>, Error> {
-    let OffsetMove { topic, queue, .. } = &planned[0];
-    let work = async {
-        let master = link.master(topic, queue).await?;
-        for OffsetMove { queue, to, .. } in planned {
-            commit(link, &master, group, topic, queue, *to).await?;
-        }
-        tell_members(link, &master, group, planned, to).await
-    };
-    work.await.map_err(|error| {
-        error.context(format_args!("cannot finish the reset of {topic} on {}", queue.broker))
-    })
+impl ResetPlan {
+    /// The moves in each topic on each broker.
+    fn parts(&self) -> impl Iterator<Item = &[OffsetMove]> {
+        self.moves.chunk_by(|a, b| a.topic == b.topic && a.queue.broker == b.queue.broker)
+    }
 }
 
-async fn tell_members(
-    link: &Link,
-    master: &Address,
-    group: &str,
-    planned: &[OffsetMove],
+/// The reset of one topic on one broker.
+struct Part<'a> {
+    link: &'a Link,
+    group: &'a str,
+    topic: &'a str,
+    master: Server,
+    is_5x: bool,
+    has_members: bool,
+    planned: &'a [OffsetMove],
     to: Start,
-) -> Result<Vec<OffsetMove>, Error> {
-    let timestamp: i64 = match to {
-        Start::Earliest => 0,
-        Start::Latest => -1,
-        // 4.9 picks any message of the nearest time, so the time itself could skip some.
-        Start::At(time) => (epoch_ms(time) - 1).max(0),
-    };
-    let mut made: Vec<OffsetMove> = planned.to_vec();
-    for OffsetMove { topic, queue, to, .. } in planned {
-        let request = InvokeReset {
-            topic: topic.clone(),
-            consumer_group: group.into(),
-            timestamp,
-            force: true,
-            queue_id: Some(queue.id as i32),
-            offset: Some(*to),
-        };
-        let offsets = match link.call(master, &link.renamed(&request)).await {
-            Ok(answer) => answer.offsets,
-            Err(error) if error.code() == Some(ResponseCode::CONSUMER_NOT_ONLINE) => break,
-            Err(error) => return Err(error),
-        };
-        for (queue, offset) in &offsets {
-            if let Some(known) = made.iter_mut().find(|known| known.queue.id == queue.queue_id) {
-                known.to = *offset;
+}
+
+impl<'a> Part<'a> {
+    /// Fails if running members would not follow. Members come and go, so both the plan and the
+    /// reset itself ask.
+    async fn open(
+        link: &'a Link,
+        group: &'a str,
+        planned: &'a [OffsetMove],
+        to: Start,
+    ) -> Result<Self, Error> {
+        let OffsetMove { topic, queue, .. } = &planned[0];
+        let master = Server::of(link, topic, queue).await?;
+        let is_5x = master.version(link, group).await? >= Version::V5_0_0;
+        let connections = master.connections(link, group).await?;
+        let has_members = !connections.members.is_empty();
+        let part = Self { link, group, topic, master, is_5x, has_members, planned, to };
+        if has_members && let Some(cause) = part.obstacle(connections.consume_type).await? {
+            let text = format!("group {group} has running members, and {cause}; stop them first");
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        Ok(part)
+    }
+
+    /// Why the broker could not move running members.
+    async fn obstacle(&self, consume_type: ConsumeType) -> Result<Option<String>, Error> {
+        let Self { link, topic, .. } = *self;
+        if self.is_5x {
+            for OffsetMove { queue, to, .. } in self.planned {
+                let listed = Reader(link).listed(topic, queue).await?.offsets.start;
+                if *to < listed && *to >= Reader(link).bounds(topic, queue).await?.start {
+                    return Ok(Some(format!(
+                        "the broker cannot move them to before offset {listed} of the compaction \
+                         topic {topic} in {queue}"
+                    )));
+                }
+            }
+            return Ok(None);
+        }
+        if consume_type == ConsumeType::Pull {
+            return Ok(Some("pull consumers ignore a 4.x broker's reset".into()));
+        }
+        let route = link.fetch_route(topic).await?;
+        let data = route.data().queues.iter().find(|data| data.broker_name == self.master.name);
+        let written = data.map_or(0, |data| data.write_queues);
+        let untold = self.planned.iter().find(|it| it.queue.id >= written && it.is_change());
+        Ok(untold.map(|OffsetMove { queue, .. }| {
+            format!(
+                "a 4.x broker does not move them in {topic} {queue}, which is no longer written"
+            )
+        }))
+    }
+
+    async fn apply(&self) -> Result<Listing<OffsetMove>, Error> {
+        let Self { link, group, topic, .. } = *self;
+        let mut owners = Owners::default();
+        if self.is_5x && self.has_members {
+            owners = reset_check::owners(link, &self.master, group, topic).await?;
+        }
+        for OffsetMove { queue, to, .. } in self.planned {
+            commit(link, &self.master.address()?, group, topic, queue, *to).await?;
+        }
+        let mut made = self.tell_members(self.planned).await?;
+
+        let mut unmoved = made.items.clone();
+        reset_check::wait(link, &self.master, group, &owners, &mut unmoved).await;
+        if !unmoved.is_empty() {
+            // Any long poll of a former owner has ended by now, so none can take this one.
+            self.tell_members(&unmoved).await?.complete()?;
+            reset_check::wait(link, &self.master, group, &owners, &mut unmoved).await;
+        }
+        made.items.retain(|it| !unmoved.contains(it));
+        for OffsetMove { queue, .. } in unmoved {
+            let text = format!(
+                "member {} has not moved in {topic} {queue}; it may be paused or stuck, and the \
+                 broker keeps the reset for its next pull",
+                owners.of[&queue.id].id
+            );
+            made.fail(Error::new(ErrorKind::Timeout, text));
+        }
+        Ok(made)
+    }
+
+    /// Returns the moves as the broker has made them.
+    async fn tell_members(&self, moves: &[OffsetMove]) -> Result<Listing<OffsetMove>, Error> {
+        let mut told: BTreeMap<u32, i64> = BTreeMap::new();
+        for OffsetMove { queue, to, .. } in moves {
+            match self.master.call(self.link, &self.request(queue, *to)).await {
+                Ok(answer) => told.extend(answer.offsets.iter().map(|(it, to)| (it.queue_id, *to))),
+                // There is nobody to tell, and the stored offset is enough.
+                Err(error) if error.code() == Some(ResponseCode::CONSUMER_NOT_ONLINE) => {
+                    return Ok(Listing { items: moves.to_vec(), errors: Vec::new() });
+                }
+                // The same, where a 5.x broker no longer lists the offset.
+                Err(error) if !self.has_members && error.to_string().contains(OUT_OF_RANGE) => {
+                    told.insert(queue.id, *to);
+                }
+                Err(error) => return Err(error),
+            }
+            // A broker that goes by the time resets all its queues at once.
+            if !self.is_5x || moves.iter().all(|it| told.contains_key(&it.queue.id)) {
+                break;
             }
         }
-        // It has gone by the time, and has reset all its queues.
-        if offsets.len() != 1 {
-            break;
+        let mut made = Listing::default();
+        for planned in moves {
+            match told.get(&planned.queue.id) {
+                Some(&to) => made.items.push(OffsetMove { to, ..planned.clone() }),
+                None if !planned.is_change() => made.items.push(planned.clone()),
+                None => {
+                    let text = format!(
+                        "the broker has told no member of {} {}; stop them, and reset again",
+                        self.topic, planned.queue
+                    );
+                    made.fail(Error::new(ErrorKind::Unsupported, text));
+                }
+            }
+        }
+        Ok(made)
+    }
+
+    fn request(&self, queue: &Queue, offset: i64) -> InvokeReset {
+        InvokeReset {
+            topic: self.topic.into(),
+            consumer_group: self.group.into(),
+            timestamp: match self.to {
+                Start::Earliest => 0,
+                Start::Latest => -1,
+                // 4.9 picks any message of the nearest time, so the time itself could skip some.
+                Start::At(time) => (epoch_ms(time) - 1).max(0),
+            },
+            force: true,
+            queue_id: Some(queue.id as i32),
+            offset: Some(offset),
         }
     }
-    Ok(made)
-}
-
-pub(super) async fn commit(
-    link: &Link,
-    master: &Address,
-    group: &str,
-    topic: &str,
-    queue: &Queue,
-    offset: i64,
-) -> Result<(), Error> {
-    let request = CommitOffset {
-        consumer_group: group.into(),
-        topic: topic.into(),
-        queue_id: queue.id,
-        offset,
-        broker_name: Some(queue.broker.to_string()),
-    };
-    link.call(master, &link.renamed(&request)).await
 }

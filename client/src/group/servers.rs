@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use rktmq_protocol::consumer::{CommitOffset, GroupConfig, QueryOffset};
 use rktmq_protocol::consumer::{Connections, GetAllGroups, GetConnections, GetProgress};
-use rktmq_protocol::consumer::{GroupConfig, QueryOffset};
 use rktmq_protocol::heartbeat::MessageModel;
 use rktmq_protocol::{Frame, Queue, Request, ResponseCode, Version};
 use rktmq_remoting::Address;
@@ -31,21 +31,39 @@ impl Server {
         Ok(brokers.map(|(name, data)| Self { name, address: link.master_of(&data) }).collect())
     }
 
+    /// The master of a queue.
+    pub(super) async fn of(link: &Link, topic: &str, queue: &Queue) -> Result<Self, Error> {
+        Ok(Self { name: queue.broker.to_string(), address: Ok(link.master(topic, queue).await?) })
+    }
+
+    /// The response, whatever its code. `request` has the user's names.
+    pub(super) async fn ask(
+        &self,
+        link: &Link,
+        request: &(impl Request + Clone),
+    ) -> Result<Frame, Error> {
+        link.request(&self.address()?, Frame::request(&link.renamed(request)), link.deadline())
+            .await
+    }
+
+    pub(super) fn address(&self) -> Result<Address, Error> {
+        self.address.clone()
+    }
+
     /// `request` has the user's names.
     pub(super) async fn call<R: Request + Clone>(
         &self,
         link: &Link,
         request: &R,
     ) -> Result<R::Response, Error> {
-        let answer = link.call(&self.address.clone()?, &link.renamed(request)).await;
+        let answer = link.call(&self.address()?, &link.renamed(request)).await;
         answer.map_err(|error| error.context(format_args!("cannot ask {}", self.name)))
     }
 
     /// Its release, which every answer shows. The question is one that the account may ask.
     pub(super) async fn version(&self, link: &Link, group: &str) -> Result<Version, Error> {
         let request = GetConnections { consumer_group: group.into(), broker_name: None };
-        let frame = Frame::request(&link.renamed(&request));
-        Ok(link.request(&self.address.clone()?, frame, link.deadline()).await?.version)
+        Ok(self.ask(link, &request).await?.version)
     }
 
     /// A group without members has an empty list.
@@ -58,6 +76,15 @@ impl Server {
             answer => answer,
         }
     }
+}
+
+/// What one broker allows a group.
+pub(crate) struct GroupRules {
+    pub(crate) broker: String,
+    /// `None` if the broker does not have the group.
+    pub(crate) config: Option<GroupConfig>,
+    /// The topics that an operator has forbidden the group to read.
+    pub(crate) forbidden: Vec<String>,
 }
 
 /// One look at a group.
@@ -97,22 +124,45 @@ impl<'a> Servers<'a> {
         self.online().any(|list| list.message_model == MessageModel::Broadcasting)
     }
 
-    /// The group's settings on each broker that has it. `None` if that cannot be told, since the
-    /// proxy does not list groups and an account may lack the right to.
-    pub(crate) async fn configs(&self) -> Option<Vec<(&str, GroupConfig)>> {
-        let ask = async |server: &Server| server.call(self.link, &GetAllGroups {}).await;
-        let tables = Listing::gather(self.all.iter().map(ask).collect()).await.complete().ok()?;
-        let wire_name = self.link.namespace().wrap(self.group);
-        let configs = self.all.iter().zip(tables).filter_map(|(server, mut table)| {
-            Some((server.name.as_str(), table.groups.remove(&*wire_name)?))
-        });
-        Some(configs.collect())
+    /// For work on the offsets that brokers store.
+    pub(super) fn refuse_broadcasting(&self) -> Result<(), Error> {
+        if self.is_broadcasting() {
+            let group = self.group;
+            let text =
+                format!("group {group} is broadcasting, so each member keeps its own offsets");
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        Ok(())
+    }
+
+    /// Whether every server has said which members are connected to it.
+    pub(crate) fn knows_all_members(&self) -> bool {
+        self.connections.errors.is_empty()
+    }
+
+    /// What each broker allows the group. The proxy does not tell, and an account may lack the right
+    /// to ask.
+    pub(crate) async fn rules(&self) -> Listing<GroupRules> {
+        let namespace = self.link.namespace();
+        let wire_name = namespace.wrap(self.group);
+        let ask = async |server: &Server| {
+            let table = server.call(self.link, &GetAllGroups {}).await?;
+            Ok(GroupRules {
+                broker: server.name.clone(),
+                config: table.groups.get(&*wire_name).cloned(),
+                forbidden: table
+                    .forbidden_topics(&wire_name)
+                    .map(|it| namespace.bare(it))
+                    .collect(),
+            })
+        };
+        Listing::gather(self.all.iter().map(ask).collect()).await
     }
 
     /// Brokers answer most questions about a misspelt group as they would for an idle one.
     pub(super) async fn check_group_exists(&self) -> Result<(), Error> {
-        if self.online().next().is_none() && self.configs().await.is_some_and(|all| all.is_empty())
-        {
+        let is_nowhere = |all: Vec<GroupRules>| all.iter().all(|rules| rules.config.is_none());
+        if self.online().next().is_none() && self.rules().await.complete().is_ok_and(is_nowhere) {
             let text = format!("no broker has a group {}; check its name", self.group);
             return Err(Error::new(ErrorKind::GroupNotFound, text));
         }
@@ -153,10 +203,34 @@ pub(super) async fn stored_offset(
         zero_if_not_found: Some(false),
         broker_name: Some(queue.broker.to_string()),
     };
-    let broker = Reader(link).reader_address(topic, queue).await?;
-    match link.call(&broker, &link.renamed(&request)).await {
-        Ok(stored) => Ok(Some(stored.offset).filter(|offset| *offset >= 0)),
-        Err(error) if error.code() == Some(ResponseCode::QUERY_NOT_FOUND) => Ok(None),
-        Err(error) => Err(error),
+    let replica = Reader(link).replica(topic, queue).await?;
+    let offset = match link.call(&replica.address, &link.renamed(&request)).await {
+        Ok(stored) => Some(stored.offset).filter(|offset| *offset >= 0),
+        Err(error) if error.code() == Some(ResponseCode::QUERY_NOT_FOUND) => None,
+        Err(error) => return Err(error),
+    };
+    // A slave copies its master's offsets only every few seconds, and on 4.9 it may say 0 for none.
+    if replica.is_slave && offset.unwrap_or(0) == 0 {
+        let text = "it has no master, and its slave may not have copied the group's offset";
+        return Err(Error::new(ErrorKind::NoMaster, text));
     }
+    Ok(offset)
+}
+
+pub(super) async fn commit(
+    link: &Link,
+    master: &Address,
+    group: &str,
+    topic: &str,
+    queue: &Queue,
+    offset: i64,
+) -> Result<(), Error> {
+    let request = CommitOffset {
+        consumer_group: group.into(),
+        topic: topic.into(),
+        queue_id: queue.id,
+        offset,
+        broker_name: Some(queue.broker.to_string()),
+    };
+    link.call(master, &link.renamed(&request)).await
 }

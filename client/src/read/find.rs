@@ -3,9 +3,11 @@
 //! Each broker indexes its messages by key and by id, with their store times rounded to seconds.
 //! A query gives only the newest few up to some time, so it is repeated with earlier times. If one
 //! second alone has more matches than a query gives, the queues are read for that second.
+//! They are also read for the messages of a compaction topic that have outlived the index.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rktmq_protocol::header::{QueryMessage, ViewMessage};
@@ -110,7 +112,45 @@ impl Finder {
         {
             keep(matches, self.view(address, offset_id).await?);
         }
-        self.query(address, &broker.broker_name, wanted, matches).await
+        self.query(address, &broker.broker_name, wanted, matches).await?;
+        for queue in self.queues_on(&broker.broker_name)? {
+            keep(matches, self.read_unlisted(queue, wanted).await?);
+        }
+        Ok(())
+    }
+
+    /// The matches among the messages that pulls still get, and the commit log no longer holds.
+    async fn read_unlisted(
+        &self,
+        queue: Queue,
+        wanted: Wanted<'_>,
+    ) -> Result<Vec<StoredMessage>, Error> {
+        let reader = Reader(&self.source.link);
+        let listed = match reader.listed(&self.source.topic, &queue).await {
+            // Only 5.x has compaction topics.
+            Ok(listed) if !listed.is_5x => return Ok(Vec::new()),
+            // An account may have the right to search, and none to ask for offsets.
+            Err(error) if error.kind() == ErrorKind::Denied => return Ok(Vec::new()),
+            listed => listed?,
+        };
+        let first = reader.first_served(&self.source.topic, &queue, &listed).await?;
+        self.read_range(queue, first..listed.offsets.start, wanted).await
+    }
+
+    async fn read_range(
+        &self,
+        queue: Queue,
+        offsets: Range<i64>,
+        wanted: Wanted<'_>,
+    ) -> Result<Vec<StoredMessage>, Error> {
+        let mut cursor = Cursor::new(&self.source, queue, offsets, MAX_PULLS);
+        cursor.collect(|message| wanted.is_in(&message).then_some(message)).await
+    }
+
+    fn queues_on(&self, broker: &str) -> Result<Vec<Queue>, Error> {
+        let mut queues = self.route.all_queues()?;
+        queues.retain(|queue| *queue.broker == *broker);
+        Ok(queues)
     }
 
     /// The message at an offset id, if it is one of this topic.
@@ -203,13 +243,11 @@ impl Finder {
     ) -> Result<Vec<StoredMessage>, Error> {
         let (reader, topic) = (Reader(&self.source.link), &self.source.topic);
         let mut found: Vec<StoredMessage> = Vec::new();
-        for queue in self.route.all_queues()?.into_iter().filter(|it| *it.broker == *broker) {
+        for queue in self.queues_on(broker)? {
             let held = reader.bounds(topic, &queue).await?;
             let after = |time: i64| reader.stored_after(topic, &queue, held.clone(), time);
             let range = after(time - INDEX_STEP_MS).await?..after(time + INDEX_STEP_MS).await?;
-            let mut cursor = Cursor::new(&self.source, queue, range, MAX_PULLS);
-            found
-                .extend(cursor.collect(|message| wanted.is_in(&message).then_some(message)).await?);
+            found.extend(self.read_range(queue, range, wanted).await?);
         }
         Ok(found)
     }

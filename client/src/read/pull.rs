@@ -1,9 +1,9 @@
-//! Asking one queue for its offsets, or for some of its messages.
+//! Asking one queue for some of its messages.
 
 use std::ops::Range;
 
 use rktmq_protocol::consumer::pull_flag::INLINE_FILTER;
-use rktmq_protocol::header::{GetMaxOffset, GetMinOffset, PullMessage, PullResponse};
+use rktmq_protocol::header::{PullMessage, PullResponse};
 use rktmq_protocol::route::{QueueData, perm};
 use rktmq_protocol::{DamagedRecord, Frame, Queue, Records, ResponseCode, StoredMessage};
 use rktmq_remoting::Address;
@@ -24,6 +24,12 @@ const MAX_PULL_MESSAGES: u32 = 1024;
 /// The work behind the client's reading methods, which are documented there.
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a>(pub(crate) &'a Link);
+
+/// The server that answers for a queue.
+pub(crate) struct Replica {
+    pub(crate) address: Address,
+    pub(crate) is_slave: bool,
+}
 
 impl Reader<'_> {
     /// The queues that may be read, and an error for each broker with others, which may hold
@@ -64,26 +70,6 @@ impl Reader<'_> {
         Ok(listing)
     }
 
-    pub(crate) async fn offsets(self, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
-        let offsets = self.bounds(topic, queue).await?;
-        if offsets.end == 0 {
-            self.check_queue_exists(topic, queue).await?;
-        }
-        Ok(offsets)
-    }
-
-    /// As [`offsets`](Self::offsets), for a queue that a route lists.
-    pub(crate) async fn bounds(self, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
-        let broker = self.reader_address(topic, queue).await?;
-        let (name, queue_id) = (self.0.namespace().topic(topic)?, queue.id);
-        let broker_name = Some(queue.broker.to_string());
-        let min = GetMinOffset { topic: name.clone(), queue_id, broker_name: broker_name.clone() };
-        let max = GetMaxOffset { topic: name, queue_id, broker_name };
-        let (min, max) = tokio::join!(self.0.call(&broker, &min), self.0.call(&broker, &max));
-        let offsets = min.and_then(|min| Ok(min.offset.max(0)..max?.offset.max(0)));
-        offsets.inspect_err(|_| self.suspect(topic))
-    }
-
     /// The offset among those `held` that a start point stands for.
     pub(crate) async fn offset_of(
         self,
@@ -107,25 +93,6 @@ impl Reader<'_> {
         time: i64,
     ) -> Result<i64, Error> {
         first_stored_after(offsets, time, |offset| self.records(topic, queue, offset, 1)).await
-    }
-
-    /// Brokers give the offsets 0 and 0 for whatever they do not have, but they refuse a pull.
-    async fn check_queue_exists(self, topic: &str, queue: &Queue) -> Result<(), Error> {
-        match self.records(topic, queue, 0, 1).await {
-            Ok(_) => return Ok(()),
-            Err(error) if error.kind() == ErrorKind::TopicNotFound => return Err(error),
-            // A queue that exists may be closed to readers, so the route decides.
-            Err(_) => {}
-        }
-        let route = self.0.fetch_route(topic).await?;
-        let mut listed =
-            route.data().queues.iter().filter(|data| data.broker_name == *queue.broker);
-        if route.data().is_static()
-            || listed.any(|data| queue.id < data.read_queues.max(data.write_queues))
-        {
-            return Ok(());
-        }
-        Err(Error::new(ErrorKind::Invalid, format!("topic {topic} has no queue {queue}")))
     }
 
     pub(crate) async fn pull(
@@ -152,6 +119,8 @@ impl Reader<'_> {
         } else {
             decode(&request, &header, records)
         };
+        let wire_topic = self.0.namespace().wrap(topic);
+        pulled.messages.retain(|message| is_of_topic(message, &wire_topic));
         for message in &mut pulled.messages {
             self.0.namespace().strip_message(message);
         }
@@ -200,34 +169,45 @@ impl Reader<'_> {
         queue: &Queue,
         request: &PullMessage,
     ) -> Result<(PullResponse, Records), Error> {
-        let broker = self.reader_address(topic, queue).await?;
+        let broker = self.replica(topic, queue).await?.address;
         let response = self.0.pull(&broker, request).await.inspect_err(|_| self.suspect(topic))?;
         Ok((pull_header(&broker, &response)?, Records::new(response.body)))
     }
 
     /// A broker that fails may have been replaced, so the route is read again soon.
-    fn suspect(self, topic: &str) {
+    pub(super) fn suspect(self, topic: &str) {
         self.0.watch_route(&self.0.namespace().wrap(topic)).suspect();
     }
 
     /// The master, or else a slave.
-    pub(crate) async fn reader_address(self, topic: &str, queue: &Queue) -> Result<Address, Error> {
+    pub(crate) async fn replica(self, topic: &str, queue: &Queue) -> Result<Replica, Error> {
         let watch = self.0.watch_route(&self.0.namespace().topic(topic)?);
         let find = |route: &Route| {
             // A static queue may have moved. Its current broker serves all of its history.
             let logical = route.data().is_static().then(|| route.write_queues());
             let queue = logical.and_then(|queues| queues.get(queue.id as usize)).unwrap_or(queue);
-            route.replicas(&queue.broker).next().map(|(_, address)| address.clone())
+            let (id, address) = route.replicas(&queue.broker).next()?;
+            Some(Replica { address: address.clone(), is_slave: id != 0 })
         };
-        let address = match find(&*watch.get().await?) {
-            Some(address) => Some(address),
+        let replica = match find(&*watch.get().await?) {
+            Some(replica) => Some(replica),
             None => find(&*watch.refresh().await?),
         };
-        address.ok_or_else(|| {
+        replica.ok_or_else(|| {
             let text = format!("the route of topic {topic} has no broker {:?}", queue.broker);
             Error::new(ErrorKind::NoMaster, text)
         })
     }
+}
+
+/// Asked for the expired first record of its log, a 4.9 broker gives whatever is first there now.
+pub(super) fn is_of_topic(message: &StoredMessage, wire_topic: &str) -> bool {
+    message.topic == wire_topic || is_light(wire_topic)
+}
+
+/// A light queue lists messages of other topics, which carry their offsets in those.
+pub(super) fn is_light(wire_topic: &str) -> bool {
+    wire_topic.starts_with("%LMQ%")
 }
 
 /// The header of a pull's response, if its code is one that tells about the queue.

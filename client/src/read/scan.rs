@@ -218,15 +218,18 @@ impl Scan {
     /// What this round is to read of a queue.
     async fn range(&self, queue: &Queue) -> Result<Range<i64>, Error> {
         let (reader, topic) = (Reader(&self.source.link), &self.source.topic);
+        let start = match self.resume.get(queue).unwrap_or(&Resume::At(self.selection.since)) {
+            // A scan that follows has no `until`.
+            Resume::Offset(offset) => {
+                return Ok(*offset..reader.listed(topic, queue).await?.offsets.end);
+            }
+            Resume::At(start) => *start,
+        };
         let mut held = reader.bounds(topic, queue).await?;
         if let Some(until) = self.selection.until {
             held.end = reader.stored_after(topic, queue, held.clone(), epoch_ms(until)).await?;
         }
-        let start = match self.resume.get(queue).unwrap_or(&Resume::At(self.selection.since)) {
-            Resume::Offset(offset) => *offset,
-            Resume::At(start) => reader.offset_of(topic, queue, held.clone(), *start).await?,
-        };
-        Ok(start..held.end)
+        Ok(reader.offset_of(topic, queue, held.clone(), start).await?..held.end)
     }
 }
 

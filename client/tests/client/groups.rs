@@ -10,19 +10,19 @@ use tokio::time::timeout;
 
 use super::*;
 
-const GROUP: &str = "shipping";
+pub(super) const GROUP: &str = "shipping";
 
-async fn member(cluster: &Cluster, id: &str) -> ConsumerBuilder {
+pub(super) async fn member(cluster: &Cluster, id: &str) -> ConsumerBuilder {
     let client = builder(cluster).client_id(id).connect().await.unwrap();
     Consumer::builder(&client, GROUP)
 }
 
-async fn join(cluster: &Cluster, id: &str) -> Consumer {
+pub(super) async fn join(cluster: &Cluster, id: &str) -> Consumer {
     member(cluster, id).await.subscribe(TOPIC, Filter::all()).build().await.unwrap()
 }
 
 /// Acks whatever comes within a minute, and gives the bodies, sorted.
-async fn drain(consumer: &Consumer) -> Vec<String> {
+pub(super) async fn drain(consumer: &Consumer) -> Vec<String> {
     let mut bodies = Vec::new();
     while let Ok(Some(message)) = timeout(secs(60), consumer.recv()).await {
         bodies.push(String::from_utf8(message.body.to_vec()).unwrap());
@@ -32,7 +32,7 @@ async fn drain(consumer: &Consumer) -> Vec<String> {
     bodies
 }
 
-async fn kinds(client: &Client) -> Vec<Kind> {
+pub(super) async fn kinds(client: &Client) -> Vec<Kind> {
     client.group(GROUP).diagnose(None).await.unwrap().iter().map(|it| it.kind).collect()
 }
 

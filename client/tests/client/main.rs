@@ -5,12 +5,14 @@ mod admin;
 #[cfg(feature = "discovery")]
 mod discovery;
 mod endpoints;
+mod group_faults;
 mod groups;
 mod heartbeats;
 mod lifetime;
 mod name_servers;
 mod namespaces;
 mod reading;
+mod resets;
 mod routes;
 mod scans;
 mod services;

@@ -70,8 +70,9 @@ pub(crate) async fn every_operation(cluster: &Cluster, client: &Client) -> Vec<F
     let requests: Vec<Frame> = brokers.chain(cluster.name_servers()[0].requests()).collect();
     let codes: BTreeSet<i32> = requests.iter().map(|request| request.code).collect();
     let all = [10, 11, 17, 30, 31, 34, 35, 37, 105, 106, 206, 215, 216, 310, 325];
-    // A topic's settings are read with code 21 on 4.x, and with 351 on 5.x.
-    assert_eq!(&codes - &[21, 351].into(), all.into());
+    // A topic's settings are read with code 21 on 4.x, and with 351 on 5.x. Only on 4.x does a
+    // deletion list the offsets, with 43.
+    assert_eq!(&codes - &[21, 43, 351].into(), all.into());
     requests
 }
 

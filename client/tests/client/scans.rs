@@ -85,7 +85,8 @@ async fn a_part_of_a_topic_costs_few_pulls() {
     let (cluster, client) = start(kit().version(Version::V4_9_8)).await;
     let stored = fill(&cluster, 6000).await;
     assert_eq!(numbers(client.scan(TOPIC).last(10)).await.len(), 10);
-    assert!(pulls(&cluster) <= 8, "{}", pulls(&cluster));
+    // On 4.9, one more pull for each of the four queues finds where it begins.
+    assert!(pulls(&cluster) <= 8 + 4, "{}", pulls(&cluster));
 
     let between = time_of(&stored[3000]) - Duration::from_millis(1);
     let part = client.scan(TOPIC).since(Start::At(between)).until(time_of(&stored[3004]));

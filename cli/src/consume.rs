@@ -12,6 +12,7 @@ use crate::exec;
 use crate::messages::MessageOption;
 use crate::output::note;
 use crate::signal::{Interrupts, output_closed};
+use crate::tags::parse_tags;
 use crate::time::{TIME_HELP, parse_start};
 
 /// How many rows are written out together at most.
@@ -30,8 +31,8 @@ pub(crate) struct Consume {
     #[arg(long, default_value = "earliest", value_name = "START", value_parser = parse_start)]
     from: Start,
     /// Only these tags, as 'paid || shipped'
-    #[arg(long, value_name = "TAGS")]
-    tag: Option<String>,
+    #[arg(long, value_name = "TAGS", value_parser = parse_tags)]
+    tag: Option<Filter>,
     /// Only the messages whose properties meet this SQL92 condition
     #[arg(long, value_name = "EXPR", conflicts_with = "tag")]
     sql: Option<String>,
@@ -56,7 +57,7 @@ impl Consume {
         let client = self.connection.connect().await?;
         let filter = match &self.sql {
             Some(condition) => Filter::sql(condition),
-            None => Filter::tag_expression(self.tag.as_deref().unwrap_or("*")),
+            None => self.tag.clone().unwrap_or_else(Filter::all),
         };
         let consumer = Consumer::builder(&client, &self.group)
             .subscribe(&self.topic, filter)

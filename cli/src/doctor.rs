@@ -81,6 +81,7 @@ fn options_for(kind: FindingKind) -> Option<&'static str> {
             "RKTMQ_ACCESS_KEY, RKTMQ_SECRET_KEY"
         }
         FindingKind::TopicMissing | FindingKind::TopicNotYetCreated => "rktmq topic create",
+        FindingKind::OffsetBeyondEnd => "rktmq group reset",
         _ => return None,
     })
 }

@@ -17,6 +17,7 @@ mod read;
 mod send;
 mod signal;
 mod table;
+mod tags;
 mod time;
 mod topic;
 

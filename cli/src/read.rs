@@ -7,12 +7,13 @@ use std::time::SystemTime;
 use anyhow::{Result, ensure};
 use clap::Args;
 use futures_util::FutureExt;
-use rktmq_producer::{ErrorKind, Filter, Queue, Scan, Start};
+use rktmq_producer::{Client, ErrorKind, Filter, Queue, Scan, Start};
 
 use crate::connection::Connection;
 use crate::messages::MessageOption;
 use crate::output::note;
 use crate::signal::exit_when_stopped;
+use crate::tags::parse_tags;
 use crate::time::{TIME_HELP, parse_start, parse_time};
 
 #[derive(Args)]
@@ -31,8 +32,8 @@ pub(crate) struct Read {
     #[arg(long, value_name = "TIME", value_parser = parse_time, conflicts_with = "follow")]
     until: Option<SystemTime>,
     /// Only these tags, as 'paid || shipped'
-    #[arg(long, value_name = "TAGS")]
-    tag: Option<String>,
+    #[arg(long, value_name = "TAGS", value_parser = parse_tags)]
+    tag: Option<Filter>,
     /// Only this queue, as broker-a/3, as 3 on every broker, or as broker-a for all of its queues;
     /// may be repeated
     #[arg(long, value_delimiter = ',')]
@@ -55,8 +56,10 @@ impl Read {
         if self.follow {
             exit_when_stopped()?;
         }
-        let (mut left, mut is_whole) = (self.count.unwrap_or(u64::MAX), true);
-        while left > 0 {
+        let limit = self.count.unwrap_or(u64::MAX);
+        let mut printed = 0;
+        let mut is_whole = true;
+        while printed < limit {
             // Rows are written out before any wait, and together when there is none.
             let mut next = pin!(scan.next());
             let found = match next.as_mut().now_or_never() {
@@ -70,7 +73,7 @@ impl Read {
                 None => break,
                 Some(Ok(found)) => {
                     output.print(&self.topic, &found.queue.broker, &found)?;
-                    left -= 1;
+                    printed += 1;
                 }
                 Some(Err(error)) if error.kind() == ErrorKind::Denied => return Err(error.into()),
                 Some(Err(error)) => {
@@ -82,6 +85,9 @@ impl Read {
             }
         }
         output.flush()?;
+        if let Some(tags) = self.tag.as_ref().filter(|_| printed == 0 && limit > 0) {
+            note(format_args!("no message that was read has the tag {tags}"));
+        }
         Ok(u8::from(!is_whole).into())
     }
 
@@ -93,7 +99,7 @@ impl Read {
         let client = self.connection.connect().await?;
         let mut scan = client.scan(&self.topic).by_time(is_part).follow(self.follow);
         scan = scan.since(self.since.unwrap_or_default());
-        scan = scan.filter(Filter::tag_expression(self.tag.as_deref().unwrap_or("*")));
+        scan = scan.filter(self.tag.clone().unwrap_or_else(Filter::all));
         if let Some(count) = self.last {
             scan = scan.last(count);
         }
@@ -101,10 +107,28 @@ impl Read {
             scan = scan.until(time);
         }
         if !self.queue.is_empty() {
+            self.check_queues(&client).await?;
             let names = self.queue.clone();
             scan = scan.queues(move |queue| names.iter().any(|name| is_called(queue, name)));
         }
         Ok(scan.start().await?)
+    }
+
+    /// With --follow, a queue may still appear.
+    async fn check_queues(&self, client: &Client) -> Result<()> {
+        let queues = match client.describe_topic(&self.topic).await {
+            Ok(info) if info.queues.errors.is_empty() => info.queues.items,
+            // The scan meets the same failure, and reports it.
+            _ => return Ok(()),
+        };
+        for name in &self.queue {
+            if !queues.iter().any(|it| is_called(&it.queue, name)) {
+                let problem = format!("topic {} has no queue {name:?}", self.topic);
+                ensure!(self.follow, problem);
+                note(format_args!("waiting: {problem}"));
+            }
+        }
+        Ok(())
     }
 }
 

@@ -6,6 +6,9 @@ use serde::Serialize;
 
 use crate::output::{Output, printable};
 
+/// The cell for what could not be learned.
+pub(crate) const UNKNOWN: &str = "?";
+
 pub(crate) trait TableRow: Serialize {
     const HEADINGS: &[&str];
 
@@ -40,7 +43,12 @@ fn pad(cell: &str, width: usize) -> String {
     cell.to_owned() + &" ".repeat(width - cell.chars().count())
 }
 
-/// The cell for a value that may be missing.
+/// The cell for a value that could not always be learned.
+pub(crate) fn or_unknown(value: Option<impl ToString>) -> String {
+    value.map_or(UNKNOWN.into(), |value| value.to_string())
+}
+
+/// The cell for a value that may not exist.
 pub(crate) fn or_dash(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).filter(|text| !text.is_empty()).unwrap_or("-".into())
 }

@@ -3,21 +3,46 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use jiff::civil::DateTime;
-use jiff::tz::TimeZone;
+use jiff::fmt::temporal::DateTimeParser;
+use jiff::tz::{Disambiguation, TimeZone};
 use rktmq_producer::Start;
 
 pub(crate) const TIME_HELP: &str = "A TIME is an age such as 10m, a local time such as '2026-12-31 09:30', a time \
-with its zone such as 2026-12-31T09:30Z, or epoch milliseconds.";
+with its zone such as 2026-12-31T09:30Z, or epoch milliseconds. The local times 2026-12-31#09:30:00:000 \
+and 20261231093000 of Apache's tools work too.";
 
+/// A start in the future would skip all that is stored, and most likely comes from another zone.
 pub(crate) fn parse_start(text: &str) -> Result<Start> {
-    Ok(match text.trim() {
-        "earliest" | "start" => Start::Earliest,
-        "latest" | "end" => Start::Latest,
-        _ => Start::At(parse_time(text)?),
-    })
+    let time = match text.trim() {
+        "earliest" | "start" => return Ok(Start::Earliest),
+        "latest" | "end" => return Ok(Start::Latest),
+        _ => parse_time(text)?,
+    };
+    if let Ok(ahead) = time.duration_since(SystemTime::now())
+        && !ahead.is_zero()
+    {
+        bail!(
+            "that is {}, which is {} in the future; add the time's zone, such as +08:00, or use \
+             'latest'",
+            Utc::of(time),
+            short_age(ahead)
+        );
+    }
+    Ok(Start::At(time))
+}
+
+/// A start as it was understood.
+pub(crate) fn describe_start(start: Start) -> String {
+    match start {
+        Start::Earliest => "the earliest message".into(),
+        Start::Latest => "the end".into(),
+        Start::At(time) => {
+            format!("{} ({} ago)", Utc::of(time), short_age(time.elapsed().unwrap_or_default()))
+        }
+    }
 }
 
 pub(crate) fn parse_time(text: &str) -> Result<SystemTime> {
@@ -25,21 +50,42 @@ pub(crate) fn parse_time(text: &str) -> Result<SystemTime> {
     if text == "now" {
         return Ok(SystemTime::now());
     }
-    if let Ok(number) = text.parse::<i64>() {
+    if is_digits(text) {
         // Any other number is more likely an offset, a year or an age without its unit.
         return match text.len() {
-            10 => Ok(Timestamp::from_second(number)?.into()),
-            13 => Ok(Timestamp::from_millisecond(number)?.into()),
+            10 => Ok(Timestamp::from_second(text.parse()?)?.into()),
+            13 => Ok(Timestamp::from_millisecond(text.parse()?)?.into()),
+            14 => in_local_zone(DateTime::strptime("%Y%m%d%H%M%S", text)?),
             _ => bail!("a number needs a unit, or the 13 digits of epoch milliseconds"),
         };
     }
     if let Ok(age) = humantime::parse_duration(text.trim_end_matches("ago").trim_end()) {
         return SystemTime::now().checked_sub(age).context("that is too long ago");
     }
+    if text.contains('#') {
+        let has_millis = text.rsplit(':').next().is_some_and(|last| last.len() == 3);
+        let local = DateTime::strptime("%Y-%m-%d#%H:%M:%S:%3f", text).ok().filter(|_| has_millis);
+        return in_local_zone(local.context("mqadmin's form is 2026-12-31#09:30:00:000")?);
+    }
+    // In "14-10", the standard would take the minutes for a zone.
+    let clock = text.split_once(['T', 't', ' ']).map_or("", |(_, clock)| clock);
+    ensure!(clock.find('-') != Some(2), "write the time of day with a colon, such as 09:30");
+    // The parsers below would ignore the name of a zone.
+    if text.contains('[') {
+        let parser = DateTimeParser::new().disambiguation(Disambiguation::Reject);
+        return Ok(parser.parse_zoned(text)?.timestamp().into());
+    }
     if let Ok(time) = text.parse::<Timestamp>() {
         return Ok(time.into());
     }
-    let local: DateTime = text.parse().ok().context(TIME_HELP)?;
+    in_local_zone(text.parse().ok().context(TIME_HELP)?)
+}
+
+fn is_digits(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+fn in_local_zone(local: DateTime) -> Result<SystemTime> {
     let zone =
         TimeZone::try_system().context("the local time zone is unknown; end the time in Z")?;
     let time = zone.to_ambiguous_timestamp(local).unambiguous();
@@ -48,6 +94,12 @@ pub(crate) fn parse_time(text: &str) -> Result<SystemTime> {
 
 /// Epoch milliseconds, shown in UTC.
 pub(crate) struct Utc(pub(crate) i64);
+
+impl Utc {
+    fn of(time: SystemTime) -> Self {
+        Self(Timestamp::try_from(time).map_or(i64::MIN, Timestamp::as_millisecond))
+    }
+}
 
 impl fmt::Display for Utc {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

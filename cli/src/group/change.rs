@@ -1,14 +1,21 @@
 //! `rktmq group reset` and `redrive`.
 
+use std::pin::pin;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use rktmq_producer::{Group, OffsetMove, Start};
 use serde::Serialize;
+use tokio::time::timeout;
 
 use crate::confirm::Confirmation;
 use crate::output::{Output, note, note_errors};
 use crate::table::{self, TableRow, or_dash};
+use crate::time::describe_start;
+
+/// A reset that takes longer says what it is waiting for.
+const QUIET_WAIT: Duration = Duration::from_secs(2);
 
 pub(super) async fn reset(
     group: &Group,
@@ -27,15 +34,28 @@ pub(super) async fn reset(
     let changes = || planned.iter().filter_map(MoveRow::change);
     let again: i64 = changes().map(|change| (-change).max(0)).sum();
     let skipped: i64 = changes().map(|change| change.max(0)).sum();
-    let what = format!(
-        "have group {} read {again} messages again and skip {skipped}, in {} queues",
+    let mut what = format!(
+        "move group {} to {}, so that it reads {again} messages again and skips {skipped}, in {} \
+         queues",
         group.name(),
+        describe_start(to),
         planned.len()
     );
+    let uncounted = planned.iter().filter(|row| row.from.is_none()).count();
+    if uncounted > 0 {
+        what += &format!(". It has no offset in {uncounted} of them, and those are not counted");
+    }
     if !confirmation.ask(&what)? {
         return Ok(ExitCode::SUCCESS);
     }
-    let made = group.reset(&plan).await;
+    let mut resetting = pin!(group.reset(&plan));
+    let made = match timeout(QUIET_WAIT, &mut resetting).await {
+        Ok(made) => made,
+        Err(_) => {
+            note("Waiting for running members to move, which takes up to 20 s in an idle queue.");
+            resetting.await
+        }
+    };
     // People have just seen the table, unless a broker has chosen other offsets.
     if output.is_json() || made.items != plan.moves {
         table::print(output, &made.items.iter().map(MoveRow::new).collect::<Vec<MoveRow<'_>>>())?;

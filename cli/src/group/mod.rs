@@ -6,7 +6,7 @@ mod show;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use rktmq_producer::Start;
 
@@ -14,6 +14,9 @@ use crate::confirm::Confirmation;
 use crate::connection::Connection;
 use crate::output::OutputOption;
 use crate::time::{TIME_HELP, parse_start};
+
+/// Each refresh asks every member and every queue.
+const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Subcommand)]
 pub(crate) enum Group {
@@ -28,7 +31,7 @@ pub(crate) enum Group {
         topic: Option<String>,
         /// Refresh at this interval, until Ctrl-C
         #[arg(short, long, value_name = "INTERVAL", num_args = 0..=1, default_missing_value = "2s")]
-        #[arg(value_parser = humantime::parse_duration)]
+        #[arg(value_parser = parse_interval)]
         watch: Option<Duration>,
         #[command(flatten)]
         named: Named,
@@ -71,6 +74,12 @@ pub(crate) struct Named {
     group: String,
     #[command(flatten)]
     options: Options,
+}
+
+fn parse_interval(text: &str) -> Result<Duration> {
+    let interval = humantime::parse_duration(text)?;
+    ensure!(interval >= MIN_WATCH_INTERVAL, "the shortest interval is {MIN_WATCH_INTERVAL:?}");
+    Ok(interval)
 }
 
 impl Group {

@@ -10,18 +10,15 @@ use serde::Serialize;
 
 use crate::output::{Output, note, note_errors};
 use crate::signal::exit_when_stopped;
-use crate::table::{self, TableRow, or_dash};
+use crate::table::{self, TableRow, UNKNOWN, or_dash, or_unknown};
 use crate::time::short_age;
-
-/// Each refresh asks every member and every queue.
-const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) async fn list(client: &Client, output: &mut Output) -> Result<ExitCode> {
     let groups = client.groups().await?;
     let rows = groups.items.into_iter().map(|group| GroupRow {
         group: group.name,
-        members: group.members,
-        lag: group.lag,
+        members: (!group.is_members_unknown).then_some(group.members),
+        lag: (!group.is_lag_unknown).then_some(group.lag),
         topics: group.topics,
     });
     table::print(output, &rows.collect::<Vec<GroupRow>>())?;
@@ -62,7 +59,7 @@ pub(super) async fn watch_lag(
             Ok(queues) => drop(print_lag(&queues, output)?),
             Err(error) => drop(note_errors(&[error])),
         }
-        tokio::time::sleep(interval.max(MIN_WATCH_INTERVAL)).await;
+        tokio::time::sleep(interval).await;
         look = group.lag(topic).await;
     }
 }
@@ -70,11 +67,16 @@ pub(super) async fn watch_lag(
 fn print_lag(queues: &Listing<QueueLag>, output: &mut Output) -> Result<ExitCode> {
     let rows: Vec<LagRow<'_>> = queues.items.iter().map(LagRow::new).collect();
     table::print(output, &rows)?;
-    let (lag, expired): (i64, i64) =
-        (rows.iter().map(|row| row.lag).sum(), rows.iter().map(|row| row.expired).sum());
+    let lag: i64 = rows.iter().filter_map(|row| row.lag).sum();
+    let expired: i64 = rows.iter().map(|row| row.expired).sum();
+    let total = if queues.errors.is_empty() {
+        lag.to_string()
+    } else {
+        format!("unknown, and at least {lag}")
+    };
     match expired {
-        0 => note(format_args!("total lag: {lag}")),
-        _ => note(format_args!("total lag: {lag}, of which {expired} have expired unread")),
+        0 => note(format_args!("total lag: {total}")),
+        _ => note(format_args!("total lag: {total}, of which {expired} have expired unread")),
     }
     Ok(note_errors(&queues.errors))
 }
@@ -82,8 +84,8 @@ fn print_lag(queues: &Listing<QueueLag>, output: &mut Output) -> Result<ExitCode
 #[derive(Serialize)]
 struct GroupRow {
     group: String,
-    members: usize,
-    lag: i64,
+    members: Option<usize>,
+    lag: Option<i64>,
     topics: Vec<String>,
 }
 
@@ -92,7 +94,7 @@ impl TableRow for GroupRow {
 
     fn cells(&self) -> Vec<String> {
         let topics = or_dash(Some(self.topics.join(" ")));
-        vec![self.group.clone(), self.members.to_string(), self.lag.to_string(), topics]
+        vec![self.group.clone(), or_unknown(self.members), or_unknown(self.lag), topics]
     }
 }
 
@@ -120,7 +122,10 @@ impl MemberRow {
             filters: report.map(|report| {
                 report.filters.iter().map(|(topic, it)| (topic.clone(), it.to_string())).collect()
             }),
-            queues: report.map(|report| report.queues.iter().map(ToString::to_string).collect()),
+            queues: report.filter(|report| !report.hides_queues).map(|report| {
+                let owned = report.queues.iter().map(ToString::to_string);
+                owned.chain(report.popped.iter().map(ToString::to_string)).collect()
+            }),
         }
     }
 }
@@ -129,13 +134,16 @@ impl TableRow for MemberRow {
     const HEADINGS: &[&str] = &["MEMBER", "ADDRESS", "CLIENT", "QUEUES", "SUBSCRIPTIONS"];
 
     fn cells(&self) -> Vec<String> {
-        let filters = self.filters.iter().flatten().map(|(topic, it)| format!("{topic} ({it})"));
+        let filters = self.filters.as_ref().map(|filters| {
+            let each = filters.iter().map(|(topic, filter)| format!("{topic} ({filter})"));
+            or_dash(Some(each.collect::<Vec<String>>().join(", ")))
+        });
         vec![
             self.id.clone(),
             self.address.clone(),
             format!("{} {}", self.language, self.version),
-            self.queues.as_ref().map_or("?".into(), |queues| queues.len().to_string()),
-            or_dash(Some(filters.collect::<Vec<String>>().join(", "))),
+            or_unknown(self.queues.as_ref().map(Vec::len)),
+            or_unknown(filters),
         ]
     }
 }
@@ -147,7 +155,7 @@ struct LagRow<'a> {
     queue: u32,
     offset: Option<i64>,
     end: i64,
-    lag: i64,
+    lag: Option<i64>,
     expired: i64,
     oldest_age_ms: Option<u64>,
     owners: Option<&'a [String]>,
@@ -162,8 +170,8 @@ impl<'a> LagRow<'a> {
             queue: lag.queue.id,
             offset: lag.offset,
             end: lag.held.end,
-            lag: lag.lag,
-            expired: lag.offset.map_or(0, |offset| (lag.held.start - offset).max(0)),
+            lag: (!lag.is_beyond_end()).then_some(lag.lag),
+            expired: lag.expired(),
             oldest_age_ms: lag.oldest_waiting.map(age),
             owners: lag.owners.as_deref(),
         }
@@ -180,9 +188,13 @@ impl TableRow for LagRow<'_> {
             format!("{}/{}", self.broker, self.queue),
             or_dash(self.offset),
             self.end.to_string(),
-            self.lag.to_string(),
-            or_dash(self.oldest_age_ms.map(Duration::from_millis).map(short_age)),
-            self.owners.map_or("?".into(), |owners| or_dash(Some(owners.join(" ")))),
+            or_unknown(self.lag),
+            match self.oldest_age_ms {
+                Some(ms) => short_age(Duration::from_millis(ms)),
+                None if self.lag == Some(self.expired) => "-".into(),
+                None => UNKNOWN.into(),
+            },
+            or_unknown(self.owners.map(|owners| or_dash(Some(owners.join(" "))))),
         ]
     }
 }

@@ -7,12 +7,13 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum};
-use rktmq_producer::{Client, Error, ErrorKind, MessageType, NewTopic, Permission, TopicReport};
+use rktmq_producer::{Client, Error, ErrorKind, MessageType, NewTopic, Permission};
+use rktmq_producer::{TopicInfo, TopicReport};
 use serde_json::json;
 
 use crate::confirm::Confirmation;
 use crate::connection::Connection;
-use crate::output::{Output, OutputOption};
+use crate::output::{Output, OutputOption, note};
 
 #[derive(Subcommand)]
 pub(crate) enum Topic {
@@ -89,6 +90,12 @@ impl Create {
         let is_harmless = !exists || changes.is_empty();
         if (is_harmless && !self.confirmation.dry_run) || self.confirmation.ask(&plan)? {
             print_report(output, topic, "created", client.create_topic(self.new_topic()).await)?;
+            let has_no_type = |it: TopicInfo| it.message_type.is_none() && !it.is_type_unknown;
+            if self.message_type.is_some()
+                && client.describe_topic(topic).await.is_ok_and(has_no_type)
+            {
+                note("--type has no effect, since 4.x brokers have no message types");
+            }
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::output::{Output, note, note_errors};
-use crate::table::{self, TableRow, or_dash};
+use crate::table::{self, TableRow, UNKNOWN, or_dash, or_unknown};
 
 /// How many topics are described at once.
 const CONCURRENCY: usize = 8;
@@ -38,11 +38,9 @@ pub(super) async fn list(
     let answers: Vec<Result<TopicInfo, Error>> = questions.buffered(CONCURRENCY).collect().await;
     let (mut rows, mut errors) = (Vec::<TopicRow<'_>>::new(), BTreeMap::<String, Error>::new());
     for (topic, answer) in topics.iter().zip(answers) {
+        rows.push(TopicRow::new(topic, answer.as_ref().ok()));
         let failures = match answer {
-            Ok(info) => {
-                rows.push(TopicRow::new(topic, &info));
-                info.queues.errors
-            }
+            Ok(info) => info.queues.errors,
             Err(error) => vec![error],
         };
         // A broker that is down fails every topic in the same words.
@@ -56,7 +54,7 @@ pub(super) async fn queues(client: &Client, topic: &str, output: &mut Output) ->
     let info = client.describe_topic(topic).await?;
     let rows = info.queues.items.iter().map(|it| QueueRow {
         topic,
-        r#type: info.message_type.as_deref(),
+        r#type: TypeCell::of(Some(&info)),
         broker: &it.queue.broker,
         queue: it.queue.id,
         permission: it.permission.name(),
@@ -65,7 +63,8 @@ pub(super) async fn queues(client: &Client, topic: &str, output: &mut Output) ->
         messages: it.offsets.end - it.offsets.start,
     });
     table::print(output, &rows.collect::<Vec<QueueRow<'_>>>())?;
-    note(format_args!("total messages: {}", info.messages()));
+    let bound = if info.queues.errors.is_empty() { "" } else { "unknown, and at least " };
+    note(format_args!("total messages: {bound}{}", info.messages()));
     Ok(note_errors(&info.queues.errors))
 }
 
@@ -88,26 +87,51 @@ pub(super) async fn route(client: &Client, topic: &str, output: &mut Output) -> 
     Ok(ExitCode::SUCCESS)
 }
 
+/// A topic's message type. In JSON it is null both if there is none and if it is unknown.
+#[derive(Serialize)]
+#[serde(transparent)]
+struct TypeCell {
+    name: Option<String>,
+    #[serde(skip)]
+    is_unknown: bool,
+}
+
+impl TypeCell {
+    fn of(info: Option<&TopicInfo>) -> Self {
+        let name = info.and_then(|info| info.message_type.clone());
+        Self { name, is_unknown: info.is_none_or(|info| info.is_type_unknown) }
+    }
+
+    fn text(&self) -> String {
+        if self.is_unknown { UNKNOWN.into() } else { or_dash(self.name.as_ref()) }
+    }
+}
+
+/// The last three are missing unless every queue has answered.
 #[derive(Serialize)]
 struct TopicRow<'a> {
     topic: &'a str,
-    r#type: Option<String>,
+    r#type: TypeCell,
     /// Several, joined by commas, if the queues differ.
-    permission: String,
-    queues: usize,
-    messages: i64,
+    permission: Option<String>,
+    queues: Option<usize>,
+    messages: Option<i64>,
 }
 
 impl<'a> TopicRow<'a> {
-    fn new(topic: &'a str, info: &TopicInfo) -> Self {
-        let queues = &info.queues.items;
-        let permissions: BTreeSet<&str> = queues.iter().map(|it| it.permission.name()).collect();
+    fn new(topic: &'a str, info: Option<&TopicInfo>) -> Self {
+        let whole = info.filter(|info| info.queues.errors.is_empty());
+        let permission = whole.map(|info| {
+            let names: BTreeSet<&str> =
+                info.queues.items.iter().map(|it| it.permission.name()).collect();
+            Vec::from_iter(names).join(",")
+        });
         Self {
             topic,
-            r#type: info.message_type.clone(),
-            permission: Vec::from_iter(permissions).join(","),
-            queues: queues.len(),
-            messages: info.messages(),
+            r#type: TypeCell::of(info),
+            permission,
+            queues: whole.map(|info| info.queues.items.len()),
+            messages: whole.map(TopicInfo::messages),
         }
     }
 }
@@ -119,10 +143,10 @@ impl TableRow for TopicRow<'_> {
     fn cells(&self) -> Vec<String> {
         vec![
             self.topic.into(),
-            or_dash(self.r#type.as_ref()),
-            or_dash(Some(&self.permission)),
-            self.queues.to_string(),
-            self.messages.to_string(),
+            self.r#type.text(),
+            or_unknown(self.permission.as_ref().map(|names| or_dash(Some(names)))),
+            or_unknown(self.queues),
+            or_unknown(self.messages),
         ]
     }
 }
@@ -130,7 +154,7 @@ impl TableRow for TopicRow<'_> {
 #[derive(Serialize)]
 struct QueueRow<'a> {
     topic: &'a str,
-    r#type: Option<&'a str>,
+    r#type: TypeCell,
     broker: &'a str,
     queue: u32,
     permission: &'static str,
@@ -146,7 +170,7 @@ impl TableRow for QueueRow<'_> {
     fn cells(&self) -> Vec<String> {
         vec![
             format!("{}/{}", self.broker, self.queue),
-            or_dash(self.r#type),
+            self.r#type.text(),
             self.permission.into(),
             self.first.to_string(),
             self.end.to_string(),

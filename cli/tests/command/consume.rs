@@ -78,13 +78,13 @@ fn a_reset_shows_its_plan_and_asks_only_on_a_terminal() {
     let lag =
         || site.rktmq("group lag --group shipping --topic orders -o json").run().column("lag");
 
-    let plan = reset("--to latest --dry-run -o json").run().exits(0).says("again and skip 6");
+    let plan = reset("--to latest --dry-run -o json").run().exits(0).says("again and skips 6");
     assert_eq!([plan.column("from"), plan.column("to"), lag()], [["4"], ["10"], ["6"]]);
     reset("--to latest").answer("n\n").exits(1).says("[y/N]").says("nothing was changed");
     assert_eq!(lag(), ["6"]);
     reset("--to latest").answer("y\n").exits(0);
     assert_eq!(lag(), ["0"]);
-    reset("--to 1h --yes").answer("").exits(0).says("read 10 messages again");
+    reset("--to 1h --yes").answer("").exits(0).says("reads 10 messages again");
     assert_eq!(lag(), ["10"]);
     reset("--to end").run().exits(0);
     assert_eq!(lag(), ["0"]);

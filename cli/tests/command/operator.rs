@@ -242,6 +242,9 @@ pub(crate) fn on_call(server: Server) {
         scope.spawn(|| a_copy_keeps_ids_and_javas_order(stage));
         scope.spawn(|| a_java_group_is_inspected_and_reset(stage));
         scope.spawn(|| dead_letters_go_back_to_an_ordered_java_group(stage));
+        if server == Server::V5 {
+            scope.spawn(|| crate::special::a_member_that_pops_is_healthy(&stage.cluster));
+        }
         if server != Server::Proxy {
             scope.spawn(|| members_that_disagree_and_a_stuck_one_are_found(stage));
         }

@@ -88,7 +88,7 @@ fn options_choose_the_messages_and_find_looks_them_up() {
     let east =
         site.rktmq(&format!("read --topic orders -o body --since {local}")).env("TZ", "CST-8");
     assert_eq!(east.run().stdout, "4\n5\n");
-    site.rktmq("read --topic orders --queue 7").run().exits(1).says("none of the chosen queues");
+    site.rktmq("read --topic orders --queue 7").run().exits(1).says("has no queue \"7\"");
     site.rktmq("find --topic orders --key j").run().exits(1).says("no message of topic orders");
 }
 

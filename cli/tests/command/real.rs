@@ -3,6 +3,7 @@
 use xtask::{ACCESS_KEY, CLUSTER_NAME, Cluster, Node, Options, SECRET_KEY, Server, Tls};
 
 use crate::operator::on_call;
+use crate::special::{all_of_a_queue_expires, compaction_topic_outlives_the_commit_log};
 use crate::support::{Ended, Rktmq, rktmq, until};
 
 fn shown(ended: Ended) -> Ended {
@@ -147,6 +148,8 @@ on_each_server! {
     on_call_v4: on_call(V4),
     on_call_v5: on_call(V5),
     on_call_proxy: on_call(Proxy),
+    expiry_v4: all_of_a_queue_expires(V4),
+    compaction_v5: compaction_topic_outlives_the_commit_log(V5),
     locked_v4: locked_cluster(V4),
     locked_v5: locked_cluster(V5),
     locked_proxy: locked_cluster(Proxy),

@@ -59,6 +59,15 @@ impl Site {
         dead_letter(self.name_server(), group, "orders", 1);
     }
 
+    /// Starts a broadcasting member that reads `orders`.
+    pub(crate) fn broadcast(&self, group: &str) -> Consumer {
+        self.runtime.block_on(async {
+            let client = Client::connect(self.name_server()).await.unwrap();
+            let builder = Consumer::builder(&client, group).subscribe("orders", Filter::all());
+            builder.broadcast(rktmq_consumer::MemoryOffsets::default()).build().await.unwrap()
+        })
+    }
+
     pub(crate) fn bodies(&self) -> Vec<String> {
         let messages = self.messages("orders").into_iter();
         messages.map(|message| String::from_utf8(message.body.into()).unwrap()).collect()

@@ -205,7 +205,14 @@ impl World {
             status = pull_status::NO_MATCHED_MESSAGE;
             if filter.matches(message) {
                 count += 1;
-                message.encode(&mut records);
+                if rules.first_listed.contains_key(&(pull.topic.clone(), pull.queue_id)) {
+                    // A compaction topic's own log numbers each queue's records anew.
+                    let mut copy = message.clone();
+                    copy.commit_log_offset = message.queue_offset;
+                    copy.encode(&mut records);
+                } else {
+                    message.encode(&mut records);
+                }
                 if rules.damaged.contains(&message.commit_log_offset) {
                     break_crc(&mut records[start..]);
                 }

@@ -32,8 +32,9 @@ const PAGE: u32 = 32;
 const SMALL_PAGE: u32 = 3;
 const INDEX_STEP_MS: i64 = 1000;
 
-/// One broker's matches, by their place in its log.
-type Matches = BTreeMap<(i64, Option<u32>), StoredMessage>;
+/// One broker's matches, by store time, queue and offset there. Their places in the log would not
+/// do, since pulls of a compaction topic give places in a log of its own.
+type Matches = BTreeMap<(i64, i32, i64), StoredMessage>;
 
 /// The work behind the client's `find` methods, which are documented there.
 pub(crate) struct Finder {
@@ -83,7 +84,7 @@ impl Finder {
             listing.fail(error.context(format_args!("cannot search {name}")));
         }
         let mut decompressor = Decompressor::new(MAX_PLAIN_BYTES, usize::MAX);
-        for message in matches.into_values() {
+        for message in in_log_order(matches) {
             let queue = Queue::new(name, message.queue_id as u32);
             let place = format!("cannot read {queue}@{}", message.queue_offset);
             match decompressor.decompress(message) {
@@ -265,8 +266,17 @@ impl Wanted<'_> {
 
 fn keep(matches: &mut Matches, messages: Vec<StoredMessage>) {
     for message in messages {
-        matches.insert((message.commit_log_offset, message.batch_index), message);
+        matches.insert((message.store_timestamp, message.queue_id, message.queue_offset), message);
     }
+}
+
+fn in_log_order(matches: Matches) -> Vec<StoredMessage> {
+    let place = |it: &StoredMessage| (it.store_timestamp, it.commit_log_offset, it.batch_index);
+    let mut messages: Vec<StoredMessage> = matches.into_values().collect();
+    messages.sort_by_key(place);
+    // The index and pulls number a static topic's queues differently.
+    messages.dedup_by(|a, b| place(a) == place(b) && a.id() == b.id());
+    messages
 }
 
 /// Whether a broker that advertises this address may write `host` into its offset ids. Only

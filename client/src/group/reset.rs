@@ -12,7 +12,7 @@ use rktmq_protocol::operator::InvokeReset;
 use rktmq_protocol::{Queue, ResponseCode, Version};
 
 use super::lag::queues_of;
-use super::reset_check::{self, Owners};
+use super::reset_check::Owners;
 use super::servers::{Server, Servers, commit, stored_offset};
 use crate::error::{Error, ErrorKind};
 use crate::link::Link;
@@ -88,19 +88,50 @@ pub(super) async fn plan(
 }
 
 pub(super) async fn apply(link: &Link, group: &str, plan: &ResetPlan) -> Listing<OffsetMove> {
-    let runs = plan.parts().map(|moves| async move {
-        let work = async { Part::open(link, group, moves, plan.to).await?.apply().await };
-        let OffsetMove { topic, queue, .. } = &moves[0];
-        work.await.map_err(|error| {
-            error.context(format_args!("cannot finish the reset of {topic} on {}", queue.broker))
-        })
-    });
-    let mut listing = Listing::default();
-    for part in listing.absorb(Listing::gather(runs.collect()).await) {
-        let made = listing.absorb(part);
-        listing.items.extend(made);
+    let mut made = Listing::default();
+    let open = async |moves| {
+        Part::open(link, group, moves, plan.to).await.map_err(|error| unfinished(moves, error))
+    };
+    let parts = made.absorb(Listing::gather(plan.parts().map(open).collect()).await);
+    // A 4.9 broker tells every member at once, so there is nothing to check.
+    let checked: Vec<&Part<'_>> = parts.iter().filter(|part| part.is_5x).collect();
+    let members =
+        checked.iter().flat_map(|part| part.members.iter().map(|id| (&**id, &part.master)));
+    let owners = Owners::ask(link, group, members.collect()).await;
+
+    let run = async |part: &Part<'_>| part.apply().await.map_err(|it| unfinished(part.planned, it));
+    for of_part in made.absorb(Listing::gather(parts.iter().map(run).collect()).await) {
+        let moves = made.absorb(of_part);
+        made.items.extend(moves);
     }
-    listing
+    confirm(&checked, &owners, &mut made).await;
+    made
+}
+
+/// Repeats the moves that their owners have missed, and turns those that they miss again into errors.
+async fn confirm(parts: &[&Part<'_>], owners: &Owners<'_>, made: &mut Listing<OffsetMove>) {
+    let told: Vec<OffsetMove> = parts.iter().flat_map(|part| part.share_of(&made.items)).collect();
+    let missed: Vec<OffsetMove> = owners.wait(&told).await.into_iter().map(|(_, it)| it).collect();
+    // Any long poll of a former owner has ended by now, so none can take the second reset.
+    for part in parts {
+        if let Err(error) = part.tell_members(&part.share_of(&missed)).await {
+            made.fail(unfinished(part.planned, error));
+        }
+    }
+    for (id, planned) in owners.wait(&missed).await {
+        made.items.retain(|it| *it != planned);
+        let OffsetMove { topic, queue, .. } = planned;
+        let text = format!(
+            "member {id} has not moved in {topic} {queue}; it may be paused or stuck, and the \
+             broker keeps the reset for its next pull"
+        );
+        made.fail(Error::new(ErrorKind::Timeout, text));
+    }
+}
+
+fn unfinished(moves: &[OffsetMove], error: Error) -> Error {
+    let OffsetMove { topic, queue, .. } = &moves[0];
+    error.context(format_args!("cannot finish the reset of {topic} on {}", queue.broker))
 }
 
 impl ResetPlan {
@@ -117,7 +148,8 @@ struct Part<'a> {
     topic: &'a str,
     master: Server,
     is_5x: bool,
-    has_members: bool,
+    /// The client ids of the members that are connected to the master.
+    members: Vec<String>,
     planned: &'a [OffsetMove],
     to: Start,
 }
@@ -135,9 +167,11 @@ impl<'a> Part<'a> {
         let master = Server::of(link, topic, queue).await?;
         let is_5x = master.version(link, group).await? >= Version::V5_0_0;
         let connections = master.connections(link, group).await?;
-        let has_members = !connections.members.is_empty();
-        let part = Self { link, group, topic, master, is_5x, has_members, planned, to };
-        if has_members && let Some(cause) = part.obstacle(connections.consume_type).await? {
+        let members = connections.members.into_iter().map(|member| member.client_id).collect();
+        let part = Self { link, group, topic, master, is_5x, members, planned, to };
+        if !part.members.is_empty()
+            && let Some(cause) = part.obstacle(connections.consume_type).await?
+        {
             let text = format!("group {group} has running members, and {cause}; stop them first");
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
@@ -175,32 +209,17 @@ impl<'a> Part<'a> {
 
     async fn apply(&self) -> Result<Listing<OffsetMove>, Error> {
         let Self { link, group, topic, .. } = *self;
-        let mut owners = Owners::default();
-        if self.is_5x && self.has_members {
-            owners = reset_check::owners(link, &self.master, group, topic).await?;
-        }
         for OffsetMove { queue, to, .. } in self.planned {
             commit(link, &self.master.address()?, group, topic, queue, *to).await?;
         }
-        let mut made = self.tell_members(self.planned).await?;
+        self.tell_members(self.planned).await
+    }
 
-        let mut unmoved = made.items.clone();
-        reset_check::wait(link, &self.master, group, &owners, &mut unmoved).await;
-        if !unmoved.is_empty() {
-            // Any long poll of a former owner has ended by now, so none can take this one.
-            self.tell_members(&unmoved).await?.complete()?;
-            reset_check::wait(link, &self.master, group, &owners, &mut unmoved).await;
-        }
-        made.items.retain(|it| !unmoved.contains(it));
-        for OffsetMove { queue, .. } in unmoved {
-            let text = format!(
-                "member {} has not moved in {topic} {queue}; it may be paused or stuck, and the \
-                 broker keeps the reset for its next pull",
-                owners.of[&queue.id].id
-            );
-            made.fail(Error::new(ErrorKind::Timeout, text));
-        }
-        Ok(made)
+    /// Those of the moves that are in this topic on this broker.
+    fn share_of(&self, moves: &[OffsetMove]) -> Vec<OffsetMove> {
+        let is_here =
+            |it: &&OffsetMove| it.topic == self.topic && *it.queue.broker == self.master.name;
+        moves.iter().filter(is_here).cloned().collect()
     }
 
     /// Returns the moves as the broker has made them.
@@ -214,7 +233,9 @@ impl<'a> Part<'a> {
                     return Ok(Listing { items: moves.to_vec(), errors: Vec::new() });
                 }
                 // The same, where a 5.x broker no longer lists the offset.
-                Err(error) if !self.has_members && error.to_string().contains(OUT_OF_RANGE) => {
+                Err(error)
+                    if self.members.is_empty() && error.to_string().contains(OUT_OF_RANGE) =>
+                {
                     told.insert(queue.id, *to);
                 }
                 Err(error) => return Err(error),

@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::operator::QueueInfo;
 use tokio::time::{Instant, sleep};
 
@@ -21,75 +22,97 @@ use crate::listing::concurrently;
 const LONGEST_POLL: Duration = Duration::from_secs(30);
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Who reads each queue of one topic on one broker, by the queue's number.
-#[derive(Default)]
-pub(super) struct Owners {
-    pub(super) of: BTreeMap<u32, Owner>,
-    /// The members that gave no report.
-    silent: Vec<String>,
+/// The queues that a member reads, under the user's names.
+type Queues = BTreeMap<TopicQueue, QueueInfo>;
+
+/// What the members were reading before a reset.
+///
+/// A member gets one question at a time, for all topics and brokers. Java's answers on the few
+/// threads that also take in its own responses, so several at once can stall and disconnect it.
+pub(super) struct Owners<'a> {
+    link: &'a Link,
+    group: &'a str,
+    members: Vec<Owner<'a>>,
 }
 
-pub(super) struct Owner {
-    pub(super) id: String,
-    state: QueueInfo,
+struct Owner<'a> {
+    id: &'a str,
+    /// A broker to which it is connected.
+    broker: &'a Server,
+    before: Queues,
 }
 
-pub(super) async fn owners(
-    link: &Link,
-    master: &Server,
-    group: &str,
-    topic: &str,
-) -> Result<Owners, Error> {
-    let members = master.connections(link, group).await?.members;
-    let questions = members.iter().map(|it| running_info(link, master, group, &it.client_id));
-    let reports = concurrently(questions.collect()).await;
-    let topic = link.namespace().wrap(topic);
-    let mut owners = Owners::default();
-    for (member, report) in members.into_iter().zip(reports) {
-        let Ok(report) = report else {
-            owners.silent.push(member.client_id);
-            continue;
+impl<'a> Owners<'a> {
+    /// `members` has a broker for each client id. One that gives no report is left out.
+    pub(super) async fn ask(
+        link: &'a Link,
+        group: &'a str,
+        members: BTreeMap<&'a str, &'a Server>,
+    ) -> Self {
+        let ask = async |(id, broker)| {
+            let before = queues_of(link, broker, group, id).await.ok()?;
+            Some(Owner { id, broker, before })
         };
-        for (queue, state) in report.queues {
-            if queue.topic == topic && queue.broker_name == master.name && !state.dropped {
-                owners.of.insert(queue.queue_id, Owner { id: member.client_id.clone(), state });
+        let answers = concurrently(members.into_iter().map(ask).collect()).await;
+        Self { link, group, members: answers.into_iter().flatten().collect() }
+    }
+
+    /// Waits until the owners have followed these moves, or every long poll that is held now has
+    /// ended. Returns the moves that were not followed, each with its owner's id.
+    pub(super) async fn wait(&self, moves: &[OffsetMove]) -> Vec<(&'a str, OffsetMove)> {
+        let deadline = Instant::now() + LONGEST_POLL;
+        let waits = self.members.iter().map(|owner| self.wait_for(owner, moves, deadline));
+        concurrently(waits.collect()).await.into_iter().flatten().collect()
+    }
+
+    async fn wait_for(
+        &self,
+        owner: &Owner<'a>,
+        moves: &[OffsetMove],
+        deadline: Instant,
+    ) -> Vec<(&'a str, OffsetMove)> {
+        let Self { link, group, .. } = *self;
+        let mut unmoved: Vec<(&OffsetMove, &QueueInfo)> =
+            moves.iter().filter_map(|it| Some((it, owner.before.get(&name_of(it))?))).collect();
+        unmoved.retain(|(planned, old)| old.commit_offset != planned.to);
+        let mut is_last_look = false;
+        while !unmoved.is_empty() && !is_last_look {
+            sleep(LOOK_INTERVAL).await;
+            is_last_look = Instant::now() >= deadline;
+            let now = match queues_of(link, owner.broker, group, owner.id).await {
+                Ok(now) => now,
+                Err(_) if self.has_left(owner).await => Queues::new(),
+                Err(_) => continue,
+            };
+            for (planned, old) in std::mem::take(&mut unmoved) {
+                // If it has given the queue up, the next owner starts from the stored offset.
+                if let Some(new) = now.get(&name_of(planned))
+                    && !has_moved(link, group, planned, old, new).await
+                {
+                    unmoved.push((planned, old));
+                }
             }
         }
+        unmoved.into_iter().map(|(planned, _)| (owner.id, planned.clone())).collect()
     }
-    Ok(owners)
+
+    async fn has_left(&self, owner: &Owner<'_>) -> bool {
+        let list = owner.broker.connections(self.link, self.group).await;
+        list.is_ok_and(|list| list.members.iter().all(|member| member.client_id != owner.id))
+    }
 }
 
-/// Takes each move out of `moves` when its owner has followed, until every long poll that was held
-/// at the start has ended. `before` is from before the reset. A queue without a known owner there
-/// leaves nothing to wait for.
-pub(super) async fn wait(
-    link: &Link,
-    master: &Server,
-    group: &str,
-    before: &Owners,
-    moves: &mut Vec<OffsetMove>,
-) {
-    moves.retain(|it| {
-        before.of.get(&it.queue.id).is_some_and(|old| old.state.commit_offset != it.to)
-    });
-    let deadline = Instant::now() + LONGEST_POLL;
-    while !moves.is_empty() && Instant::now() < deadline {
-        sleep(LOOK_INTERVAL).await;
-        let Ok(now) = owners(link, master, group, &moves[0].topic).await else { continue };
-        for planned in std::mem::take(moves) {
-            let old = &before.of[&planned.queue.id];
-            let has_followed = match now.of.get(&planned.queue.id) {
-                Some(new) if new.id == old.id => {
-                    has_moved(link, group, &planned, &old.state, &new.state).await
-                }
-                // The next owner starts from the stored offset.
-                _ => !now.silent.contains(&old.id),
-            };
-            if !has_followed {
-                moves.push(planned);
-            }
-        }
+fn name_of(planned: &OffsetMove) -> TopicQueue {
+    TopicQueue::new(&planned.topic, &planned.queue)
+}
+
+async fn queues_of(link: &Link, broker: &Server, group: &str, id: &str) -> Result<Queues, Error> {
+    let all = running_info(link, broker, group, id).await?.queues;
+    let mut kept = Queues::new();
+    for (queue, state) in all.into_iter().filter(|(_, state)| !state.dropped) {
+        kept.insert(TopicQueue { topic: link.namespace().bare(&queue.topic), ..queue }, state);
     }
+    Ok(kept)
 }
 
 async fn has_moved(

@@ -1,16 +1,18 @@
 //! A diagnosis names the cause that it has seen, and guesses none.
 
-use rktmq_client::protocol::heartbeat::{ConsumerData, Subscription};
+use rktmq_client::protocol::heartbeat::{ConsumeType, ConsumerData, Subscription};
 use rktmq_client::{ConsumerRegistration, Finding};
 use rktmq_testkit::Version;
 
 use super::groups::{GROUP, join};
 use super::*;
 
-/// A member that reads nothing.
+/// A push consumer that reads nothing.
 async fn idle_member(client: &Client) -> ConsumerRegistration {
     let subscriptions = vec![Subscription::tags(TOPIC, "*", 1)];
-    let data = ConsumerData { group: GROUP.into(), subscriptions, ..Default::default() };
+    let consume_type = ConsumeType::Push;
+    let data =
+        ConsumerData { group: GROUP.into(), consume_type, subscriptions, ..Default::default() };
     let member = client.register_consumer(data).unwrap();
     sleep(secs(5)).await;
     member

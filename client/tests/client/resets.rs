@@ -100,3 +100,19 @@ async fn a_compaction_topic_is_read_and_reset_from_its_true_first_offset() {
     let error = group.plan_reset(None, Start::Earliest).await.unwrap_err();
     assert_error(&error, ErrorKind::Unsupported, &["before offset 40", "stop them first"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_member_gets_one_question_for_all_brokers() {
+    let (cluster, client) = start(kit()).await;
+    let _consumer = join(&cluster, "a").await;
+    sleep(secs(30)).await;
+    let group = client.group(GROUP);
+    let plan = group.plan_reset(None, Start::Earliest).await.unwrap();
+    assert_eq!(group.reset(&plan).await.complete().unwrap().len(), 4);
+
+    let questions = cluster
+        .brokers()
+        .into_iter()
+        .map(|broker| broker.requests_of(RequestCode::GET_CONSUMER_RUNNING_INFO).len());
+    assert_eq!(questions.sum::<usize>(), 1);
+}

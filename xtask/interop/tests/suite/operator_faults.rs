@@ -8,7 +8,7 @@ use rktmq_consumer::Received;
 use rktmq_producer::protocol::consumer::pull_flag::{INLINE_FILTER, LONG_POLL};
 use rktmq_producer::protocol::consumer::{CommitOffset, QueryOffset};
 use rktmq_producer::protocol::header::{CreateTopic, DeleteTopicInBroker, PullMessage};
-use rktmq_producer::protocol::operator::UpdateGroupAccess;
+use rktmq_producer::protocol::operator::{GetRunningInfo, UpdateGroupAccess};
 use rktmq_producer::{Address, Credentials, Finding, Message, NewTopic, Severity, Start};
 use xtask::java::Joining;
 use xtask::{ACCESS_KEY, CLUSTER_NAME, SECRET_KEY, Server};
@@ -261,8 +261,13 @@ async fn a_swallowed_reset_reaches_a_java_member(site: Site) -> Result<()> {
     // A message ends the member's long poll, so that its next one outlasts the stale one below.
     let queue = site.admin.read_queues(&topic).await?.remove(0);
     site.producer().await?.send(Message::new(&topic, "x").queue(queue)).await?;
-    let stored = async || site.stored_offsets(&name, &topic).await;
-    until("its commit", stored, |offsets| offsets[0] == 1).await?;
+    // Its commit may take 10 s of that poll's 15, so this asks the member itself.
+    let master = masters(&site, &topic).await?.remove(0);
+    let group = site.admin.group(&name);
+    let client_id = group.members().await?.items.remove(0).id;
+    let question = GetRunningInfo { consumer_group: name.clone(), client_id, stacks: false };
+    let report = async || Ok(site.admin.call(&master, &question).await?.queues);
+    until("its ack", report, |queues| queues.values().any(|it| it.commit_offset == 1)).await?;
 
     let stale = PullMessage {
         consumer_group: name.clone(),
@@ -270,11 +275,10 @@ async fn a_swallowed_reset_reaches_a_java_member(site: Site) -> Result<()> {
         queue_offset: 1,
         max_messages: 32,
         sys_flag: LONG_POLL | INLINE_FILTER,
-        suspend_ms: 2000,
+        suspend_ms: 4000,
         ..PullMessage::default()
     };
-    let mut former_owner = Wire::to(&masters(&site, &topic).await?[0]).await?;
-    let group = site.admin.group(&name);
+    let mut former_owner = Wire::to(&master).await?;
     let plan = group.plan_reset(None, Start::Earliest).await?;
     let (answer, made) = tokio::join!(former_owner.call(&stale), async {
         tokio::time::sleep(Duration::from_millis(200)).await;

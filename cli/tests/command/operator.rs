@@ -171,10 +171,7 @@ fn a_java_group_is_inspected_and_reset(stage: &Stage) {
     let connections = stage.admin("consumerConnection -g billing");
     assert!(connections.iter().any(|line| line.first().is_some_and(|id| id == java.id())));
 
-    // A 5.x broker tells of a reset in the answer to a pull, so it needs one to end.
     reset("earliest").exits(0);
-    let nudge = (0..4).map(|n| format!(r#"{{"body":"nudge","order_key":{n}}}"#));
-    stage.send("events", nudge, 32);
     let times_zero = |java: &mut Member| {
         java.handled().unwrap().iter().filter(|it| it.message.body == b"0").count()
     };
@@ -188,17 +185,16 @@ fn a_java_group_is_inspected_and_reset(stage: &Stage) {
     progress.retain(|line| line.first().is_some_and(|topic| topic == "events"));
     let progress: Vec<Vec<String>> = progress.iter().map(|line| line[1..6].to_vec()).collect();
     assert_eq!(fields(&lag, &["broker", "queue", "end", "offset", "lag"]), progress);
-    assert_eq!(sum(&lag, "lag"), 12);
+    assert_eq!(sum(&lag, "lag"), 8);
     let listed = fields(&stage.json("group list"), &["group", "members", "lag"]);
-    assert!(listed.contains(&vec!["billing".into(), "0".into(), "12".into()]), "{listed:?}");
+    assert!(listed.contains(&vec!["billing".into(), "0".into(), "8".into()]), "{listed:?}");
     assert!(listed.iter().all(|row| !row[0].contains(char::is_uppercase)), "{listed:?}");
     let doctor = stage.rktmq("doctor --group billing --output json").run().exits(1);
     assert_eq!(doctor.problems(), ["no_members"]);
 
-    let mut rest = stage.json("consume --topic events --group billing --count 12").column("body");
+    let mut rest = stage.json("consume --topic events --group billing --count 8").column("body");
     rest.sort();
-    rest.dedup();
-    assert_eq!(rest, ["20", "21", "22", "23", "24", "25", "26", "27", "nudge"]);
+    assert_eq!(rest, ["20", "21", "22", "23", "24", "25", "26", "27"]);
     assert_eq!(stage.lag("billing", "events"), 0);
 }
 

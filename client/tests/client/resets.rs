@@ -116,3 +116,23 @@ async fn a_member_gets_one_question_for_all_brokers() {
         .map(|broker| broker.requests_of(RequestCode::GET_CONSUMER_RUNNING_INFO).len());
     assert_eq!(questions.sum::<usize>(), 1);
 }
+
+/// Async closures can cost a future its `Send` without any other sign.
+#[tokio::test(start_paused = true)]
+async fn the_operators_calls_can_run_in_a_spawned_task() {
+    let (cluster, client) = start(kit()).await;
+    cluster.group(GROUP).create();
+    let task = tokio::spawn(async move {
+        let group = client.group(GROUP);
+        let plan = group.plan_reset(Some(TOPIC), Start::Earliest).await?;
+        group.reset(&plan).await.complete()?;
+        group.redrive(&group.plan_redrive().await?).await.complete()?;
+        group.lag(None).await?.complete()?;
+        group.diagnose(None).await?;
+        client.groups().await?.complete()?;
+        client.describe_topic(TOPIC).await?;
+        client.find_by_key(TOPIC, "k").await?.complete()?;
+        client.delete_topic(TOPIC).await
+    });
+    task.await.unwrap().unwrap();
+}

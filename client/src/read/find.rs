@@ -3,9 +3,11 @@
 //! Each broker indexes its messages by key and by id, with their store times rounded to seconds.
 //! A query gives only the newest few up to some time, so it is repeated with earlier times. If one
 //! second alone has more matches than a query gives, the queues are read for that second.
+//! They are also read for the messages of a compaction topic that have outlived the index.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rktmq_protocol::header::{QueryMessage, ViewMessage};
@@ -30,8 +32,9 @@ const PAGE: u32 = 32;
 const SMALL_PAGE: u32 = 3;
 const INDEX_STEP_MS: i64 = 1000;
 
-/// One broker's matches, by their place in its log.
-type Matches = BTreeMap<(i64, Option<u32>), StoredMessage>;
+/// One broker's matches, by store time, queue and offset there. Their places in the log would not
+/// do, since pulls of a compaction topic give places in a log of its own.
+type Matches = BTreeMap<(i64, i32, i64), StoredMessage>;
 
 /// The work behind the client's `find` methods, which are documented there.
 pub(crate) struct Finder {
@@ -81,7 +84,7 @@ impl Finder {
             listing.fail(error.context(format_args!("cannot search {name}")));
         }
         let mut decompressor = Decompressor::new(MAX_PLAIN_BYTES, usize::MAX);
-        for message in matches.into_values() {
+        for message in in_log_order(matches) {
             let queue = Queue::new(name, message.queue_id as u32);
             let place = format!("cannot read {queue}@{}", message.queue_offset);
             match decompressor.decompress(message) {
@@ -110,7 +113,45 @@ impl Finder {
         {
             keep(matches, self.view(address, offset_id).await?);
         }
-        self.query(address, &broker.broker_name, wanted, matches).await
+        self.query(address, &broker.broker_name, wanted, matches).await?;
+        for queue in self.queues_on(&broker.broker_name)? {
+            keep(matches, self.read_unlisted(queue, wanted).await?);
+        }
+        Ok(())
+    }
+
+    /// The matches among the messages that pulls still get, and the commit log no longer holds.
+    async fn read_unlisted(
+        &self,
+        queue: Queue,
+        wanted: Wanted<'_>,
+    ) -> Result<Vec<StoredMessage>, Error> {
+        let reader = Reader(&self.source.link);
+        let listed = match reader.listed(&self.source.topic, &queue).await {
+            // Only 5.x has compaction topics.
+            Ok(listed) if !listed.is_5x => return Ok(Vec::new()),
+            // An account may have the right to search, and none to ask for offsets.
+            Err(error) if error.kind() == ErrorKind::Denied => return Ok(Vec::new()),
+            listed => listed?,
+        };
+        let first = reader.first_served(&self.source.topic, &queue, &listed).await?;
+        self.read_range(queue, first..listed.offsets.start, wanted).await
+    }
+
+    async fn read_range(
+        &self,
+        queue: Queue,
+        offsets: Range<i64>,
+        wanted: Wanted<'_>,
+    ) -> Result<Vec<StoredMessage>, Error> {
+        let mut cursor = Cursor::new(&self.source, queue, offsets, MAX_PULLS);
+        cursor.collect(|message| wanted.is_in(&message).then_some(message)).await
+    }
+
+    fn queues_on(&self, broker: &str) -> Result<Vec<Queue>, Error> {
+        let mut queues = self.route.all_queues()?;
+        queues.retain(|queue| *queue.broker == *broker);
+        Ok(queues)
     }
 
     /// The message at an offset id, if it is one of this topic.
@@ -203,13 +244,11 @@ impl Finder {
     ) -> Result<Vec<StoredMessage>, Error> {
         let (reader, topic) = (Reader(&self.source.link), &self.source.topic);
         let mut found: Vec<StoredMessage> = Vec::new();
-        for queue in self.route.all_queues()?.into_iter().filter(|it| *it.broker == *broker) {
+        for queue in self.queues_on(broker)? {
             let held = reader.bounds(topic, &queue).await?;
             let after = |time: i64| reader.stored_after(topic, &queue, held.clone(), time);
             let range = after(time - INDEX_STEP_MS).await?..after(time + INDEX_STEP_MS).await?;
-            let mut cursor = Cursor::new(&self.source, queue, range, MAX_PULLS);
-            found
-                .extend(cursor.collect(|message| wanted.is_in(&message).then_some(message)).await?);
+            found.extend(self.read_range(queue, range, wanted).await?);
         }
         Ok(found)
     }
@@ -227,8 +266,17 @@ impl Wanted<'_> {
 
 fn keep(matches: &mut Matches, messages: Vec<StoredMessage>) {
     for message in messages {
-        matches.insert((message.commit_log_offset, message.batch_index), message);
+        matches.insert((message.store_timestamp, message.queue_id, message.queue_offset), message);
     }
+}
+
+fn in_log_order(matches: Matches) -> Vec<StoredMessage> {
+    let place = |it: &StoredMessage| (it.store_timestamp, it.commit_log_offset, it.batch_index);
+    let mut messages: Vec<StoredMessage> = matches.into_values().collect();
+    messages.sort_by_key(place);
+    // The index and pulls number a static topic's queues differently.
+    messages.dedup_by(|a, b| place(a) == place(b) && a.id() == b.id());
+    messages
 }
 
 /// Whether a broker that advertises this address may write `host` into its offset ids. Only

@@ -1,7 +1,7 @@
 //! One queue's messages, from one start offset until the queue is reset, lost or given up.
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use rktmq_client::Error;
 use rktmq_protocol::consumer::TopicQueue;
@@ -44,6 +44,7 @@ pub(crate) enum Command {
 /// a new one. So a late answer or a late ack can only ever reach a feed that has ended.
 pub(crate) struct Feed {
     pub(crate) queue: Arc<TopicQueue>,
+    pub(crate) began: SystemTime,
     pub(crate) account: Arc<Account>,
     pub(crate) owner: mpsc::UnboundedSender<Command>,
     /// Tells the owner to look at the state.
@@ -128,6 +129,7 @@ impl Feed {
         };
         Arc::new(Self {
             queue,
+            began: SystemTime::now(),
             account,
             owner,
             changed,

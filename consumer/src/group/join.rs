@@ -2,7 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use futures_util::future::{join_all, select_ok};
+use futures_util::future::join_all;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use rktmq_client::link::{GroupEvent, Registration, Role, epoch_ms};
 use rktmq_client::{Error, ErrorKind, Start};
 use rktmq_protocol::ResponseCode;
@@ -139,17 +140,29 @@ async fn wait_for_agreement(context: &Context) -> Result<(), Error> {
 /// Fails if the group's running members want other messages than this one.
 async fn compare_with_members(context: &Context) -> Result<(), Error> {
     let servers = context.brokers.all();
-    if servers.is_empty() {
-        return Ok(());
+    let mut answers: FuturesUnordered<_> =
+        servers.iter().map(|to| Roster::ask(context, to)).collect();
+    let mut difference: Option<Error> = None;
+    let mut failure: Option<Error> = None;
+    // The first broker that has no objection will do, so that one which is down holds nothing up.
+    // One that objects may only be keeping the filter of a member that never reached the others.
+    while let Some(answer) = answers.next().await {
+        match answer {
+            Ok(Some(roster)) => match roster.check_agreement(context) {
+                Ok(()) => return Ok(()),
+                Err(error) => difference = Some(error),
+            },
+            Ok(None) if difference.is_none() => return Ok(()),
+            Ok(None) => {}
+            Err(error) => failure = Some(error),
+        }
     }
-    // The first broker to answer will do, so that one which is down holds nothing up.
-    match select_ok(servers.iter().map(|to| Box::pin(Roster::ask(context, to)))).await {
-        Ok((Some(roster), _)) => roster.check_agreement(context),
-        Ok((None, _)) => Ok(()),
-        Err(error) if matches!(error.kind(), ErrorKind::Denied | ErrorKind::Unsupported) => {
+    match difference.or(failure) {
+        Some(error) if matches!(error.kind(), ErrorKind::Denied | ErrorKind::Unsupported) => {
             context.events.error(error.context("cannot compare subscriptions with the group's"));
             Ok(())
         }
-        Err(error) => Err(error),
+        Some(error) => Err(error),
+        None => Ok(()),
     }
 }

@@ -204,12 +204,14 @@ impl<'a> Membership<'a> {
             }
         }
         let group = handover_group(&settings.group);
-        let mut unlocks = Vec::new();
-        for (master, queues) in &by_master {
-            unlocks
-                .extend(gone.iter().map(|id| brokers.unlock(master, &group, id, queues.clone())));
-        }
-        // After a failure, the next owner stops waiting for the lock by itself.
+        let unlock_at = async |master: &Location, queues: &Vec<TopicQueue>| {
+            // A member that one broker does not list may yet be reading at another.
+            let Ok(listed) = self.ask(master).await else { return };
+            let gone = gone.iter().filter(|id| !listed.contains(id));
+            // After a failure, the next owner stops waiting for the lock by itself.
+            join_all(gone.map(|id| brokers.unlock(master, &group, id, queues.clone()))).await;
+        };
+        let unlocks: Vec<_> = by_master.iter().map(|(to, queues)| unlock_at(to, queues)).collect();
         join_all(unlocks).await;
     }
 

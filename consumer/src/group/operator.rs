@@ -84,6 +84,8 @@ fn running_info(context: &Context, started_ms: i64) -> RunningInfo {
             buffered_count: status.buffered as i32,
             buffered_mib: (status.buffered_bytes >> 20) as i32,
             locked: is_locked,
+            // `group reset` sees by this that the queue was begun again.
+            last_lock_timestamp: epoch_ms(feed.began),
             // mqadmin calls a queue blocked when this is over a minute ago.
             last_consume_timestamp: now_ms
                 - status.oldest_unsettled.unwrap_or_default().as_millis() as i64,

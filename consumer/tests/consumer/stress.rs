@@ -140,9 +140,9 @@ async fn run(consumer: Consumer, tally: Arc<Mutex<Tally>>, mut random: Rng) {
 }
 
 /// Uses the rest of the consumer's methods meanwhile.
-async fn meddle(consumer: Consumer, mut random: Rng) {
+async fn meddle(consumer: Consumer, may_pause: bool, mut random: Rng) {
     loop {
-        match random.u32(..3) {
+        match random.u32(..if may_pause { 3 } else { 2 }) {
             0 => drop(impatiently(&mut random, consumer.commit()).await),
             1 => drop(impatiently(&mut random, consumer.status()).await),
             _ => {
@@ -165,6 +165,8 @@ async fn stress(seed: u64) -> Tally {
     let rig = Rig::start(masters(2, QUEUES / 2)).await;
     let tally = Arc::new(Mutex::new(Tally { lanes, ..Tally::default() }));
     let max_bytes = random.choice([30_000, 1 << 20]).unwrap();
+    // A paused member hands a queue over at once, and so repeats what has overtaken another key.
+    let may_pause = !matches!(order, Order::Key);
     let (mut receivers, mut meddlers) = (JoinSet::new(), JoinSet::new());
     let mut members: Vec<Member> = Vec::new();
 
@@ -179,7 +181,7 @@ async fn stress(seed: u64) -> Tally {
             receivers.spawn(receive(member.consumer.clone(), tally.clone(), random.fork()));
         }
         receivers.spawn(run(member.consumer.clone(), tally.clone(), random.fork()));
-        meddlers.spawn(meddle(member.consumer.clone(), random.fork()));
+        meddlers.spawn(meddle(member.consumer.clone(), may_pause, random.fork()));
         members.push(member);
         sleep(ms(random.u64(..30))).await;
     }

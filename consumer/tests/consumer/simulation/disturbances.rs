@@ -48,6 +48,7 @@ impl Simulation {
             0 => choices[self.random.usize(..2)],
             _ => choices[self.random.usize(..choices.len())],
         };
+        self.journal.log(format_args!("{disturbance:?}, with member {chosen:?}"));
         if self.cause(disturbance, chosen.unwrap_or(0)).await {
             self.journal.note(&format!("{disturbance:?}"));
         }

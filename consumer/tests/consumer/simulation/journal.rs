@@ -37,6 +37,11 @@ impl Journal {
         self.state.lock().unwrap().entries.push((self.started.elapsed(), entry));
     }
 
+    /// A test's output is shown only if it fails.
+    pub(crate) fn log(&self, line: impl std::fmt::Display) {
+        println!("{:?} {line}", self.started.elapsed());
+    }
+
     pub(crate) fn note(&self, happening: &str) {
         self.state.lock().unwrap().notes.insert(happening.into());
     }

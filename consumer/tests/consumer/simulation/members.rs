@@ -76,6 +76,7 @@ impl Simulation {
 }
 
 fn note_event(journal: &Journal, member: u32, event: &Event) {
+    journal.log(format_args!("member {member}: {event}"));
     match event {
         Event::Damaged { queue, offset, .. } => {
             journal.note("a damaged record");

@@ -62,6 +62,7 @@ fn every_guarantee_holds_in_every_run() {
     let seeds = seeds("RKTMQ_SEEDS", 0..ALL_KINDS);
     let mut happened = BTreeSet::new();
     for seed in seeds.clone() {
+        println!("seed {seed}");
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_time().start_paused(true).build().unwrap();
         match runtime.block_on(async { Simulation::new(seed).await.run().await }) {

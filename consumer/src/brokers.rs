@@ -42,6 +42,8 @@ pub(crate) struct Brokers {
     routes: BTreeMap<String, RouteWatch>,
     /// By broker name.
     last_masters: Mutex<BTreeMap<Arc<str>, Location>>,
+    /// The queues whose last unlock was not answered, and may still be carried out.
+    pub(crate) late_unlocks: Mutex<BTreeSet<TopicQueue>>,
     ids: IdGenerator,
 }
 
@@ -61,6 +63,7 @@ impl Brokers {
             group: group.into(),
             routes,
             last_masters: Mutex::default(),
+            late_unlocks: Mutex::default(),
             ids: IdGenerator::new(),
         })
     }

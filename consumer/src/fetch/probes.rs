@@ -46,7 +46,7 @@ pub(super) enum Doubt {
 pub(super) struct Probes {
     mark: Option<Mark>,
     doubt: Option<Doubt>,
-    /// The queue's end when the log was last known to be the same.
+    /// The highest end of the queue that needs no further check.
     trusted_end: i64,
     /// When the broker last answered.
     heard_at: Instant,
@@ -104,14 +104,16 @@ impl Probes {
         if queue_end > self.trusted_end && !is_vouched {
             self.doubt(Doubt::Replaced);
         }
-        if self.doubt.is_none() {
-            self.trusted_end = self.trusted_end.max(queue_end);
-        }
+        // One check covers this end, although its own answer may name an earlier one, as it does in
+        // a static topic's older part.
+        self.trusted_end = self.trusted_end.max(queue_end);
     }
 
     /// The log has the mark, and ends at `queue_end`. Returns what was doubted.
     pub(super) fn confirm(&mut self, queue_end: i64) -> Option<Doubt> {
-        self.trusted_end = queue_end;
+        if self.doubt == Some(Doubt::Shortened) || queue_end > self.trusted_end {
+            self.trusted_end = queue_end;
+        }
         self.doubt.take()
     }
 

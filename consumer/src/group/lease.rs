@@ -16,6 +16,8 @@ const RENEW_AFTER: Duration = Duration::from_secs(10);
 const EAGER_FOR: Duration = Duration::from_secs(3);
 const EAGER_PAUSE: Duration = Duration::from_millis(100);
 const PAUSE: Duration = Duration::from_millis(500);
+/// A broker that answers again has worked off its old requests after this time.
+const BACKLOG_TIME: Duration = Duration::from_secs(6);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Locking {
@@ -30,6 +32,8 @@ pub(super) enum Locking {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Answer {
     Granted,
+    /// It was granted, but an earlier unlock of ours may still be waiting in the broker.
+    Revocable,
     /// Another member has it.
     Refused,
     /// There was no answer, or an error that may pass.
@@ -75,6 +79,7 @@ impl Lease {
         let waited = now - self.wanted_since;
         let pause = match answer {
             Answer::Granted => RENEW_AFTER,
+            Answer::Revocable => BACKLOG_TIME,
             Answer::Unavailable if self.locking != Locking::Required => RENEW_AFTER,
             Answer::Refused if waited < EAGER_FOR => EAGER_PAUSE,
             _ => PAUSE,
@@ -85,7 +90,7 @@ impl Lease {
         match answer {
             Answer::Granted => self.granted_at = Some(asked_at),
             Answer::Refused => self.granted_at = None,
-            Answer::Failed | Answer::Unavailable => {}
+            Answer::Revocable | Answer::Failed | Answer::Unavailable => {}
         }
         if let Locking::Advisory(patience) = self.locking {
             self.wait_is_over |=

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::lease::{Answer, Lease, Locking};
 use crate::context::Context;
 use crate::event::Event;
+use crate::lock;
 
 /// What the previous owner needs besides its drain: to notice the change, and to commit.
 const HANDOVER_MARGIN: Duration = Duration::from_secs(5);
@@ -81,11 +82,14 @@ impl QueueLock {
             return;
         }
         let answer = match self.context.brokers.lock(&self.group, &self.queue).await {
+            Ok(true) if lock(&self.context.brokers.late_unlocks).remove(&self.queue) => {
+                Answer::Revocable
+            }
             Ok(true) => Answer::Granted,
             Ok(false) => Answer::Refused,
             Err(error) => self.on_error(error),
         };
-        self.may_be_held |= matches!(answer, Answer::Granted | Answer::Failed);
+        self.may_be_held |= matches!(answer, Answer::Granted | Answer::Revocable | Answer::Failed);
         self.was_shared |= answer == Answer::Refused || asked_at > self.asked_at + LOCK_TIME;
         self.asked_at = asked_at;
         let now = Instant::now();
@@ -123,9 +127,11 @@ impl QueueLock {
         };
         let me: &str = brokers.client().id();
         let unlock = || brokers.unlock(&to, &self.group, me, vec![(*self.queue).clone()]);
-        if unlock().await.is_err()
-            && let Err(error) = unlock().await
-        {
+        let Err(error) = unlock().await else { return };
+        if self.locking == Locking::Required && error.kind() == ErrorKind::Timeout {
+            lock(&brokers.late_unlocks).insert((*self.queue).clone());
+        }
+        if let Err(error) = unlock().await {
             let topic: &str = &self.queue.topic;
             self.context.events.error(error.context(format!("cannot unlock a queue of {topic}")));
         }

@@ -147,3 +147,22 @@ async fn run_cancels_a_hung_handler_however_the_feed_ended() {
         tokio::join!(running, staging);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_unlock_that_arrives_late_does_not_free_the_next_lock() {
+    let rig = Rig::single().await;
+    let member = rig.member_with("b", |it| it.order(Order::Queue)).await;
+    sleep(secs(1)).await;
+    // One is for the retry queue.
+    let late = Fault::reorder(secs(5));
+    rig.cluster.broker(0).fail_requests(RequestCode::UNLOCK_BATCH_MQ, vec![late; 2]);
+    let visitor = rig.member_with("a", |it| it.order(Order::Queue)).await;
+    sleep(secs(1)).await;
+    visitor.close().await.unwrap();
+    assert!(member.saw(|event| matches!(event, Event::Revoked { .. })));
+
+    rig.put(0..1);
+    let _running = member.next().await;
+    sleep(secs(3)).await;
+    assert_eq!(rig.group.lock_holder(rig.queue(0)).as_deref(), Some("b"));
+}

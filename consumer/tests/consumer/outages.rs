@@ -158,3 +158,17 @@ async fn a_group_whose_retry_topic_cannot_exist_is_refused() {
         assert!(refusal.to_string().contains("120"), "{refusal}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_broker_that_gets_the_heartbeat_late_still_forbids_the_topic() {
+    let rig = Rig::start(masters(2, 1)).await;
+    let (consumer_group, topic) = (GROUP.into(), TOPIC.into());
+    let request = UpdateGroupAccess { consumer_group, topic, readable: Some(false) };
+    let admin = rig.client("operator").connect().await.unwrap();
+    admin.call(&rig.cluster.broker(1).address(), &request).await.unwrap();
+    rig.cluster.broker(1).fail_requests(RequestCode::HEART_BEAT, vec![Fault::reorder(ms(2500)); 2]);
+    rig.put(0..2);
+    let member = rig.member("a").await;
+    assert_eq!(member.drain_for(secs(30)).await, [0]);
+    member.assert_reported("is forbidden for topic[orders]");
+}

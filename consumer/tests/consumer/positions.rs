@@ -319,3 +319,20 @@ async fn nothing_is_committed_into_a_topic_that_is_gone() {
     member.close().await.unwrap();
     assert!(!has_committed.load(Ordering::Relaxed));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_member_that_takes_a_queue_while_its_topic_is_gone_reads_all_of_the_next() {
+    let rig = Rig::start(masters(1, 1).version(VERSIONS[0])).await;
+    rig.put(0..20);
+    let old = rig.member("a").await;
+    let heir = rig.member("b").await;
+    assert_eq!(old.drain().await, range(0..20));
+    rig.cluster.broker(0).delete_topic(TOPIC);
+    old.close().await.unwrap();
+    sleep(secs(5)).await;
+    assert!(heir.saw(|event| matches!(event, Event::Assigned { offset: 20, .. })));
+
+    rig.cluster.create_topic(TOPIC, 1);
+    rig.put(100..130);
+    assert_eq!(heir.drain_for(secs(30)).await, range(100..130));
+}

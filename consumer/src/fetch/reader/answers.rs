@@ -17,8 +17,8 @@ use crate::fetch::probes::{Doubt, Probe};
 use crate::fetch::verdict::{Reply, Verdict};
 use crate::progress::Source;
 
-/// How often to ask for access again while the broker has not had the group's heartbeat.
-const MAX_ACCESS_TRIES: u32 = 5;
+/// How often a broker may not yet have had the group's heartbeat, before that counts as a failure.
+const MAX_ACCESS_TRIES: u32 = 50;
 
 /// An answer on its way to the planner.
 pub(in crate::fetch) struct Answer {
@@ -66,6 +66,9 @@ impl Reader {
             }
             None => self.on_pull(pull, charge, &reply),
         };
+        if !reply.is_5x {
+            self.probes.set_access_due(None);
+        }
         self.lift_doubt();
         answer
     }
@@ -82,9 +85,6 @@ impl Reader {
             Probe::Access => {
                 self.access_tries = 0;
                 self.probes.grant_access(Instant::now());
-                if !reply.is_5x {
-                    self.probes.set_access_due(None);
-                }
             }
             Probe::Check(mark) if mark.agrees_with(found()) => {
                 if self.probes.confirm(queue_end) == Some(Doubt::Shortened) {
@@ -98,9 +98,8 @@ impl Reader {
             Probe::TakeMark if self.probes.is_in_doubt() => {}
             Probe::TakeMark => match found() {
                 Some(mark) => {
-                    self.probes.set_mark(mark);
+                    self.set_mark(mark);
                     self.probes.confirm(queue_end);
-                    self.feed.state().mark = Some(mark);
                 }
                 None => self.report_truncation(queue_end),
             },
@@ -113,11 +112,12 @@ impl Reader {
         use ResponseCode as Code;
         let says = |words: &str| error.to_string().contains(words);
         match error.code() {
-            Some(Code::SUBSCRIPTION_NOT_EXIST)
-                if says("group info") && self.access_tries < MAX_ACCESS_TRIES =>
-            {
+            Some(Code::SUBSCRIPTION_NOT_EXIST) if says("group info") => {
                 self.access_tries += 1;
                 self.sleeps_until = Some(Instant::now() + EMPTY_PAUSE);
+                if self.access_tries > MAX_ACCESS_TRIES {
+                    self.fail(error);
+                }
             }
             // `mqadmin` makes groups that forbid broadcasting unless it is told otherwise, so that
             // says nothing of what the operator wants.

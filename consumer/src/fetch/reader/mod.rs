@@ -23,6 +23,7 @@ use crate::budget::Room;
 use crate::context::Context;
 use crate::delivery::{Command, Feed};
 use crate::event::Event;
+use crate::progress::Mark;
 
 /// How long a broker holds a long poll. It may answer up to 5 s later than this.
 const HOLD: Duration = Duration::from_secs(15);
@@ -276,6 +277,21 @@ impl Reader {
         self.feed.state().is_in_doubt = true;
     }
 
+    /// If the topic is deleted before a mark could be taken, any record that appears before the
+    /// position is of a new one. The proxy says the same of a topic that name servers have forgotten.
+    fn mark_as_gone(&mut self) {
+        let position = self.planner.position();
+        let is_certain = self.is_at_master() && !self.context.brokers.link().may_be_proxy();
+        if is_certain && position > 0 && self.probes.mark().is_none() {
+            self.set_mark(Mark::blank(position - 1));
+        }
+    }
+
+    fn set_mark(&mut self, mark: Mark) {
+        self.probes.set_mark(mark);
+        self.feed.state().mark = Some(mark);
+    }
+
     pub(super) fn fail(&mut self, error: Error) {
         use ErrorKind::{Busy, Denied, Invalid, TopicNotFound, Unsupported};
         // A broker that refuses is running, and has forgotten nothing.
@@ -285,6 +301,9 @@ impl Reader {
             self.planner.rewind();
             self.probes.stop_waiting();
         } else {
+            if error.code() == Some(ResponseCode::TOPIC_NOT_EXIST) {
+                self.mark_as_gone();
+            }
             self.interrupted();
             self.location = None;
         }

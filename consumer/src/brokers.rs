@@ -15,6 +15,7 @@ use rktmq_protocol::consumer::{
 };
 use rktmq_protocol::header::{GetMaxOffset, GetMinOffset, PullMessage, PullResponse};
 use rktmq_protocol::route::TopicRoute;
+use rktmq_protocol::topic_config::{GetTopicConfig, TopicConfig};
 use rktmq_protocol::{IdGenerator, Prepared, Queue, Records, Request, ResponseCode};
 use rktmq_protocol::{SendRequest, StoredMessage, reply_to};
 
@@ -44,6 +45,8 @@ pub(crate) struct Brokers {
     last_masters: Mutex<BTreeMap<Arc<str>, Location>>,
     /// The queues whose last unlock was not answered, and may still be carried out.
     pub(crate) late_unlocks: Mutex<BTreeSet<TopicQueue>>,
+    /// See [`is_compacted`](Self::is_compacted).
+    compacted: Mutex<BTreeMap<String, Option<bool>>>,
     ids: IdGenerator,
 }
 
@@ -64,6 +67,7 @@ impl Brokers {
             routes,
             last_masters: Mutex::default(),
             late_unlocks: Mutex::default(),
+            compacted: Mutex::default(),
             ids: IdGenerator::new(),
         })
     }
@@ -193,6 +197,31 @@ impl Brokers {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// Whether this is a compaction topic. `None` if we may not ask, or the proxy is in the way.
+    pub(crate) async fn is_compacted(
+        &self,
+        topic: &str,
+        to: &Location,
+    ) -> Result<Option<bool>, Error> {
+        if let Some(&known) = lock(&self.compacted).get(topic) {
+            return Ok(known);
+        }
+        let answer = match self.call(to, GetTopicConfig { topic: topic.into() }).await {
+            Ok(config) => {
+                let policy = config.attributes.get(TopicConfig::CLEANUP_POLICY);
+                Some(policy.is_some_and(|policy| policy == "COMPACTION"))
+            }
+            // 4.9 has no compaction.
+            Err(error) if error.kind() == ErrorKind::Unsupported && !self.link().may_be_proxy() => {
+                Some(false)
+            }
+            Err(error) if error.code().is_some() && error.kind() != ErrorKind::Busy => None,
+            Err(error) => return Err(error),
+        };
+        lock(&self.compacted).insert(topic.into(), answer);
+        Ok(answer)
     }
 
     /// Only a master will do, because a slave overwrites its offsets with the master's.

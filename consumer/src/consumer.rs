@@ -213,33 +213,41 @@ impl Consumer {
     {
         // The queue's owner waits for this before it unlocks.
         let _running = message.feed().map(|feed| feed.handlers.token());
-        let envelope = message.envelope();
-        let call = AssertUnwindSafe(async move { handler(envelope).await }).catch_unwind();
-        let call =
-            timeout(self.context.settings.ack_timeout, call).instrument(message.span().clone());
-        let result = match message.feed() {
+        let call = self.call(&message, handler).instrument(message.span().clone());
+        let has_succeeded = match message.feed() {
             Some(feed) => feed.ended.run_until_cancelled(call).await,
             None => Some(call.await),
         };
-        let id = || message.id();
+        if has_succeeded.is_none() {
+            let attempt = message.attempt();
+            tracing::warn!(id = message.id(), attempt, "a handler was cancelled with its queue");
+        }
+        if has_succeeded == Some(true) { message.ack() } else { message.retry() }
+    }
+
+    /// Returns whether the handler has succeeded, and reports why not.
+    async fn call<F>(&self, message: &Received, handler: impl FnOnce(Envelope) -> F) -> bool
+    where
+        F: Future<Output = Result<(), BoxError>>,
+    {
+        let envelope = message.envelope();
+        let call = AssertUnwindSafe(async move { handler(envelope).await }).catch_unwind();
+        let Ok(result) = timeout(self.context.settings.ack_timeout, call).await else {
+            let queue = message.queue().clone();
+            self.context.events.emit(Event::Overdue { queue, offset: message.queue_offset });
+            return false;
+        };
         let attempt = message.attempt();
         match result {
-            Some(Ok(Ok(Ok(())))) => return message.ack(),
-            Some(Ok(Ok(Err(error)))) => {
-                tracing::warn!(id = id(), attempt, error, "a handler failed")
-            }
-            Some(Ok(Err(_panic))) => tracing::warn!(id = id(), attempt, "a handler panicked"),
-            Some(Err(_elapsed)) => {
-                let queue = message.queue().clone();
-                self.context.events.emit(Event::Overdue { queue, offset: message.queue_offset });
-            }
-            None => tracing::warn!(id = id(), attempt, "a handler was cancelled with its queue"),
+            Ok(Ok(())) => return true,
+            Ok(Err(error)) => tracing::warn!(id = message.id(), attempt, error, "a handler failed"),
+            Err(_panic) => tracing::warn!(id = message.id(), attempt, "a handler panicked"),
         }
-        message.retry();
+        false
     }
 
     /// Stores the offset of every queue now, and waits until that is confirmed. The consumer also
-    /// does this by itself, within a second of any progress.
+    /// does this by itself, soon after any progress.
     ///
     /// A queue's offset is that of its oldest unfinished message, so a commit does not cover an
     /// acked message that comes after an unfinished one.

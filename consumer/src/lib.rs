@@ -33,7 +33,7 @@
 //! |---|---|
 //! | `tls` | The `Tls` transport |
 //! | `discovery` | Name server discovery over HTTP |
-//! | `lz4`, `zstd` | Those compression formats. Without them, such messages become dead letters. |
+//! | `zstd` | A faster reader of zstd bodies, which needs a C compiler |
 //! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
 //! | `opentelemetry` | The sender's trace context as the parent of each message's span |
 

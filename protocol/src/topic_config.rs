@@ -52,6 +52,9 @@ impl TopicConfig {
     /// The attribute that says which kind of messages the topic takes.
     pub const MESSAGE_TYPE: &str = "message.type";
 
+    /// The attribute that is `COMPACTION` if only each key's latest message is kept.
+    pub const CLEANUP_POLICY: &str = "cleanup.policy";
+
     /// An ordinary topic with this many queues, which may be read and written.
     pub fn new(queues: u32) -> Self {
         Self {

@@ -200,6 +200,11 @@ impl World {
             if node.is_5x() {
                 let message_type = topic.message_type.clone();
                 config.attributes.insert(TopicConfig::MESSAGE_TYPE.into(), message_type);
+                if node.send_rules.compacted.contains(name) {
+                    config
+                        .attributes
+                        .insert(TopicConfig::CLEANUP_POLICY.into(), "COMPACTION".into());
+                }
             }
             all.topics.insert(name.clone(), config);
         }

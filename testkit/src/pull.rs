@@ -186,6 +186,8 @@ impl World {
     /// The first message that matches is always returned, whatever the limits.
     fn scan(&self, node: usize, pull: &PullMessage, filter: &Filter) -> Found {
         let (master, rules) = (self.nodes[node].master, &self.nodes[node].read_rules);
+        let is_compacted = self.nodes[master].send_rules.compacted.contains(&pull.topic)
+            || rules.first_listed.contains_key(&(pull.topic.clone(), pull.queue_id));
         let limit = rules.max_pull_messages.min(pull.max_messages as usize);
         let index = self.log.index(master, &pull.topic, pull.queue_id, pull.queue_offset);
         let (mut next_offset, mut records, mut count) = (pull.queue_offset, Vec::new(), 0);
@@ -205,7 +207,7 @@ impl World {
             status = pull_status::NO_MATCHED_MESSAGE;
             if filter.matches(message) {
                 count += 1;
-                if rules.first_listed.contains_key(&(pull.topic.clone(), pull.queue_id)) {
+                if is_compacted {
                     // A compaction topic's own log numbers each queue's records anew.
                     let mut copy = message.clone();
                     copy.commit_log_offset = message.queue_offset;

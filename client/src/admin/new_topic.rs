@@ -232,7 +232,7 @@ mod tests {
         let mut config = TopicConfig::new(4);
         (config.perm, config.order, config.sys_flag) = (7, true, 2);
         config.filter_type = "MULTI_TAG".into();
-        config.attributes.insert("cleanup.policy".into(), "COMPACTION".into());
+        config.attributes.insert(TopicConfig::CLEANUP_POLICY.into(), "COMPACTION".into());
         config
     }
 

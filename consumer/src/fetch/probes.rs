@@ -50,8 +50,8 @@ pub(super) struct Probes {
     trusted_end: i64,
     /// When the broker last answered.
     heard_at: Instant,
-    /// `None` where nobody can forbid the topic.
-    access_due: Option<Instant>,
+    can_be_forbidden: bool,
+    granted_at: Option<Instant>,
     /// Numbers the probes, so that a late answer is not taken for the next one's.
     count: u64,
     is_waiting: bool,
@@ -64,7 +64,8 @@ impl Probes {
             doubt: None,
             trusted_end: 0,
             heard_at: now,
-            access_due: None,
+            can_be_forbidden: false,
+            granted_at: None,
             count: 0,
             is_waiting: false,
         }
@@ -126,15 +127,16 @@ impl Probes {
     }
 
     pub(super) fn needs_access(&self, now: Instant) -> bool {
-        self.access_due.is_some_and(|due| due <= now)
+        self.can_be_forbidden && self.granted_at.is_none_or(|time| now >= time + ACCESS_TIME)
     }
 
-    pub(super) fn set_access_due(&mut self, due: Option<Instant>) {
-        self.access_due = due;
+    pub(super) fn forget_access(&mut self, can_be_forbidden: bool) {
+        self.can_be_forbidden = can_be_forbidden;
+        self.granted_at = None;
     }
 
     pub(super) fn grant_access(&mut self, now: Instant) {
-        self.access_due = Some(now + ACCESS_TIME);
+        self.granted_at = Some(now);
     }
 
     /// The id of the next probe, or of the one that is in flight.
@@ -154,5 +156,19 @@ impl Probes {
     pub(super) fn stop_waiting(&mut self) {
         self.is_waiting = false;
         self.count += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_check_is_enough_even_if_its_answer_names_an_earlier_end() {
+        let mut probes = Probes::new(Some(Mark::blank(9999)), Instant::now());
+        probes.examine(None, 10_002);
+        assert_eq!(probes.confirm(10_000), Some(Doubt::Replaced));
+        probes.examine(None, 10_002);
+        assert!(!probes.is_in_doubt());
     }
 }

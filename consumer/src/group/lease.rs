@@ -48,7 +48,7 @@ pub(super) struct Lease {
     /// When the last request that was granted was sent. The broker's 60 s began no earlier.
     granted_at: Option<Instant>,
     /// The last request got no answer from the broker, which may be restarting.
-    is_in_doubt: bool,
+    is_unconfirmed: bool,
     wait_is_over: bool,
     ask_at: Option<Instant>,
 }
@@ -60,7 +60,7 @@ impl Lease {
             locking,
             wanted_since: now,
             granted_at: None,
-            is_in_doubt: false,
+            is_unconfirmed: false,
             wait_is_over: false,
             ask_at,
         }
@@ -85,7 +85,7 @@ impl Lease {
             _ => PAUSE,
         };
         self.ask_at = Some(now + pause);
-        self.is_in_doubt = matches!(answer, Answer::Failed | Answer::Unavailable);
+        self.is_unconfirmed = matches!(answer, Answer::Failed | Answer::Unavailable);
         let was_taken = answer == Answer::Refused && self.granted_at.is_some();
         match answer {
             Answer::Granted => self.granted_at = Some(asked_at),
@@ -121,7 +121,7 @@ impl Lease {
     /// A broker that restarts forgets its locks, and would give this one to the next member who
     /// asks. So an ordered queue delivers nothing until the broker has confirmed it again.
     pub(super) fn is_suspended(&self) -> bool {
-        self.locking == Locking::Required && self.is_in_doubt
+        self.locking == Locking::Required && self.is_unconfirmed
     }
 
     /// Whether the wait is long enough to tell the user about.

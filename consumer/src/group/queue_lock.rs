@@ -14,6 +14,9 @@ use crate::lock;
 
 /// What the previous owner needs besides its drain: to notice the change, and to commit.
 const HANDOVER_MARGIN: Duration = Duration::from_secs(5);
+/// A member that is alone finds a lock taken if its holder has crashed, or has joined so recently
+/// that the member will learn of it within this time.
+const ALONE_PATIENCE: Duration = Duration::from_secs(1);
 /// How long a broker keeps a lock that nobody renews.
 const LOCK_TIME: Duration = Duration::from_secs(60);
 
@@ -39,11 +42,10 @@ pub(super) struct QueueLock {
 }
 
 impl QueueLock {
-    /// A member that is alone has no previous owner to wait for.
     pub(super) fn new(context: Arc<Context>, queue: Arc<TopicQueue>, is_alone: bool) -> Self {
         let settings = &context.settings;
         let patience =
-            if is_alone { Duration::ZERO } else { settings.drain_timeout + HANDOVER_MARGIN };
+            if is_alone { ALONE_PATIENCE } else { settings.drain_timeout + HANDOVER_MARGIN };
         let (locking, group) = if settings.is_broadcast {
             (Locking::None, String::new())
         } else if settings.order.is_ordered() {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::SendBack as SendBackRequest;
 use rktmq_protocol::name::AUTO_CREATE_TOPIC;
-use rktmq_protocol::property::{DELAY, ORIGIN_MESSAGE_ID, RETRY_TOPIC, TRAN_MSG, UNIQ_KEY};
+use rktmq_protocol::property::{DELAY, KEYS, ORIGIN_MESSAGE_ID, RETRY_TOPIC, TRAN_MSG, UNIQ_KEY};
 use rktmq_protocol::{Compression, DelayLevel, SendRequest, StoredMessage, sys_flag};
 use tokio::time::{Instant, sleep};
 
@@ -84,15 +84,11 @@ async fn store(
     to: &Location,
     as_copy: bool,
 ) -> Result<(), Error> {
-    let (brokers, record, queue) = (&context.brokers, item.record(), &*item.batch.queue);
+    let (brokers, record) = (&context.brokers, item.record());
     check_retry_queues(context, to)?;
     let is_limited: bool = brokers.link().may_be_proxy();
     let _turn = if is_limited { context.send_back_turns.acquire().await.ok() } else { None };
-    // A static topic's older messages may lie on another broker than the one that leads it now.
-    let is_static = *to.broker != *queue.broker_name;
-    // Some brokers add a batch's id to each member's, and their own copy would keep only the batch's.
-    let has_two_ids = record.message.properties().id().is_some_and(|id| id != record.message.id());
-    if as_copy || is_static || has_two_ids || !record.is_addressable {
+    if as_copy || !is_found_by_offset(context, item, to).await? {
         return brokers.send(to, copy(context, item, to).await).await;
     }
     let request = SendBackRequest {
@@ -110,6 +106,27 @@ async fn store(
         broker_name: to.name(),
     };
     brokers.call(to, request).await
+}
+
+/// Whether the broker can make the copy itself. It takes whatever lies at the record's commit log
+/// offset, without a look at the topic.
+async fn is_found_by_offset(
+    context: &Context,
+    item: &SendBack,
+    to: &Location,
+) -> Result<bool, Error> {
+    let (record, queue) = (item.record(), &*item.batch.queue);
+    let properties = record.message.properties();
+    // A static topic's older messages may lie on another broker than the one that leads it now.
+    let is_static = *to.broker != *queue.broker_name;
+    // Some brokers add a batch's id to each member's, and their own copy would keep only the batch's.
+    let has_two_ids = properties.id().is_some_and(|id| id != record.message.id());
+    if is_static || has_two_ids || !record.is_addressable {
+        return Ok(false);
+    }
+    // A compaction topic's records have their offsets in a log of its own. They need keys.
+    let is_compacted = context.brokers.is_compacted(&queue.topic, to).await?;
+    Ok(!is_compacted.unwrap_or_else(|| properties.get(KEYS).is_some()))
 }
 
 /// For a group without retry queues, a broker confirms every send-back and stores nothing.

@@ -74,7 +74,7 @@ impl Commits {
 
     async fn commit_in_background(&mut self, feed: &Feed) -> Result<(), Error> {
         feed.state().has_progress = false;
-        match certain_offset(feed) {
+        match self.certain_offset(feed) {
             Some(offset) if self.is_first => self.store_first(feed, offset).await,
             Some(offset) => self.commit(feed, offset).await,
             // Only a master can end the doubt, and a slave's reader would not look for one.
@@ -87,6 +87,12 @@ impl Commits {
         }
     }
 
+    /// `None` while the position is in doubt. A broadcasting member has no other reader to mislead.
+    fn certain_offset(&self, feed: &Feed) -> Option<i64> {
+        let state = feed.state();
+        (!state.is_in_doubt || self.context.settings.is_broadcast).then(|| state.backlog.offset())
+    }
+
     fn pause(&self) -> Duration {
         if self.context.settings.is_broadcast {
             return LONGEST_PAUSE;
@@ -96,7 +102,7 @@ impl Commits {
 
     /// The commit that the application has asked for.
     pub(crate) async fn commit_now(&mut self, feed: &Feed) -> Result<(), Error> {
-        let offset = match certain_offset(feed) {
+        let offset = match self.certain_offset(feed) {
             Some(offset) => offset,
             None => checked_offset(&self.context, feed).await?,
         };
@@ -168,6 +174,10 @@ impl Commits {
             return None;
         }
         let brokers = &self.context.brokers;
+        // A static topic has an offset in each part of a queue, and a query finds the newest part's.
+        if brokers.route(&feed.queue.topic).ok()?.data().is_static() {
+            return None;
+        }
         let stored = brokers.stored_offset(&feed.queue).await.ok()??;
         if stored == known || is_provisional(stored) {
             return None;
@@ -177,9 +187,4 @@ impl Commits {
             Roster::ask(&self.context, &brokers.master(&feed.queue).ok()?).await.ok()??;
         roster.respects_locks().then_some(stored)
     }
-}
-
-fn certain_offset(feed: &Feed) -> Option<i64> {
-    let state = feed.state();
-    (!state.is_in_doubt).then(|| state.backlog.offset())
 }

@@ -1,5 +1,7 @@
 //! The record by which a position is recognised.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use rktmq_protocol::header::PullResponse;
 use rktmq_protocol::{Records, StoredMessage};
 
@@ -17,17 +19,21 @@ pub(crate) struct Mark {
     is_large: bool,
 }
 
-/// No two records of a broker have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Stamp {
-    log_offset: i64,
+    id_hash: u64,
     stored_at: i64,
+    /// Compaction changes this, so it tells only how far apart two records are.
+    log_offset: i64,
 }
 
 impl Mark {
     pub(crate) fn of(message: &StoredMessage) -> Self {
-        let stamp =
-            Stamp { log_offset: message.commit_log_offset, stored_at: message.store_timestamp };
+        let stamp = Stamp {
+            id_hash: BuildHasherDefault::<DefaultHasher>::default().hash_one(message.id()),
+            stored_at: message.store_timestamp,
+            log_offset: message.commit_log_offset,
+        };
         let is_large = message.body.len() >= LARGE_BYTES;
         Self { offset: message.queue_offset, stamp: Some(stamp), is_large }
     }
@@ -39,7 +45,8 @@ impl Mark {
     /// Whether what lies at the mark's offset now is of the same log. A record may expire, but it
     /// never changes or comes back, and a queue never gets shorter.
     pub(crate) fn agrees_with(&self, now: Option<Self>) -> bool {
-        now.is_some_and(|now| now.stamp.is_none() || now.stamp == self.stamp)
+        let name = |mark: &Self| mark.stamp.map(|stamp| (stamp.id_hash, stamp.stored_at));
+        now.is_some_and(|now| now.stamp.is_none() || name(&now) == name(self))
     }
 
     /// Whether the message may have been stored after the marked record.

@@ -84,3 +84,18 @@ async fn a_store_that_fails_is_reported() {
     member.assert_reported("the disk is read-only");
     assert_eq!(member.close().await.unwrap_err().kind(), ErrorKind::OffsetStore);
 }
+
+#[tokio::test(start_paused = true)]
+async fn offsets_are_saved_while_a_slave_is_read() {
+    let rig = Rig::start(masters(1, 1).slaves()).await;
+    rig.cluster.slaves()[0].set_slave_reads(true);
+    rig.put(0..5);
+    let member = rig.member_with("a", |it| it.broadcast(MemoryOffsets::default())).await;
+    assert_eq!(member.drain().await, range(0..5));
+    member.pause();
+    rig.put(5..100);
+    rig.cluster.broker(0).stop();
+    member.resume();
+    assert_eq!(member.drain().await, range(5..100));
+    assert_eq!(member.status().await[0].committed, Some(100));
+}

@@ -2,7 +2,6 @@
 
 use rktmq_consumer::{Consumer, Credentials, ErrorKind, Event, Filter, Order};
 use rktmq_producer::Producer;
-use rktmq_testkit::protocol::route::QueueMapping;
 use rktmq_testkit::{Fault, Message, RequestCode};
 use tokio::time::{Instant, sleep};
 
@@ -140,16 +139,7 @@ async fn every_request_is_signed() {
 #[tokio::test(start_paused = true)]
 async fn a_static_topics_queues_have_javas_names_and_are_retried_by_a_copy() {
     let rig = Rig::single().await;
-    let name_server = &rig.cluster.name_servers()[0];
-    let mut route = name_server.route(TOPIC).unwrap();
-    let mapping = QueueMapping {
-        total_queues: 1,
-        ids: [(0, 0)].into(),
-        scope: "__global__".into(),
-        ..Default::default()
-    };
-    route.mappings = Some([("broker-a".into(), mapping)].into());
-    name_server.set_route(TOPIC, Some(route));
+    rig.make_static();
     rig.put(0..1);
     let member = rig.member("a").await;
     let message = member.next().await;

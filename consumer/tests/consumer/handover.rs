@@ -180,3 +180,17 @@ async fn an_unordered_member_whose_lock_was_taken_does_not_commit_over_the_new_o
     assert!(member.saw(|event| matches!(event, Event::Lost { .. })));
     assert_eq!(member.drain().await, [16, 18]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_member_that_only_seemed_to_be_alone_waits_for_the_lock() {
+    let rig = Rig::single().await;
+    rig.put(0..5);
+    // The first member's two looks at the group are slow, and the second's is between them.
+    let looks = [Fault::delay(ms(300)), Fault::none(), Fault::none(), Fault::delay(ms(300))];
+    rig.cluster.broker(0).fail_requests(RequestCode::GET_CONSUMER_LIST_BY_GROUP, looks);
+    let first = rig.member("b").await;
+    sleep(ms(100)).await;
+    let second = rig.member("a").await;
+    let (first, second) = tokio::join!(first.take(), second.take());
+    assert_eq!((first.len(), second.len()), (0, 5));
+}

@@ -336,3 +336,27 @@ async fn a_member_that_takes_a_queue_while_its_topic_is_gone_reads_all_of_the_ne
     rig.put(100..130);
     assert_eq!(heir.drain_for(secs(30)).await, range(100..130));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_compaction_that_moves_records_is_no_loss_of_the_log() {
+    let rig = Rig::single().await;
+    rig.put(0..5);
+    let member = rig.member("a").await;
+    let unsettled = member.take().await;
+    assert_ne!(unsettled[4].commit_log_offset, 4);
+    rig.cluster.broker(0).use_compaction(TOPIC);
+    assert!(member.drain_for(secs(60)).await.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_static_topics_other_stored_offset_is_no_reset() {
+    let rig = Rig::single().await;
+    rig.make_static();
+    rig.put(0..10);
+    let member = rig.member("a").await;
+    assert_eq!(member.drain().await, range(0..10));
+    // After a queue has moved, a broker answers with the offset of its newest part.
+    rig.group.set_offset(rig.queue(0), 3);
+    rig.put(10..11);
+    assert_eq!(member.drain_for(secs(30)).await, [10]);
+}

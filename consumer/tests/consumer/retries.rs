@@ -183,3 +183,18 @@ async fn an_unreadable_record_is_kept_as_raw_bytes() {
     assert_eq!(rig.member("a").await.drain().await, [1, 2]);
     assert_eq!(rig.group.dead_letters()[0].body, vec![7; 300]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_message_of_a_compaction_topic_comes_back_itself() {
+    for cluster in [masters(1, 1), masters(1, 1).proxy()] {
+        let rig = Rig::start(cluster.topic("refunds", 1)).await;
+        rig.cluster.broker(0).use_compaction(TOPIC);
+        let other = rig.cluster.put(rktmq_testkit::Message::new("refunds", "7777"));
+        rig.queues[0].put(numbered(0).key("order-0"));
+        let member = rig.member("a").await;
+        let message = member.next().await;
+        assert_eq!(message.commit_log_offset, other.commit_log_offset);
+        message.retry();
+        assert_eq!(member.next_number().await, 0);
+    }
+}

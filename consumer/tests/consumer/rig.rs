@@ -8,6 +8,7 @@ use std::time::Duration;
 use rktmq_consumer::{Address, Client, ClientBuilder, Consumer, ConsumerBuilder, Error, Event};
 use rktmq_consumer::{Filter, Received, Stream, TopicQueue, Transport, async_trait};
 use rktmq_testkit::protocol::header::{PullMessage, PullResponse};
+use rktmq_testkit::protocol::route::QueueMapping;
 use rktmq_testkit::protocol::{DecodeError, Frame, Payload};
 use rktmq_testkit::{Builder, Cluster, Fault, Group, Message, QueueLog, Server};
 use rktmq_testkit::{StoredMessage, Version};
@@ -105,6 +106,20 @@ impl Rig {
     pub(crate) fn servers(&self) -> Vec<Server> {
         let brokers = self.cluster.brokers().into_iter().map(|broker| Server::clone(&broker));
         self.cluster.proxy().map_or_else(|| brokers.collect(), |proxy| vec![proxy])
+    }
+
+    /// Gives the only queue the route of a static topic.
+    pub(crate) fn make_static(&self) {
+        let name_server = &self.cluster.name_servers()[0];
+        let mut route = name_server.route(TOPIC).unwrap();
+        let mapping = QueueMapping {
+            total_queues: 1,
+            ids: [(0, 0)].into(),
+            scope: "__global__".into(),
+            ..Default::default()
+        };
+        route.mappings = Some([("broker-a".into(), mapping)].into());
+        name_server.set_route(TOPIC, Some(route));
     }
 
     /// The stored offset of the first queue.

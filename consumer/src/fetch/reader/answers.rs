@@ -67,7 +67,7 @@ impl Reader {
             None => self.on_pull(pull, charge, &reply),
         };
         if !reply.is_5x {
-            self.probes.set_access_due(None);
+            self.probes.forget_access(false);
         }
         self.lift_doubt();
         answer

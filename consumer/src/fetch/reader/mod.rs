@@ -268,7 +268,7 @@ impl Reader {
         // The proxy adds a filter to every pull, and nobody forbids a group its own retry topic.
         let can_be_forbidden = !self.context.brokers.link().may_be_proxy()
             && !self.context.settings.is_retry_topic(&self.feed.queue.topic);
-        self.probes.set_access_due(can_be_forbidden.then(Instant::now));
+        self.probes.forget_access(can_be_forbidden);
     }
 
     fn doubt_position(&mut self) {

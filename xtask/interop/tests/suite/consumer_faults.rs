@@ -11,7 +11,7 @@ use rktmq_producer::{Address, Message, MessageType, Producer};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use xtask::java::Joining;
-use xtask::{Cluster, Node, Options};
+use xtask::{CLUSTER_NAME, Cluster, Node, Options};
 
 use crate::support::{PATIENCE, Reader, Site, noise, numbers, pipeline, until};
 
@@ -22,6 +22,7 @@ conformance!(Open [v4 v5 proxy]
 conformance!(Open [v4 v5] a_topic_that_is_made_again_loses_nothing, the_longest_group_name_gets_retries);
 conformance!(Open [v5] a_forbidden_topic_is_not_read, a_reset_just_after_a_restart_takes_effect);
 real_only!(Open [v5]
+    a_failed_message_of_a_compaction_topic_comes_back_itself,
     retries_come_back_beside_javas_lite_consumer,
     a_hung_handler_holds_up_only_its_key_and_ends_at_the_close,
     a_name_server_that_restarts_empty_changes_nothing,
@@ -160,6 +161,22 @@ async fn a_reset_just_after_a_restart_takes_effect(site: Site) -> Result<()> {
     site.send(&topic, &numbers(8..16)).await?;
     let distinct = async || Ok(std::collections::BTreeSet::from_iter(bodies(&second)).len());
     until("every message again", distinct, |&count| count == 16).await.map(drop)
+}
+
+/// The message has position 0 in its compaction log, where the commit log has another.
+async fn a_failed_message_of_a_compaction_topic_comes_back_itself(site: Site) -> Result<()> {
+    site.send(&site.topic().await?, &numbers(0..8)).await?;
+    let topic = site.name("compacted");
+    let settings = "-w 1 -r 1 -a +cleanup.policy=COMPACTION";
+    site.mqadmin(format!("updateTopic -c {CLUSTER_NAME} -t {topic} {settings}")).await?;
+    let queues = async || Ok(site.admin.fetch_route(&topic).await?.write_queues().len());
+    until("the route", queues, |&queues| queues == 2).await?;
+    site.producer().await?.send(Message::new(&topic, "price").key("k").tag("bad")).await?;
+
+    let builder = site.consumer(&site.name("group"), &topic).await?;
+    let reader = Reader::failing(builder, "bad", 1).await?;
+    assert_eq!(reader.finish(2).await?, ["price", "price"]);
+    Ok(())
 }
 
 async fn retries_come_back_beside_javas_lite_consumer(site: Site) -> Result<()> {

@@ -14,8 +14,8 @@ use crate::earliest;
 use crate::group::Roster;
 
 /// A crash repeats what was not committed, so commits follow progress closely. Each queue of the
-/// member adds this to the pause between two, which keeps them to 500 a second in all.
-const PAUSE_PER_QUEUE: Duration = Duration::from_millis(2);
+/// member adds this to the pause between two, which keeps them to 1,000 a second in all.
+const PAUSE_PER_QUEUE: Duration = Duration::from_millis(1);
 /// Also the pause after a failure, and for a broadcasting member's store.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// A broker that gets a group's first commits for a topic at the same moment may keep only one of
@@ -65,7 +65,9 @@ impl Commits {
                     LONGEST_PAUSE
                 }
             };
-            self.next_at = self.counts_from.unwrap_or(now).max(Instant::now() + pause);
+            // However long a commit takes, the owner gets a moment for its other work.
+            let rested_at = Instant::now() + PAUSE_PER_QUEUE;
+            self.next_at = self.counts_from.unwrap_or(now).max(now + pause).max(rested_at);
             self.watches_until.take_if(|_| is_watch_over);
         }
         let wanted = feed.state().wants_commit().then_some(now);

@@ -133,7 +133,7 @@ async fn run_cancels_a_hung_handler_however_the_feed_ended() {
             if started.all() == [0] {
                 let _witness = Witness(&rig, &holders);
                 std::future::pending::<()>().await;
-            } else if number(&message) % 2 == 0 {
+            } else if number(&message).is_multiple_of(2) {
                 assert_eq!(holders.all().len(), 1, "{ending:?}: two handlers of a key overlap");
             }
             Ok(())

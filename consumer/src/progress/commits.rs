@@ -23,6 +23,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const FIRST_COMMITS_TIME: Duration = Duration::from_millis(100);
 /// How long a long poll of the queue's last owner can wait in the broker. Nobody can end it.
 const OLD_POLL_TIME: Duration = Duration::from_secs(25);
+/// A new message wakes that poll too, and the broker has served it within this time.
+const WOKEN_POLL_TIME: Duration = Duration::from_secs(1);
 
 /// The commits of one queue, from when this member took it.
 pub(crate) struct Commits {
@@ -34,6 +36,8 @@ pub(crate) struct Commits {
     /// A 5.x broker tells a reset only to the first pull that it serves, and until this time that
     /// may be the last owner's. But it also stores the new offset, so we look before we overwrite it.
     watches_until: Option<Instant>,
+    /// The first few ends that the queue was seen to have.
+    ends: Vec<i64>,
     next_at: Instant,
 }
 
@@ -47,6 +51,7 @@ impl Commits {
             is_first,
             counts_from: None,
             watches_until: has_lock.then(|| now + OLD_POLL_TIME),
+            ends: Vec::new(),
             next_at: now,
         }
     }
@@ -54,6 +59,7 @@ impl Commits {
     /// Commits if that is due, and tells when to call again.
     pub(crate) async fn tend(&mut self, feed: &Feed) -> Option<Instant> {
         let now = Instant::now();
+        self.shorten_watch(feed.state().queue_end, now);
         let is_watch_over = self.watches_until.is_some_and(|until| until <= now);
         if self.next_at <= now && (feed.state().wants_commit() || is_watch_over) {
             let pause = match self.commit_in_background(feed).await {
@@ -72,6 +78,18 @@ impl Commits {
         }
         let wanted = feed.state().wants_commit().then_some(now);
         earliest([wanted, self.watches_until]).map(|due| due.max(self.next_at))
+    }
+
+    /// Each look delays a commit, and so adds to what a crash repeats. A busy queue needs few.
+    fn shorten_watch(&mut self, queue_end: i64, now: Instant) {
+        if self.ends.len() == 3 || self.ends.last().is_some_and(|&end| end >= queue_end) {
+            return;
+        }
+        self.ends.push(queue_end);
+        // The first is a guess, and the second may be that of a backlog. The third is news.
+        if self.ends.len() == 3 {
+            self.watches_until = self.watches_until.map(|until| until.min(now + WOKEN_POLL_TIME));
+        }
     }
 
     async fn commit_in_background(&mut self, feed: &Feed) -> Result<(), Error> {

@@ -237,6 +237,22 @@ async fn a_reset_that_the_last_owners_poll_has_swallowed_takes_effect() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_busy_queue_soon_commits_without_looking_for_a_reset_first() {
+    let rig = Rig::single().await;
+    let member = rig.member("a").await;
+    let looks = || rig.cluster.broker(0).requests_of(RequestCode::QUERY_CONSUMER_OFFSET).len();
+    let mut counts = Vec::new();
+    for number in 0..100 {
+        rig.put(number..number + 1);
+        assert_eq!(member.next_number().await, number);
+        sleep(ms(100)).await;
+        counts.push(looks());
+    }
+    assert!(counts[10] > counts[2], "no commit was preceded by a look");
+    assert_eq!((counts[99], rig.offset()), (counts[20], Some(100)));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_queue_that_has_wholly_expired_on_4_9_is_reported() {
     for stored in [0, 10] {
         let rig = Rig::start(masters(1, 1).version(VERSIONS[0]).topic("refunds", 1)).await;

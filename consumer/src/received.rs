@@ -74,6 +74,12 @@ impl Envelope {
     }
 }
 
+impl AsRef<StoredMessage> for Envelope {
+    fn as_ref(&self) -> &StoredMessage {
+        self
+    }
+}
+
 impl Deref for Envelope {
     type Target = StoredMessage;
 
@@ -230,6 +236,12 @@ impl Received {
 impl Drop for Received {
     fn drop(&mut self) {
         self.settle(Outcome::Retry);
+    }
+}
+
+impl AsRef<StoredMessage> for Received {
+    fn as_ref(&self) -> &StoredMessage {
+        self
     }
 }
 

@@ -1,6 +1,7 @@
 //! A producer's settings.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rktmq_client::link::{Registration, Role};
@@ -127,7 +128,7 @@ impl ProducerBuilder {
         mut self,
         select: impl Fn(&Message, &[Queue]) -> Option<usize> + Send + Sync + 'static,
     ) -> Self {
-        self.settings.selector = Some(Box::new(select));
+        self.settings.selector = Some(Arc::new(select));
         self
     }
 
@@ -138,7 +139,7 @@ impl ProducerBuilder {
         mut self,
         watch: impl Fn(&str, &[Queue], &[Queue]) + Send + Sync + 'static,
     ) -> Self {
-        self.settings.queue_watcher = Some(Box::new(watch));
+        self.settings.queue_watcher = Some(Arc::new(watch));
         self
     }
 

@@ -1,6 +1,7 @@
 //! The user's hooks around sends and transaction ends.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rktmq_client::{Error, ErrorKind};
@@ -65,12 +66,12 @@ pub struct Sent<'a> {
     pub elapsed: Duration,
 }
 
-#[derive(Default)]
-pub(crate) struct Interceptors(Vec<Box<dyn Interceptor>>);
+#[derive(Clone, Default)]
+pub(crate) struct Interceptors(Vec<Arc<dyn Interceptor>>);
 
 impl Interceptors {
     pub(crate) fn push(&mut self, interceptor: impl Interceptor) {
-        self.0.push(Box::new(interceptor));
+        self.0.push(Arc::new(interceptor));
     }
 
     pub(crate) fn is_empty(&self) -> bool {

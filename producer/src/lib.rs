@@ -45,6 +45,7 @@ mod pipeline;
 mod producer;
 mod receipt;
 mod record;
+mod relaying;
 mod request;
 mod settings;
 mod shared;
@@ -63,6 +64,8 @@ pub use error::{Outcome, SendError, Undelivered};
 pub use interceptor::{Interceptor, Refusal, Sent};
 pub use producer::Producer;
 pub use receipt::{Durability, Receipt};
+#[doc(hidden)]
+pub use relaying::Interception;
 pub use request::RequestError;
 #[doc(hidden)]
 pub use rktmq_client::link;

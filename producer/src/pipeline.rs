@@ -16,7 +16,7 @@ use crate::delivery::Delivery;
 use crate::engine::Engine;
 use crate::error::{Outcome, SendError, Undelivered};
 use crate::intake::{Intake, Limits};
-use crate::interceptor::Sent;
+use crate::interceptor::{Interceptors, Sent};
 use crate::meters::Meters;
 use crate::receipt::Receipt;
 use crate::record::{Call, Submission};
@@ -83,13 +83,23 @@ impl Pipeline {
         rest: Vec<Message>,
         call: Call,
     ) -> Result<Box<Submission>, SendError> {
-        let (settings, now_ms) = (&self.shared.settings, epoch_ms());
+        self.prepare_with(&self.shared.settings.interceptors, first, rest, call)
+    }
+
+    pub(crate) fn prepare_with(
+        &self,
+        interceptors: &Interceptors,
+        first: Message,
+        rest: Vec<Message>,
+        call: Call,
+    ) -> Result<Box<Submission>, SendError> {
+        let now_ms = epoch_ms();
         let span = spans::open(self.shared.client.id(), &first, 1 + rest.len());
         let mut allowed: Result<(), Error> = Ok(());
         let mut prepare = |mut message: Message| {
-            if allowed.is_ok() && !settings.interceptors.is_empty() {
+            if allowed.is_ok() && !interceptors.is_empty() {
                 let _entered = span.as_ref().map(|span| span.enter());
-                allowed = settings.interceptors.ask(|hook| hook.before_send(&mut message));
+                allowed = interceptors.ask(|hook| hook.before_send(&mut message));
             }
             Prepared::new(message, self.ids.next(now_ms))
         };

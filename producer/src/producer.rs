@@ -1,7 +1,6 @@
 //! The handle, and the ways to send.
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +8,6 @@ use bytes::Bytes;
 use rktmq_client::{Client, Error, Reply};
 use rktmq_protocol::{InvalidInput, Message, MessageId, OrderKey, Prepared, Queue};
 use rktmq_protocol::{RecallHandle, StoredMessage, reply_to};
-use tokio::time::Instant;
 
 use crate::builder::ProducerBuilder;
 use crate::delivery::Delivery;
@@ -96,20 +94,6 @@ impl Producer {
     /// ```
     pub async fn enqueue(&self, message: Message) -> Result<Delivery, SendError> {
         let submission = self.pipeline().prepare(message, Vec::new(), Call::Enqueued)?;
-        self.pipeline().admit(submission).await
-    }
-
-    /// As [`enqueue`](Self::enqueue), for the outbox, which saw the broker of this ordered message
-    /// intact at `fence.start`. No attempt starts after `fence.end`, or once that broker may have
-    /// restarted.
-    #[doc(hidden)]
-    pub async fn enqueue_fenced(
-        &self,
-        message: Message,
-        fence: Range<Instant>,
-    ) -> Result<Delivery, SendError> {
-        let mut submission = self.pipeline().prepare(message, Vec::new(), Call::Enqueued)?;
-        (submission.intact_at, submission.start_by) = (Some(fence.start), Some(fence.end));
         self.pipeline().admit(submission).await
     }
 
@@ -367,7 +351,7 @@ impl Producer {
         &self.pipeline().shared.group
     }
 
-    fn pipeline(&self) -> &Pipeline {
+    pub(crate) fn pipeline(&self) -> &Pipeline {
         &self.inner.pipeline
     }
 }

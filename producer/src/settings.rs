@@ -1,19 +1,21 @@
 //! A producer's settings, once the builder has collected them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use rktmq_protocol::{Compression, InvalidInput, Message, Queue, SendForm};
 
 use crate::MAX_WAIT;
-use crate::interceptor::Interceptors;
+use crate::interceptor::{Interceptors, shielded};
 
 /// Small enough for a message's cost to fit 32 bits, and for a semaphore on any platform.
 const MAX_COUNT: usize = if usize::BITS > 32 { u32::MAX as usize } else { usize::MAX >> 3 };
 
-type Selector = Box<dyn Fn(&Message, &[Queue]) -> Option<usize> + Send + Sync>;
-type QueueWatcher = Box<dyn Fn(&str, &[Queue], &[Queue]) + Send + Sync>;
+type Selector = Arc<dyn Fn(&Message, &[Queue]) -> Option<usize> + Send + Sync>;
+type QueueWatcher = Arc<dyn Fn(&str, &[Queue], &[Queue]) + Send + Sync>;
 
 /// Each is explained at its method of the builder.
+#[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) timeout: Duration,
     pub(crate) attempt_timeout: Duration,
@@ -74,6 +76,24 @@ impl Settings {
             }
         }
         Ok(())
+    }
+
+    /// The queue that the selector picks, or else the order key. `queues` is not empty.
+    pub(crate) fn select<'a>(
+        &self,
+        message: &Message,
+        queues: &'a [Queue],
+    ) -> Result<Option<&'a Queue>, InvalidInput> {
+        let mut index: Option<usize> = None;
+        if let Some(select) = &self.selector {
+            index = shielded(|| select(message, queues))
+                .ok_or_else(|| InvalidInput::new("selector", "it panicked"))?;
+        }
+        let Some(index) = index.or_else(|| Some(message.ordered_by()?.index(queues.len()))) else {
+            return Ok(None);
+        };
+        let problem = || format!("it chose index {index} of {} queues", queues.len());
+        queues.get(index).map(Some).ok_or_else(|| InvalidInput::new("selector", problem()))
     }
 
     /// An attempt with less time than this would only turn "not stored" into "maybe stored".

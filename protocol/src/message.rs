@@ -218,6 +218,11 @@ impl Message {
         self.order_key.as_ref()
     }
 
+    /// Whether its order key is an [unstored](Self::unstored_order_key) one.
+    pub fn hides_order_key(&self) -> bool {
+        self.hides_order_key
+    }
+
     /// What [`queue`](Self::queue) set.
     pub fn chosen_queue(&self) -> Option<&Queue> {
         self.queue.as_deref()

@@ -93,6 +93,12 @@ impl PartialEq for DerivedId {
 
 impl Eq for DerivedId {}
 
+impl AsRef<Self> for StoredMessage {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
 impl StoredMessage {
     /// A message with no properties, whose numbers and addresses are all zero. Tests and fake
     /// servers then set the fields that they need.

@@ -83,8 +83,8 @@ pub use {
         CommitError, LogError, LoggedProducer, LoggedTransaction, TransactionLog, Unfinished,
         Upkeep,
     },
-    outbox::{Backlog, FailedMessage, Outbox, Relay},
-    sql::{Dialect, SqlError},
+    outbox::{Backlog, FailedMessage, Migration, Outbox, Relay, Stuck},
+    sql::{Dialect, SqlError, SqlValue, Statement},
     sqlx,
 };
 

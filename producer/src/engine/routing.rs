@@ -147,16 +147,7 @@ impl Routing {
             }
             return Ok(pin(queue));
         }
-        let mut index: Option<usize> = None;
-        if let Some(select) = &shared.settings.selector {
-            index = shielded(|| select(message, queues))
-                .ok_or_else(|| InvalidInput::new("selector", "it panicked"))?;
-        }
-        let Some(index) = index.or_else(|| Some(message.ordered_by()?.index(queues.len()))) else {
-            return Ok(None);
-        };
-        let problem = || format!("it chose index {index} of {} queues", queues.len());
-        queues.get(index).map(pin).ok_or_else(|| InvalidInput::new("selector", problem()))
+        Ok(shared.settings.select(message, queues)?.and_then(pin))
     }
 
     /// Whether the name servers no longer list a pinned lane's queue as writable.

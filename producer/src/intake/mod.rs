@@ -115,6 +115,10 @@ impl Intake {
         flushed
     }
 
+    pub(crate) fn is_closed(&self) -> bool {
+        lock(&self.state).handover.close_at.is_some()
+    }
+
     /// Admits nothing more, and flushes. What has no result at `limit` fails.
     pub(crate) fn close(&self, limit: Instant) -> oneshot::Receiver<Vec<Arc<Failure>>> {
         let mut state = lock(&self.state);

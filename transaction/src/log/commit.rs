@@ -1,11 +1,13 @@
 //! The log's checker, and committing a half message so that it can be found again.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rktmq_producer::{Client, Error, Queue, TransactionState};
-use tokio::time::Instant;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
 
 use super::rows::{Rows, State};
 use crate::checks::PendingCheck;
@@ -13,23 +15,70 @@ use crate::end::DecisionSender;
 use crate::sql::{Dialect, Place, is_unreadable};
 use crate::{Checker, Settlement, Transaction, lock};
 
-/// How long a queue's end is reused. An older one only makes the later search longer.
+/// A queue's end is asked for again in the background at the first age, and is not used past the
+/// second. An older one only makes the later search longer.
 const QUEUE_END_AGE: Duration = Duration::from_secs(1);
+const MAX_QUEUE_END_AGE: Duration = Duration::from_secs(5);
+/// How long an end serves while its broker cannot be asked for a newer one.
+const MAX_FALLBACK_AGE: Duration = Duration::from_secs(60);
+/// The least time between two rounds of notes, so that many messages share a statement.
+const NOTE_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Tells brokers of committed transactions, and notes in their rows where to look for them.
 pub(super) struct Committer<DB: Dialect> {
     pub(super) rows: Rows<DB>,
     client: Client,
     queue_ends: Mutex<HashMap<(String, Queue), (i64, Instant)>>,
+    /// The places that are not in the table yet, by message id. No caller waits for that.
+    places: Mutex<HashMap<String, Place>>,
+    has_places: Notify,
+    /// Held while places are written, so that whoever has had it finds all earlier ones in the table.
+    writing: tokio::sync::Mutex<()>,
 }
 
 impl<DB: Dialect> Committer<DB> {
     pub(super) fn new(rows: Rows<DB>, client: &Client) -> Self {
-        Self { rows, client: client.clone(), queue_ends: Mutex::default() }
+        Self {
+            rows,
+            client: client.clone(),
+            queue_ends: Mutex::default(),
+            places: Mutex::default(),
+            has_places: Notify::new(),
+            writing: Default::default(),
+        }
+    }
+
+    fn note(&self, id: &str, place: Place) {
+        lock(&self.places).insert(id.into(), place);
+        self.has_places.notify_one();
+    }
+
+    pub(super) async fn keep_writing_places(&self) -> Infallible {
+        loop {
+            self.has_places.notified().await;
+            self.write_places().await;
+            sleep(NOTE_INTERVAL).await;
+        }
+    }
+
+    pub(super) async fn write_places(&self) {
+        let _writing = self.writing.lock().await;
+        // They stay listed until they are written, in case this is cancelled.
+        let places = lock(&self.places).clone();
+        let mut by_place: HashMap<&Place, Vec<&str>> = HashMap::new();
+        for (id, place) in &places {
+            by_place.entry(place).or_default().push(id);
+        }
+        for (place, ids) in by_place {
+            if let Err(error) = self.rows.mark_sent(&ids, place).await {
+                tracing::warn!(count = ids.len(), %error, "cannot mark messages as sent");
+            }
+        }
+        lock(&self.places).retain(|id, place| places.get(id) != Some(place));
     }
 
     /// Commits a half message whose row is in the database.
-    pub(super) async fn commit(&self, half: Transaction) -> Result<Settlement, Error> {
+    pub(super) async fn commit(self: &Arc<Self>, half: Transaction) -> Result<Settlement, Error> {
         let id = half.id().clone();
         let place = self.next_place(half.message.topic(), half.receipt().queue().clone()).await;
         // The proxy passes a commit on only if it has passed on a check before.
@@ -38,7 +87,7 @@ impl<DB: Dialect> Committer<DB> {
         if let Some(place) = place
             && (settlement == Settlement::Confirmed || was_checked)
         {
-            self.rows.mark_sent(id.as_str(), &place).await;
+            self.note(id.as_str(), place);
         }
         Ok(settlement)
     }
@@ -72,20 +121,34 @@ impl<DB: Dialect> Committer<DB> {
         let place = self.next_place(&message.topic, queue).await;
         let answer = pending.answer(TransactionState::Commit, String::new()).await;
         if let (Some(place), Ok(_)) = (place, answer) {
-            self.rows.mark_sent(message.id(), &place).await;
+            self.note(message.id(), place);
         }
     }
 
     /// A place at or before that of the next message in the queue. The answer to a commit does
     /// not say where the message went.
-    async fn next_place(&self, topic: &str, queue: Queue) -> Option<Place> {
+    async fn next_place(self: &Arc<Self>, topic: &str, queue: Queue) -> Option<Place> {
         let key = (topic.to_owned(), queue.clone());
-        let known = lock(&self.queue_ends).get(&key).copied();
-        if let Some((offset, since)) = known
-            && since.elapsed() < QUEUE_END_AGE
-        {
-            return Some(Place { queue, offset });
+        let recent = lock(&self.queue_ends).get_mut(&key).and_then(|(offset, since)| {
+            let age = since.elapsed();
+            if (QUEUE_END_AGE..MAX_QUEUE_END_AGE).contains(&age) {
+                *since = Instant::now();
+                let (committer, key) = (self.clone(), key.clone());
+                tokio::spawn(async move { committer.ask_for_end(key).await });
+            }
+            (age < MAX_QUEUE_END_AGE).then_some(*offset)
+        });
+        match recent {
+            Some(offset) => Some(Place { queue, offset }),
+            None => self.ask_for_end(key).await,
         }
+    }
+
+    async fn ask_for_end(&self, key: (String, Queue)) -> Option<Place> {
+        let (topic, queue) = (&*key.0, key.1.clone());
+        // An offset that has expired since would pass for a proof of delivery.
+        let known = lock(&self.queue_ends).get(&key).copied();
+        let known = known.filter(|(_, since)| since.elapsed() < MAX_FALLBACK_AGE);
         let offset = match self.client.offsets(topic, &queue).await {
             Ok(offsets) => offsets.end,
             Err(error) if is_unreadable(&error) => -1,

@@ -14,7 +14,7 @@ use super::rows::{Rows, State, is_taken};
 use super::upkeep::Maintenance;
 use super::{CommitError, LogError, TransactionLog, Upkeep};
 use crate::builder::is_outage;
-use crate::sql::{Dialect, is_open};
+use crate::sql::{Dialect, Verifier};
 use crate::{Settlement, Transaction, TransactionProducerBuilder};
 
 /// Through the proxy, the checks for 30 s of transactions arrive at once. The log keeps no bodies
@@ -91,7 +91,8 @@ impl<DB: Dialect> TransactionProducerBuilder<TransactionLog<DB>> {
                 }
             }
         }
-        let maintenance = Arc::new(Maintenance { producer, committer, turn: Default::default() });
+        let verifier = Verifier::patient(producer.client(), committer.rows.log.verify_after).into();
+        let maintenance = Arc::new(Maintenance { producer, committer, verifier });
         let task = AbortOnDropHandle::new(tokio::spawn(maintenance.clone().run()));
         Ok(LoggedProducer { maintenance, task: task.into(), commits: TaskTracker::new() })
     }
@@ -143,6 +144,7 @@ impl<DB: Dialect> LoggedProducer<DB> {
         self.commits.wait().await;
         self.task.abort();
         self.maintenance.producer.close().await;
+        self.maintenance.committer.write_places().await;
         let rows = self.maintenance.rows();
         let (undelivered, unverified) = tokio::join!(rows.count("committed"), rows.count("sent"));
         match &undelivered {
@@ -237,20 +239,15 @@ impl<DB: Dialect> LoggedTransaction<DB> {
 
     async fn commit_sql(&self, mut sql: sqlx::Transaction<'static, DB>) -> Result<(), CommitError> {
         let rows = &self.committer.rows;
-        let recorded = match is_open::<DB>(&mut sql).await {
-            Ok(true) => rows.record(&mut sql, &self.half.message, self.receipt()).await,
-            Ok(false) => {
-                let _ = sql.rollback().await;
-                return Err(CommitError::EndedEarly);
-            }
-            Err(aborted) => Err(aborted),
+        let refusal = match rows.record(&mut sql, &self.half.message, self.receipt()).await {
+            Ok(true) => None,
+            Ok(false) => Some(CommitError::EndedEarly),
+            Err(error) if is_taken(&error) => Some(CommitError::Fenced),
+            Err(error) => Some(CommitError::RolledBack(error)),
         };
-        if let Err(error) = recorded {
+        if let Some(refusal) = refusal {
             let _ = sql.rollback().await;
-            return Err(match is_taken(&error) {
-                true => CommitError::Fenced,
-                false => CommitError::RolledBack(error),
-            });
+            return Err(refusal);
         }
         tracing::trace!(id = %self.id(), "wrote the row");
         let Err(error) = sql.commit().await else { return Ok(()) };

@@ -35,6 +35,14 @@ pub(super) struct SentRow {
     changed_ms: i64,
 }
 
+/// A committed message that no broker has delivered.
+pub(super) struct OverdueRow {
+    pub(super) id: String,
+    /// Its topic, and its broker if it has chosen a queue.
+    pub(super) destination: (String, Option<Vec<u8>>),
+    changed_ms: i64,
+}
+
 /// One group's rows.
 pub(super) struct Rows<DB: Dialect> {
     pub(super) log: TransactionLog<DB>,
@@ -65,17 +73,15 @@ impl<DB: Dialect> Rows<DB> {
         self.table.check_columns(COLUMNS).await
     }
 
-    /// Adds a message's row to the user's transaction. A fence makes this a unique violation.
+    /// Adds a message's row to the user's transaction, unless that has ended. A fence makes this a
+    /// unique violation.
     pub(super) async fn record(
         &self,
         db: &mut DB::Connection,
         message: &Message,
         half: &Receipt,
-    ) -> Result<()> {
-        let sql = format!(
-            "INSERT INTO <table> ({COLUMNS}) \
-             VALUES (?, {FORMAT}, ?, 'committed', <now>, ?, ?, ?, ?, ?, ?)"
-        );
+    ) -> Result<bool> {
+        let row = format!("?, {FORMAT}, ?, 'committed', <now>, ?, ?, ?, ?, ?, ?");
         let values = [
             Text(half.id().as_str()),
             Text(&self.group),
@@ -86,7 +92,7 @@ impl<DB: Dialect> Rows<DB> {
             Bytes(message.properties().as_str().as_bytes()),
             Bytes(message.body()),
         ];
-        self.table.execute_in(db, &sql, &values).await.map(drop)
+        self.table.insert_if_open(db, COLUMNS, &row, &values).await
     }
 
     /// Finds a transaction's row, or else makes sure that it can never have one. Fails while
@@ -124,21 +130,20 @@ impl<DB: Dialect> Rows<DB> {
         }))
     }
 
-    /// Notes where to look for a message. Without the note, it is only sent once more.
-    pub(super) async fn mark_sent(&self, id: &str, place: &Place) {
+    /// Notes where to look for some messages. Without the note, they are only sent once more.
+    pub(super) async fn mark_sent(&self, ids: &[&str], place: &Place) -> Result<()> {
         let Place { queue, offset } = place;
         let place = format!("{}{SEPARATOR}{}{SEPARATOR}{offset}", queue.broker, queue.id);
         let sql = "<update> SET state = 'sent', changed_ms = <now>, broker = ? \
-                   WHERE id = ? AND state IN ('committed', 'sent')";
-        if let Err(error) = self.table.execute(sql, &[Bytes(place.as_bytes()), Text(id)]).await {
-            tracing::warn!(id, %error, "cannot mark a message as sent");
-        }
+                   WHERE CASE WHEN state IN ('committed', 'sent') THEN 1 END = 1 AND id IN (<keys>)";
+        let ids: Vec<Value<'_>> = ids.iter().copied().map(Text).collect();
+        self.table.execute_for(sql, &[Bytes(place.as_bytes())], &ids).await.map(drop)
     }
 
     /// The next rows after `previous` that have been `sent` long enough to be looked for.
     pub(super) async fn sent(&self, previous: Option<&SentRow>) -> Result<Vec<SentRow>> {
         let sql = format!(
-            "SELECT id, topic, broker, changed_ms, <now> - changed_ms AS age_ms FROM <table> \
+            "SELECT id, topic, broker, changed_ms FROM <table> \
              WHERE producer_group = ? AND state = 'sent' AND format = {FORMAT} \
              AND changed_ms <= <now> - ? AND changed_ms >= ? AND (changed_ms > ? OR id > ?) \
              ORDER BY changed_ms, id LIMIT {}",
@@ -153,7 +158,6 @@ impl<DB: Dialect> Rows<DB> {
                 id: row.text("id")?.into(),
                 place: read_place(&row)?,
                 is_exact: false,
-                age: row.duration("age_ms")?,
             };
             page.push(SentRow { message, changed_ms: row.int("changed_ms")? });
         }
@@ -163,9 +167,9 @@ impl<DB: Dialect> Rows<DB> {
     /// Drops the messages of rows whose delivery is proven.
     pub(super) async fn mark_delivered(&self, ids: &[&str]) -> Result<u64> {
         let sql = "<update> SET state = 'delivered', changed_ms = <now>, properties = NULL, \
-                   body = NULL WHERE id IN (<keys>) AND state = 'sent'";
+                   body = NULL WHERE state = 'sent' AND id IN (<keys>)";
         let ids: Vec<Value<'_>> = ids.iter().copied().map(Text).collect();
-        self.table.execute_for(sql, &ids, &[]).await
+        self.table.execute_for(sql, &[], &ids).await
     }
 
     /// Makes a row overdue for recovery, unless it has been sent again since it was read.
@@ -177,15 +181,27 @@ impl<DB: Dialect> Rows<DB> {
         self.table.execute(sql, &values).await.map(drop)
     }
 
-    /// The ids of up to a [`PAGE`] of committed messages that have waited too long.
-    pub(super) async fn overdue(&self) -> Result<Vec<String>> {
+    /// Up to a [`PAGE`] of committed messages after `previous` that have waited too long.
+    pub(super) async fn overdue(&self, previous: Option<&OverdueRow>) -> Result<Vec<OverdueRow>> {
         let sql = format!(
-            "SELECT id FROM <table> WHERE producer_group = ? AND state = 'committed' \
-             AND changed_ms <= <now> - ? AND format = {FORMAT} ORDER BY changed_ms LIMIT {PAGE}"
+            "SELECT id, topic, broker, queue_id, changed_ms FROM <table> \
+             WHERE producer_group = ? AND state = 'committed' AND format = {FORMAT} \
+             AND changed_ms <= <now> - ? AND changed_ms >= ? AND (changed_ms > ? OR id > ?) \
+             ORDER BY changed_ms, id LIMIT {PAGE}"
         );
-        let values = [Text(&self.group), Int(Some(millis(self.log.recover_after)))];
-        let rows = self.table.fetch(&sql, &values).await?;
-        rows.iter().map(|row| row.text("id").map(String::from)).collect()
+        let (time, id) = previous.map_or((-1, ""), |row| (row.changed_ms, &row.id));
+        let (age, time) = (Int(Some(millis(self.log.recover_after))), Int(Some(time)));
+        let mut page = Vec::new();
+        for row in self.table.fetch(&sql, &[Text(&self.group), age, time, time, Text(id)]).await? {
+            let broker = row.optional_int("queue_id")?.map(|_| row.bytes("broker")).transpose()?;
+            let destination = (row.text("topic")?.into(), broker);
+            page.push(OverdueRow {
+                id: row.text("id")?.into(),
+                destination,
+                changed_ms: row.int("changed_ms")?,
+            });
+        }
+        Ok(page)
     }
 
     /// Takes an overdue message for sending again. Restarting its wait keeps other processes
@@ -231,11 +247,15 @@ impl<DB: Dialect> Rows<DB> {
     /// Deletes the delivered rows and the fences that are past their retention.
     pub(super) async fn prune(&self) -> Result<u64> {
         let condition = format!(
-            "producer_group = ? AND state IN ('delivered', 'fenced') AND changed_ms <= <now> - ? \
-             AND format = {FORMAT}"
+            "producer_group = ? AND state = ? AND changed_ms <= <now> - ? AND format = {FORMAT}"
         );
-        let values = [Text(&self.group), Int(Some(millis(self.log.retention)))];
-        self.table.prune("id", Row::text_key, &condition, &values).await
+        let mut pruned = 0;
+        for state in ["delivered", "fenced"] {
+            let values = [Text(&self.group), Text(state), Int(Some(millis(self.log.retention)))];
+            pruned +=
+                self.table.prune("id", Row::text_key, "changed_ms", &condition, &values).await?;
+        }
+        Ok(pruned)
     }
 }
 

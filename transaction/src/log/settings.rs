@@ -8,6 +8,9 @@ use sqlx::{Pool, Result};
 
 use crate::sql::{Dialect, Table, VERIFY_AFTER};
 
+/// For checks and upkeep, which wait for none of the user's.
+const CONNECTIONS: u32 = 4;
+
 /// Where a [`LoggedProducer`](crate::LoggedProducer) records its messages, and for how long.
 ///
 /// Groups and namespaces may share a table, but clusters may not. All processes of a group must use
@@ -24,7 +27,7 @@ impl<DB: Dialect> TransactionLog<DB> {
     /// A log in the database that the business transactions run in.
     pub fn new(pool: &Pool<DB>) -> Self {
         Self {
-            table: Table::new(pool, "rktmq_transactions"),
+            table: Table::new(pool, "rktmq_transactions", CONNECTIONS),
             verify_after: VERIFY_AFTER,
             recover_after: Duration::from_secs(120),
             retention: Duration::from_secs(72 * 3600),

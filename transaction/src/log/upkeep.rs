@@ -1,23 +1,24 @@
 //! Verification, recovery and pruning. Every process of a group runs all three.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::error::Error;
 use std::sync::Arc;
 
 use futures_util::stream::{self, StreamExt};
+use rktmq_producer::{ErrorKind, SendError};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
 use super::LogError;
 use super::commit::{Committer, check_provable};
-use super::rows::{Rows, SentRow};
-use crate::TransactionProducer;
+use super::rows::{OverdueRow, Rows, SentRow};
 use crate::sql::{Dialect, Expected, PAGE, Proof, Verifier};
+use crate::{TransactionProducer, lock};
 
-/// How many messages are sent again at once. Each may take one of the pool's connections.
+/// How many messages are sent again at once.
 const RESENDS: usize = 4;
 /// Ends a round of recovery that would otherwise meet its own messages again.
-const MAX_PAGES: usize = 100;
+const MAX_RESENDS: u64 = 10_000;
 
 /// What one round of [upkeep](crate::LoggedProducer::upkeep) did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,7 +38,7 @@ pub(super) struct Maintenance<DB: Dialect> {
     pub(super) producer: TransactionProducer,
     pub(super) committer: Arc<Committer<DB>>,
     /// Held for a round.
-    pub(super) turn: Mutex<()>,
+    pub(super) verifier: Mutex<Verifier>,
 }
 
 impl<DB: Dialect> Maintenance<DB> {
@@ -46,20 +47,25 @@ impl<DB: Dialect> Maintenance<DB> {
     }
 
     pub(super) async fn run(self: Arc<Self>) {
-        loop {
-            if let Err(error) = self.round().await {
-                tracing::warn!(%error, "cannot keep up the transaction log");
+        let rounds = async {
+            loop {
+                if let Err(error) = self.round().await {
+                    tracing::warn!(%error, "cannot keep up the transaction log");
+                }
+                sleep(self.rows().log.upkeep_interval).await;
             }
-            sleep(self.rows().log.upkeep_interval).await;
-        }
+        };
+        tokio::join!(rounds, self.committer.keep_writing_places());
     }
 
     pub(super) async fn round(&self) -> Result<Upkeep, LogError> {
-        let _turn = self.turn.lock().await;
+        let mut verifier = self.verifier.lock().await;
+        self.committer.write_places().await;
         let mut done = Upkeep::default();
         let result = async {
-            self.verify(&mut done).await?;
+            self.verify(&mut verifier, &mut done).await?;
             self.recover(&mut done).await?;
+            self.committer.write_places().await;
             done.pruned = self.rows().prune().await?;
             Ok(())
         };
@@ -67,13 +73,13 @@ impl<DB: Dialect> Maintenance<DB> {
     }
 
     /// Looks for the messages that brokers were told to deliver. Recovery gets those that are lost.
-    async fn verify(&self, done: &mut Upkeep) -> sqlx::Result<()> {
-        let mut verifier = Verifier::new(self.producer.client());
+    async fn verify(&self, verifier: &mut Verifier, done: &mut Upkeep) -> sqlx::Result<()> {
+        verifier.begin_round();
         let mut confirmed_topics: HashMap<String, bool> = HashMap::new();
         let mut previous: Option<SentRow> = None;
         loop {
             let mut page = self.rows().sent(previous.as_ref()).await?;
-            let messages: Vec<Expected> = page.iter().map(|row| row.message.clone()).collect();
+            let messages: Vec<&Expected> = page.iter().map(|row| &row.message).collect();
             let mut delivered: Vec<&str> = Vec::new();
             for (row, proof) in page.iter().zip(verifier.verify(&messages).await) {
                 let Expected { id, topic, .. } = &row.message;
@@ -89,7 +95,7 @@ impl<DB: Dialect> Maintenance<DB> {
                 match proof {
                     Proof::Found => delivered.push(id),
                     Proof::Unreadable if confirmed_topics[topic] => delivered.push(id),
-                    Proof::Lost | Proof::Unreadable => {
+                    Proof::Lost | Proof::BeyondEnd | Proof::GivenUp | Proof::Unreadable => {
                         tracing::warn!(id, "a committed message was not found on its broker");
                         self.rows().mark_lost(row).await?;
                     }
@@ -104,32 +110,44 @@ impl<DB: Dialect> Maintenance<DB> {
         }
     }
 
+    /// A destination that fails is left out for the rest of the round, and the others go on.
     async fn recover(&self, done: &mut Upkeep) -> sqlx::Result<()> {
-        for _ in 0..MAX_PAGES {
-            let ids = self.rows().overdue().await?;
+        let failed = std::sync::Mutex::new(HashSet::new());
+        let mut previous: Option<OverdueRow> = None;
+        loop {
+            let mut page = self.rows().overdue(previous.as_ref()).await?;
             // Through the proxy, each new half message would only add to the checks.
             let checks = &self.producer.inner.checks;
-            if !ids.is_empty() && checks.overflowed_within(self.rows().log.recover_after) {
+            if !page.is_empty() && checks.overflowed_within(self.rows().log.recover_after) {
                 tracing::warn!("recovery waits while checks are dropped; raise check_backlog");
-                break;
+                return Ok(());
             }
-            let is_last = ids.len() < PAGE;
-            let resend = |id: String| async move { (self.resend(&id).await, id) };
-            let mut resends = stream::iter(ids).map(resend).buffer_unordered(RESENDS);
-            while let Some((result, id)) = resends.next().await {
-                match result {
-                    Ok(resent) => done.resent += u64::from(resent),
-                    Err(error) => {
-                        tracing::warn!(id, %error, "cannot send a committed message again");
-                        done.failed += 1;
-                    }
+            let resend = async |row: &OverdueRow| {
+                if lock(&failed).contains(&row.destination) {
+                    return Some(false);
                 }
+                let error = match self.resend(&row.id).await {
+                    Ok(is_resent) => return Some(is_resent),
+                    Err(error) => error,
+                };
+                tracing::warn!(id = row.id, %error, "cannot send a committed message again");
+                if !is_its_own_fault(&*error) {
+                    lock(&failed).insert(row.destination.clone());
+                }
+                None
+            };
+            let resends: Vec<_> = page.iter().map(resend).collect();
+            let results: Vec<Option<bool>> =
+                stream::iter(resends).buffer_unordered(RESENDS).collect().await;
+            for result in results {
+                done.resent += u64::from(result == Some(true));
+                done.failed += u64::from(result.is_none());
             }
-            if is_last || done.failed > 0 {
-                break;
+            if page.len() < PAGE || done.resent + done.failed >= MAX_RESENDS {
+                return Ok(());
             }
+            previous = page.pop();
         }
-        Ok(())
     }
 
     /// As a half message, since a transaction topic behind the proxy takes no other kind.
@@ -146,4 +164,9 @@ impl<DB: Dialect> Maintenance<DB> {
         tracing::info!(id, "sent a committed message again");
         Ok(true)
     }
+}
+
+fn is_its_own_fault(error: &(dyn Error + 'static)) -> bool {
+    let kind = error.downcast_ref::<SendError>().map(SendError::kind);
+    matches!(kind, Some(ErrorKind::Invalid | ErrorKind::Illegal | ErrorKind::Intercepted))
 }

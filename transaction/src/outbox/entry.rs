@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use rktmq_producer::protocol::property::{self, DELAY, KEYS, TAGS, TRAN_MSG, UNIQ_KEY};
 use rktmq_producer::protocol::property::{TIMER_DELAY_MS, TIMER_DELAY_SEC, TIMER_DELIVER_MS};
-use rktmq_producer::{DelayLevel, InvalidInput, Message, OrderKey, Properties, Queue};
-use sqlx::Result;
+use rktmq_producer::{Bytes, DelayLevel, InvalidInput, Message, OrderKey, Properties, Queue};
 
-use crate::sql::Value::{self, Bytes, Int, NullBytes, Text};
-use crate::sql::{Dialect, Row, Table, millis, short_digest};
+use crate::sql::{Dialect, Row, SqlValue, millis, short_digest};
+
+type Damage = Box<dyn std::error::Error + Send + Sync>;
 
 /// The layout of the rows that this release writes. Others are left alone.
 pub(super) const FORMAT: i64 = 1;
@@ -17,50 +17,28 @@ pub(super) const COLUMNS: &str = "id, topic, key_type, order_key, broker, queue_
 
 const DELAYS: [&str; 4] = [DELAY, TIMER_DELAY_SEC, TIMER_DELAY_MS, TIMER_DELIVER_MS];
 
-/// The statements that create the outbox and, last, its lease.
-pub(super) fn schema<DB: Dialect>(table: &Table<DB>) -> String {
-    let (name, syntax) = (table.name(), DB::SYNTAX);
-    let (serial, blob, options) = (syntax.serial, syntax.blob, syntax.table_options);
-    // The relay's usual statements touch neither of these, where the database allows that.
-    let (inline, separate) = table.partial_indexes(&[
-        ("id", "id", "state = 'timer' OR state = 'cancelled'"),
-        ("key", "key_hash, state, seq", "state = 'failed' OR state = 'held'"),
-    ]);
-    format!(
-        "CREATE TABLE IF NOT EXISTS {name} (
-    seq         {serial},
-    format      BIGINT       NOT NULL,
-    id          VARCHAR(128) NOT NULL,
-    state       VARCHAR(16)  NOT NULL,
-    due_ms      BIGINT       NOT NULL,
-    since_ms    BIGINT       NOT NULL,
-    topic       VARCHAR(255) NOT NULL,
-    key_hash    BIGINT,
-    key_type    VARCHAR(16)  NOT NULL,
-    order_key   {blob},
-    broker      {blob},
-    queue_id    BIGINT,
-    flag        BIGINT       NOT NULL,
-    properties  {blob},
-    body        {blob},
-    failures    BIGINT       NOT NULL,
-    error       {blob},
-    sent_broker {blob},
-    sent_queue  BIGINT,
-    sent_offset BIGINT,
-    UNIQUE (state, due_ms, seq){inline}
-){options};
-{separate}CREATE TABLE IF NOT EXISTS {name}_lease (
-    id         BIGINT NOT NULL PRIMARY KEY,
-    owner      BIGINT NOT NULL,
-    expires_ms BIGINT NOT NULL
-){options}"
-    )
+/// The columns of a new row, and an expression for each.
+pub(super) const NEW_COLUMNS: &str = "format, failures, state, due_ms, since_ms, id, topic, key_type, \
+                                      order_key, broker, queue_id, flag, key_hash, properties, body";
+
+/// Notes among a row's properties. They have no value, so any reader of properties passes them over.
+const INTERCEPTED: &str = "RKTMQ_INTERCEPTED\u{1}\u{2}";
+const UNSTORED_KEY: &str = "RKTMQ_UNSTORED_KEY\u{1}\u{2}";
+/// Comes first if interceptors have changed the topic or the body. A relay that knows nothing of
+/// these notes would change them again. This is not UTF-8, so such a relay holds the row's key back.
+const REWRITTEN: &[u8] = b"\xFE";
+
+/// A message in the table.
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    pub(super) message: Message,
+    /// The interceptors have seen it, and must not see it again.
+    pub(super) is_intercepted: bool,
 }
 
 /// When a message may be sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Due {
+enum Due {
     Now,
     /// Milliseconds from now, by the database's clock.
     After(i64),
@@ -69,7 +47,7 @@ pub(super) enum Due {
 }
 
 /// Reports what no broker would accept from the relay, and returns when the message is due.
-pub(super) fn check(message: &Message) -> Result<Due, InvalidInput> {
+fn check(message: &Message) -> Result<Due, InvalidInput> {
     message.validate()?;
     let properties = message.properties();
     if properties.get(TRAN_MSG).is_some() {
@@ -95,68 +73,105 @@ pub(super) fn check(message: &Message) -> Result<Due, InvalidInput> {
     Ok(Due::Now)
 }
 
-/// Adds the row of a message that has an id and has passed [`check`].
-pub(super) async fn insert<DB: Dialect>(
-    table: &Table<DB>,
-    db: &mut DB::Connection,
-    message: &Message,
-    due: Due,
-) -> Result<()> {
-    let (state, due_ms, since_ms, times) = match due {
-        Due::Now => ("ready", "0", "<now>", vec![]),
-        Due::After(delay) => ("timer", "<now> + ?", "<now> + ?", vec![delay; 2]),
-        Due::At(time) => ("timer", "?", "CASE WHEN ? > <now> THEN ? ELSE <now> END", vec![time; 3]),
+pub(super) fn new_row<DB: Dialect>() -> String {
+    // A time is so many times the database's clock, and so many milliseconds more.
+    let since = format!("{}(<now>, ? * <now> + ?)", DB::SYNTAX.greatest);
+    format!("{FORMAT}, 0, ?, ? * <now> + ?, {since}, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?")
+}
+
+/// The arguments of [`new_row`], for a message that has an id.
+pub(super) fn values(entry: &Entry, is_rewritten: bool) -> Result<Vec<SqlValue>, InvalidInput> {
+    let message = &entry.message;
+    let due = check(message)?;
+    let (state, clocks, milliseconds) = match due {
+        Due::Now => ("ready", 0, 0),
+        Due::After(delay) => ("timer", 1, delay),
+        Due::At(time) => ("timer", 0, time),
     };
-    let sql = format!(
-        "INSERT INTO <table> (format, state, failures, due_ms, since_ms, {COLUMNS}, key_hash, \
-         properties, body) \
-         VALUES ({FORMAT}, '{state}', 0, {due_ms}, {since_ms}, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-    );
     let mut properties = message.properties().with(UNIQ_KEY, "");
     if due != Due::Now {
         for name in DELAYS {
             properties = Properties::new(&properties).with(name, "");
         }
     }
-    let (key, queue) = (message.ordered_by(), message.chosen_queue());
-    let mut values: Vec<Value<'_>> = times.into_iter().map(|time| Int(Some(time))).collect();
-    values.extend([
-        Text(message.chosen_id().unwrap_or_default()),
-        Text(message.topic()),
-        Text(key.map_or("none", key_type)),
-        key.map_or(NullBytes, |key| Bytes(key.as_str().as_bytes())),
-        queue.map_or(NullBytes, |queue| Bytes(queue.broker.as_bytes())),
-        Int(queue.map(|queue| queue.id.into())),
-        Int(Some(message.user_flag().into())),
-        Int(key.map(|key| short_digest(&[message.topic().as_bytes(), key.as_str().as_bytes()]))),
-        Bytes(properties.as_bytes()),
-        Bytes(message.body()),
-    ]);
-    table.execute_in(db, &sql, &values).await.map(drop)
+    let notes = [
+        (is_rewritten, REWRITTEN),
+        (entry.is_intercepted, INTERCEPTED.as_bytes()),
+        (message.hides_order_key(), UNSTORED_KEY.as_bytes()),
+    ];
+    let mut stored: Vec<u8> =
+        notes.iter().filter(|(holds, _)| *holds).flat_map(|(_, note)| *note).copied().collect();
+    stored.extend_from_slice(properties.as_bytes());
+
+    let int = |number: i64| SqlValue::Int(Some(number));
+    let bytes = |text: Option<&str>| SqlValue::Bytes(text.map(|text| Bytes::from(text.to_owned())));
+    let key = message.ordered_by();
+    let queue = message.chosen_queue();
+    Ok(vec![
+        SqlValue::Text(state.into()),
+        int(clocks),
+        int(milliseconds),
+        int(clocks),
+        int(milliseconds),
+        SqlValue::Text(message.chosen_id().unwrap_or_default().into()),
+        SqlValue::Text(message.topic().into()),
+        SqlValue::Text(key.map_or("none", key_type).into()),
+        bytes(key.map(OrderKey::as_str)),
+        bytes(queue.map(|queue| &*queue.broker)),
+        SqlValue::Int(queue.map(|queue| queue.id.into())),
+        int(message.user_flag().into()),
+        SqlValue::Int(key.map(|key| key_hash(message.topic(), key.as_str().as_bytes()))),
+        SqlValue::Bytes(Some(stored.into())),
+        SqlValue::Bytes(Some(message.body().clone())),
+    ])
 }
 
-/// The message in a row, under its id and without its delay.
-pub(super) fn read<DB: Dialect>(row: &Row<DB>) -> Result<Message> {
-    let mut message =
-        Message::new(row.text("topic")?, row.bytes("body")?).flag(row.int("flag")? as i32);
+pub(super) fn key_hash(topic: &str, order_key: &[u8]) -> i64 {
+    short_digest(&[topic.as_bytes(), order_key])
+}
+
+/// The message in a row, under its id and without its delay. Any program may have written the row,
+/// so whatever is not clear is refused.
+pub(super) fn read<DB: Dialect>(row: &Row<DB>, body: Vec<u8>) -> Result<Entry, Damage> {
+    let flag = i32::try_from(row.int("flag")?).map_err(|_| "its flag has more than 32 bits")?;
+    let mut message = Message::new(row.text("topic")?, body).flag(flag);
+
+    let stored = row.bytes("properties")?;
+    let properties = str::from_utf8(stored.strip_prefix(REWRITTEN).unwrap_or(&stored));
+    let properties = properties.map_err(|_| "its properties are not UTF-8")?;
+    if properties.split_terminator('\u{2}').any(|entry| !entry.contains('\u{1}')) {
+        return Err("a property has no byte 0x01 between its name and its value".into());
+    }
     // A message with any `system_property` is never batched, so that is the last resort.
-    for (name, value) in Properties::new(&row.utf8("properties")?).iter() {
+    for (name, value) in Properties::new(properties).iter() {
         message = match name {
             TAGS => message.tag(value),
-            KEYS => value.split(' ').fold(message, Message::key),
+            KEYS => message.keys(value.split(' ')),
             _ if property::is_reserved(name) => message.system_property(name, value),
             _ => message.property(name, value),
         };
     }
-    if row.text("key_type")? != "none" {
-        let key = read_key(row.text("key_type")?, &row.utf8("order_key")?);
-        let damaged = || sqlx::Error::Decode("the order key is not of its type".into());
-        message = message.order_key(key.ok_or_else(damaged)?);
+    let is_intercepted = properties.starts_with(INTERCEPTED);
+    let hides_key = properties.trim_start_matches(INTERCEPTED).starts_with(UNSTORED_KEY);
+
+    let key_type = row.text("key_type")?;
+    let key = row.utf8("order_key")?;
+    if key_type != "none" || !key.is_empty() {
+        let problem = || format!("its order key is not of its key_type {key_type:?}");
+        let key = read_key(key_type, &key).ok_or_else(problem)?;
+        message = if hides_key { message.unstored_order_key(key) } else { message.order_key(key) };
     }
-    if let Some(queue) = row.optional_int("queue_id")? {
-        message = message.queue(Queue::new(row.utf8("broker")?, queue as u32));
+    if let Some(id) = row.optional_int("queue_id")? {
+        let id = u32::try_from(id).map_err(|_| "its queue_id is out of range")?;
+        let broker = row.utf8("broker")?;
+        if broker.is_empty() {
+            return Err("it has a queue_id and no broker".into());
+        }
+        message = message.queue(Queue::new(broker, id));
     }
-    Ok(message.id(row.text("id")?))
+    let message = message.id(row.text("id")?);
+    check(&message)?;
+    Ok(Entry { message, is_intercepted })
 }
 
 /// Keys with the same text pick different queues if their types differ, as in Java.

@@ -1,23 +1,29 @@
 //! The user's side of the outbox.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
 use rktmq_producer::protocol::IdGenerator;
-use rktmq_producer::{InvalidInput, Message, MessageId, Producer};
+use rktmq_producer::{Interception, InvalidInput, Message, MessageId, Producer};
 use sqlx::Pool;
-use tokio::sync::Notify;
 
-use super::entry::{self, COLUMNS};
-use super::relay::Relay;
-use super::rows::{Rows, list};
-use super::status::{self, Backlog, FailedMessage};
-use crate::sql::Value::Text;
-use crate::sql::{Dialect, Row, SqlError, Table, VERIFY_AFTER, millis, short_digest, unindexed};
+use super::cancel;
+use super::entry::{self, Entry, NEW_COLUMNS};
+use super::relay::{Relay, Settings};
+use super::schema::{self, Migration};
+use super::status::{self, Backlog};
+use super::stuck::{self, FailedMessage, Stuck};
+use super::wake::Wake;
+use crate::lock;
+use crate::sql::{Dialect, SqlError, SqlValue, Statement, Table, VERIFY_AFTER, Value, millis};
 
-/// The longest name that leaves room for the suffix `_lease`.
+/// The longest name that leaves room for the suffix `_lease`. PostgreSQL, whose names have 63 bytes,
+/// cuts the last letter off `_queues` in every statement alike.
 const MAX_TABLE_NAME: usize = 57;
+/// What one statement adds stays within SQLite's limit on arguments, and MariaDB's on a packet.
+const MAX_ADDED_ROWS: usize = 2000;
+const MAX_ADDED_BYTES: usize = 8 << 20;
 
 /// Messages that are delivered if and only if a SQL transaction commits, at least once each.
 ///
@@ -61,24 +67,26 @@ pub struct Outbox<DB: Dialect> {
     verify_after: Duration,
     retention: Duration,
     ids: Arc<IdGenerator>,
-    /// Tells a relay in this process that there are new rows.
-    committed: Arc<Notify>,
+    wake: Arc<Wake>,
+    /// That of the last relay's producer.
+    interception: Arc<Mutex<Interception>>,
 }
 
 impl<DB: Dialect> Outbox<DB> {
     /// An outbox in the database that the business transactions run in.
     pub fn new(pool: &Pool<DB>) -> Self {
         Self {
-            table: Table::new(pool, "rktmq_outbox"),
+            table: Table::new(pool, "rktmq_outbox", 2),
             verify_after: VERIFY_AFTER,
             retention: Duration::from_secs(72 * 3600),
             ids: Arc::default(),
-            committed: Arc::default(),
+            wake: Arc::default(),
+            interception: Arc::default(),
         }
     }
 
-    /// The table's name, which may start with a schema and a dot. A second table has this name with
-    /// the suffix `_lease`. Each cluster and namespace needs its own tables. Default:
+    /// The table's name, which may start with a schema and a dot. Two more tables have this name with
+    /// the suffixes `_lease` and `_queues`. Each cluster and namespace needs its own tables. Default:
     /// `rktmq_outbox`.
     pub fn table(self, name: impl Into<String>) -> Result<Self, InvalidInput> {
         let table = self.table.named(name.into())?;
@@ -86,7 +94,7 @@ impl<DB: Dialect> Outbox<DB> {
             let rule = format_args!("an outbox's name has at most {MAX_TABLE_NAME} characters");
             return Err(InvalidInput::new("table", rule));
         }
-        Ok(Self { table, committed: Arc::default(), ..self })
+        Ok(Self { table, wake: Arc::default(), interception: Arc::default(), ..self })
     }
 
     /// How long after an acknowledgement the relay verifies that the broker has the message. Keep
@@ -100,33 +108,47 @@ impl<DB: Dialect> Outbox<DB> {
         Self { retention, ..self }
     }
 
-    /// The statements that create the tables, for a migration tool.
+    /// The statements of all [`migrations`](Self::migrations), for a database without the tables.
     pub fn schema(&self) -> String {
-        entry::schema(&self.table)
+        let statements: Vec<String> = self.migrations().into_iter().map(|one| one.sql).collect();
+        statements.join(";\n")
     }
 
-    /// Creates the tables unless they exist. Processes may do so at the same time.
+    /// The steps that make the tables, for a migration tool. A new version of rktmq may add one.
+    pub fn migrations(&self) -> Vec<Migration> {
+        schema::migrations(&self.table)
+    }
+
+    /// Applies the migrations that the database lacks. Processes may do so at the same time.
     pub async fn create_table(&self) -> sqlx::Result<()> {
         // On PostgreSQL, even `CREATE INDEX IF NOT EXISTS` would lock out every writer.
-        if self.check_tables().await.is_ok() {
-            return Ok(());
+        let Some((first, _)) = schema::first_missing(&self.table).await? else { return Ok(()) };
+        for migration in self.migrations().iter().filter(|migration| migration.number >= first) {
+            self.table.create(&migration.sql).await?;
         }
-        self.table.create(&self.schema()).await
+        Ok(())
     }
 
-    /// Starts sending the outbox's messages through `producer`, until the [`Relay`] is closed or
-    /// dropped. Any number of processes may run a relay. Only one relay sends, and if it fails,
-    /// another takes over within 10 s.
+    /// Starts sending the outbox's messages with the settings of `producer`, until the [`Relay`] is
+    /// closed or dropped. Any number of processes may run a relay. Only one relay sends, and if it
+    /// fails, another takes over within 10 s.
+    ///
+    /// From now on [`add`](Self::add) runs the producer's interceptors. The relay runs them on the
+    /// messages that were added without them.
     pub async fn relay(&self, producer: &Producer) -> Result<Relay, SqlError> {
-        self.check_tables().await.map_err(|cause| self.table.error(cause))?;
-        let rows = Rows {
-            table: self.table.clone(),
-            owner: short_digest(&[self.new_id().as_str().as_bytes()]),
-            verify_after: self.verify_after,
-            retention: self.retention,
-        };
-        let relay = Relay::start(rows, producer.clone(), self.committed.clone()).await;
-        relay.map_err(|cause| self.table.error(cause))
+        let failure = |cause| self.table.error(cause);
+        if let Some((number, cause)) = schema::first_missing(&self.table).await.map_err(failure)? {
+            return Err(SqlError::NeedsMigration {
+                table: self.table.name().into(),
+                number,
+                cause,
+            });
+        }
+        let settings = Settings { verify_after: self.verify_after, retention: self.retention };
+        let relay = Relay::start(&self.table, settings, producer, self.wake.clone()).await;
+        let relay = relay.map_err(failure)?;
+        *lock(&self.interception) = producer.interception();
+        Ok(relay)
     }
 
     /// Adds a message to the outbox in the transaction `sql`, and returns the id that every copy of
@@ -140,23 +162,61 @@ impl<DB: Dialect> Outbox<DB> {
         sql: &mut sqlx::Transaction<'_, DB>,
         message: Message,
     ) -> Result<MessageId, SqlError> {
-        let id = message.chosen_id().map_or_else(|| self.new_id(), MessageId::from);
-        let message = message.id(&id);
-        let due = entry::check(&message)?;
-        self.table.check_open(sql).await?;
-        let inserted = entry::insert(&self.table, sql, &message, due).await;
-        inserted.map_err(|cause| self.table.error(cause))?;
-        Ok(id)
+        let NewRow { id, values, .. } = self.prepare(message)?;
+        let values: Vec<Value<'_>> = values.iter().map(SqlValue::as_value).collect();
+        match self.table.insert_if_open(sql, NEW_COLUMNS, &entry::new_row::<DB>(), &values).await {
+            Ok(true) => Ok(id),
+            Ok(false) => Err(SqlError::EndedEarly),
+            Err(cause) => Err(self.table.error(cause)),
+        }
     }
 
-    /// Commits `sql`, and wakes this process's relay. After a plain `sql.commit()`, the relay
-    /// finds the messages within half a second.
-    pub async fn commit(&self, mut sql: sqlx::Transaction<'_, DB>) -> Result<(), SqlError> {
-        // Databases answer the `COMMIT` of a transaction that they have rolled back with success.
-        self.table.check_open(&mut sql).await?;
-        sql.commit().await.map_err(SqlError::Commit)?;
-        self.committed.notify_one();
+    /// As [`add`](Self::add) for each message in turn, with one statement for up to 2,000 messages
+    /// or 8 MiB. If one message is refused, none is added.
+    pub async fn add_all(
+        &self,
+        sql: &mut sqlx::Transaction<'_, DB>,
+        messages: impl IntoIterator<Item = Message>,
+    ) -> Result<Vec<MessageId>, SqlError> {
+        let rows = messages.into_iter().map(|message| self.prepare(message));
+        let rows: Vec<NewRow> = rows.collect::<Result<_, _>>()?;
+        self.table.check_open(sql).await?;
+        let mut rest = &rows[..];
+        while !rest.is_empty() {
+            let mut bytes = 0;
+            let fits = |row: &&NewRow| {
+                bytes += row.bytes;
+                bytes <= MAX_ADDED_BYTES
+            };
+            let page;
+            (page, rest) = rest.split_at(rest.iter().take(MAX_ADDED_ROWS).take_while(fits).count());
+            let values = page.iter().flat_map(|row| &row.values).map(SqlValue::as_value);
+            let values: Vec<Value<'_>> = values.collect();
+            let inserted = self.table.execute_in(sql, &insert::<DB>(page.len()), &values).await;
+            inserted.map_err(|cause| self.table.error(cause))?;
+        }
+        Ok(rows.into_iter().map(|row| row.id).collect())
+    }
+
+    /// The statement that [adds](Self::add) a message, for a transaction of any database driver.
+    /// Run it once, and call [`wake`](Self::wake) after the commit.
+    pub fn statement(&self, message: Message) -> Result<Statement, SqlError> {
+        let NewRow { id, values, .. } = self.prepare(message)?;
+        Ok(Statement { sql: self.table.sql(&insert::<DB>(1)), values, id: id.to_string() })
+    }
+
+    /// Commits `sql`, and [wakes](Self::wake) the relay. Unlike `sql.commit()`, it fails if the
+    /// database has rolled the transaction back.
+    pub async fn commit(&self, sql: sqlx::Transaction<'_, DB>) -> Result<(), SqlError> {
+        self.table.commit(sql).await?;
+        self.wake();
         Ok(())
+    }
+
+    /// Tells the relay that messages were committed: in this process, and on PostgreSQL in any
+    /// other. Without this, it finds them within half a second. Call it inside a tokio runtime.
+    pub fn wake(&self) {
+        self.wake.committed(&self.table);
     }
 
     /// Cancels a delayed message, as a part of `sql`. Returns true if the message will never be
@@ -168,7 +228,7 @@ impl<DB: Dialect> Outbox<DB> {
         id: impl AsRef<str>,
     ) -> Result<bool, SqlError> {
         self.table.check_open(sql).await?;
-        self.cancel_timer(sql, id.as_ref()).await.map_err(|cause| self.table.error(cause))
+        cancel::cancel(&self.table, sql, id.as_ref()).await.map_err(|cause| self.table.error(cause))
     }
 
     /// How many messages are waiting to be sent, and how long the oldest has waited.
@@ -176,92 +236,96 @@ impl<DB: Dialect> Outbox<DB> {
         status::backlog(&self.table).await.map_err(|cause| self.table.error(cause))
     }
 
+    /// Whether a relay, in any process, holds the lease and so sends this outbox's messages.
+    pub async fn has_active_relay(&self) -> Result<bool, SqlError> {
+        status::has_active_relay(&self.table).await.map_err(|cause| self.table.error(cause))
+    }
+
     /// Up to `limit` messages whose last attempt failed, oldest first. The relay keeps trying
-    /// each, at least once a minute, until it is stored or [discarded](Self::discard).
+    /// them until they are stored or [discarded](Self::discard).
     pub async fn failed(&self, limit: u32) -> Result<Vec<FailedMessage>, SqlError> {
-        status::failed(&self.table, limit).await.map_err(|cause| self.table.error(cause))
+        stuck::failed(&self.table, limit).await.map_err(|cause| self.table.error(cause))
     }
 
     /// Makes the relay try a [failed](Self::failed) message again now. Returns false if no failed
     /// message has this id.
     pub async fn retry(&self, id: impl AsRef<str>) -> Result<bool, SqlError> {
-        let changed = self.change_failed(id.as_ref(), "due_ms = 0").await;
-        changed.map_err(|cause| self.table.error(cause))
+        Ok(self.retry_all(Stuck::Id(id.as_ref())).await? > 0)
+    }
+
+    /// As [`retry`](Self::retry), by id or by topic. Returns the number of messages.
+    pub async fn retry_all(&self, stuck: Stuck<'_>) -> Result<u64, SqlError> {
+        stuck::retry(&self.table, stuck).await.map_err(|cause| self.table.error(cause))
     }
 
     /// Gives up a [failed](Self::failed) message, so that its order key goes on without it. An
     /// earlier attempt, or one that is under way, may still have stored it. Returns false if no
     /// failed message has this id.
     pub async fn discard(&self, id: impl AsRef<str>) -> Result<bool, SqlError> {
-        // The relay deletes a row without a body, after it has released the rows behind it.
-        let changed = self.change_failed(id.as_ref(), "due_ms = 0, body = NULL").await;
-        changed.map_err(|cause| self.table.error(cause))
+        Ok(self.discard_all::<SqlError>(Stuck::Id(id.as_ref()), |_| Ok(())).await? > 0)
     }
 
-    fn new_id(&self) -> MessageId {
-        self.ids.next(millis(UNIX_EPOCH.elapsed().unwrap_or_default()))
+    /// How many messages [`discard_all`](Self::discard_all) would give up now.
+    pub async fn count_stuck(&self, stuck: Stuck<'_>) -> Result<u64, SqlError> {
+        let numbers = stuck::with_followers(&self.table, stuck).await;
+        Ok(numbers.map_err(|cause| self.table.error(cause))?.len() as u64)
     }
 
-    async fn check_tables(&self) -> sqlx::Result<()> {
-        self.table.check_columns(&format!("seq, format, state, {COLUMNS}")).await?;
-        self.table.fetch("SELECT owner FROM <table>_lease WHERE 1 = 0", &[]).await.map(drop)
+    /// As [`discard`](Self::discard), by id or by topic. `keep` gets the messages in their order, a
+    /// few at a time, before they are dropped; if it fails, they stay. Returns their number.
+    pub async fn discard_all<E: From<SqlError>>(
+        &self,
+        stuck: Stuck<'_>,
+        keep: impl FnMut(&[FailedMessage]) -> Result<(), E>,
+    ) -> Result<u64, E> {
+        stuck::discard(&self.table, stuck, keep).await
     }
 
-    async fn cancel_timer(&self, db: &mut DB::Connection, id: &str) -> sqlx::Result<bool> {
-        if !is_possible_id(id) {
-            return Ok(false);
-        }
-        let change =
-            "<update> SET state = 'cancelled', due_ms = <now>, properties = NULL, body = NULL";
-        let waiting = "(state = 'timer' OR state = 'cancelled')";
-        if !DB::SYNTAX.locks_gaps {
-            let sql = format!("{change} WHERE id = ? AND {waiting}");
-            return Ok(self.table.execute_in(db, &sql, &[Text(id)]).await? > 0);
-        }
-        // An update by id would lock the gap where the next ids go. Two transactions that each
-        // cancel a message and add one would then deadlock.
-        let sql = format!("SELECT seq FROM <table> WHERE id = ? AND {}", unindexed(waiting));
-        let mut rows = self.table.fetch_in(db, &sql, &[Text(id)]).await?;
-        if rows.is_empty() {
-            // The transaction's snapshot may be older than the timer. An update sees past it.
-            rows = self.table.fetch(&sql, &[Text(id)]).await?;
-        }
-        if rows.is_empty() {
-            return Ok(false);
-        }
-        let sql = format!("{change} WHERE seq IN ({}) AND {waiting}", numbers(&rows)?);
-        Ok(self.table.execute_in(db, &sql, &[]).await? > 0)
-    }
+    /// Makes the message what will be sent.
+    fn prepare(&self, mut message: Message) -> Result<NewRow, SqlError> {
+        let new_id = || self.ids.next(millis(UNIX_EPOCH.elapsed().unwrap_or_default()));
+        let id = message.chosen_id().map_or_else(new_id, MessageId::from);
+        message = message.id(&id);
+        #[cfg(feature = "opentelemetry")]
+        let _ =
+            rktmq_producer::Interceptor::before_send(&rktmq_producer::TraceContext, &mut message);
 
-    async fn change_failed(&self, id: &str, change: &str) -> sqlx::Result<bool> {
-        if !is_possible_id(id) {
-            return Ok(false);
+        let interception = lock(&self.interception).clone();
+        let is_intercepted = !interception.is_empty();
+        let mut is_rewritten = false;
+        if is_intercepted {
+            let given = message.clone();
+            interception.run(&mut message).map_err(SqlError::Intercepted)?;
+            is_rewritten = message.topic() != given.topic() || message.body() != given.body();
         }
-        let failed = "state = 'failed' AND body IS NOT NULL";
-        let sql = format!("SELECT seq FROM <table> WHERE id = ? AND {failed}");
-        let rows = self.table.fetch(&sql, &[Text(id)]).await?;
-        if rows.is_empty() {
-            return Ok(false);
-        }
-        let sql = format!("<update> SET {change} WHERE seq IN ({}) AND {failed}", numbers(&rows)?);
-        Ok(self.table.execute(&sql, &[]).await? > 0)
+        // An interceptor may have given it another id, or made a new message without one.
+        let id = message.chosen_id().map_or(id, MessageId::from);
+        let entry = Entry { message: message.id(&id), is_intercepted };
+        let bytes = entry.message.body().len() + entry.message.properties().as_str().len();
+        Ok(NewRow { id, values: entry::values(&entry, is_rewritten)?, bytes })
     }
 }
 
-/// Some databases fail a comparison with other text, and with it the user's transaction.
-fn is_possible_id(id: &str) -> bool {
-    id.bytes().all(|byte| byte.is_ascii_graphic())
+struct NewRow {
+    id: MessageId,
+    values: Vec<SqlValue>,
+    bytes: usize,
 }
 
-fn numbers<DB: Dialect>(rows: &[Row<DB>]) -> sqlx::Result<String> {
-    let numbers: Vec<i64> = rows.iter().map(|row| row.int("seq")).collect::<sqlx::Result<_>>()?;
-    Ok(list(&numbers))
+fn insert<DB: Dialect>(rows: usize) -> String {
+    let row = format!("({})", entry::new_row::<DB>());
+    format!("INSERT INTO <table> ({NEW_COLUMNS}) VALUES {}", vec![row; rows].join(", "))
 }
 
 impl<DB: Dialect> Clone for Outbox<DB> {
     fn clone(&self) -> Self {
-        let (ids, committed) = (self.ids.clone(), self.committed.clone());
-        Self { table: self.table.clone(), ids, committed, ..*self }
+        Self {
+            table: self.table.clone(),
+            ids: self.ids.clone(),
+            wake: self.wake.clone(),
+            interception: self.interception.clone(),
+            ..*self
+        }
     }
 }
 

@@ -3,34 +3,27 @@
 //! A row's states:
 //!
 //! ```text
-//! timer --> ready --> sent --> deleted, once it is found on its broker
-//!   |       ^ | |      |
-//!   |    held-+ +--> failed <-- the broker lost it
-//!   v                  |
-//! cancelled            +--> sent, at a later attempt
+//!              +--------------+ the broker lost it
+//!              v              |
+//! timer --> ready ---------> sent --> deleted, once it is found on its broker
+//!   |          |              ^
+//!   v          +--> failed ---+ at a later attempt
+//! cancelled
 //! ```
 //!
-//! Three rules keep the order of a key:
-//! - The relay always reads `ready` rows from the lowest number on. It keeps no cursor, so a
-//!   transaction that commits late is not skipped.
-//! - A row behind a `failed` row of its key becomes `held`, out of the way of other keys. All of
-//!   a key's held rows are released before its failed row is marked as sent.
-//! - A message goes to a queue only while the one before it is known to be there still. See `lane`.
-//!
-//! The lease only avoids duplicates. A relay that has lost it can send nothing out of order, and
-//! its statements change nothing.
+//! The table may also have `held` rows, which a relay treats as `ready`.
 
-mod dispatch;
+mod cancel;
 mod entry;
 mod handle;
-mod lane;
-mod lease;
-mod queues;
 mod relay;
-mod rows;
+mod schema;
 mod status;
-mod upkeep;
+mod stuck;
+mod wake;
 
 pub use handle::Outbox;
 pub use relay::Relay;
-pub use status::{Backlog, FailedMessage};
+pub use schema::Migration;
+pub use status::Backlog;
+pub use stuck::{FailedMessage, Stuck};

@@ -1,11 +1,9 @@
-//! What an operator can learn about an outbox.
+//! How far behind an outbox is.
 
 use std::time::Duration;
 
-use rktmq_producer::{Message, MessageId};
 use sqlx::Result;
 
-use super::entry::{self, COLUMNS, FORMAT};
 use crate::sql::{Dialect, Table};
 
 /// The committed messages that are due, and that no broker has acknowledged.
@@ -18,35 +16,37 @@ pub struct Backlog {
     pub failed: u64,
     /// How long the oldest has waited; zero if there is none.
     pub age: Duration,
+    /// Counting stopped at [`MAX_COUNTED`](Self::MAX_COUNTED) rows of one state, so there may be more.
+    pub is_capped: bool,
 }
 
-/// A message whose last attempt failed. Later messages of its order key wait for it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct FailedMessage {
-    /// The id that [`add`](crate::Outbox::add) returned.
-    pub id: MessageId,
-    /// The message, unless its row is damaged.
-    pub message: Option<Message>,
-    /// How many attempts have failed.
-    pub failures: u64,
-    /// Why the last attempt failed.
-    pub error: String,
+impl Backlog {
+    /// Keeps the count quick, however long the backlog is.
+    pub const MAX_COUNTED: u64 = 250_000;
 }
 
 pub(super) async fn backlog<DB: Dialect>(table: &Table<DB>) -> Result<Backlog> {
-    let count = |condition: &str| {
+    let count = |(state, condition): (&str, &str)| {
         format!(
-            "SELECT state, COUNT(*) AS total, <now> - MIN(since_ms) AS age_ms FROM <table> \
-             WHERE {condition} GROUP BY state"
+            "SELECT '{state}' AS state, COUNT(*) AS total, <now> - MIN(since_ms) AS age_ms FROM \
+             (SELECT since_ms FROM {} WHERE state = '{state}'{condition} \
+             ORDER BY due_ms, seq LIMIT {}) AS oldest",
+            DB::SYNTAX.by_state,
+            Backlog::MAX_COUNTED
         )
     };
-    let unsent = count("state IN ('ready', 'failed', 'held') AND body IS NOT NULL");
-    let due = count("state = 'timer' AND due_ms <= <now>");
+    let kinds = [
+        ("ready", ""),
+        ("held", ""),
+        ("failed", " AND body IS NOT NULL"),
+        ("timer", " AND due_ms <= <now>"),
+    ];
+    let sql = format!("{}{}", DB::SYNTAX.by_index, kinds.map(count).join(" UNION ALL "));
     let mut backlog = Backlog::default();
-    for row in table.fetch(&format!("{unsent} UNION ALL {due}"), &[]).await? {
+    for row in table.fetch(&sql, &[]).await? {
         let total = row.int("total")? as u64;
         backlog.messages += total;
+        backlog.is_capped |= total == Backlog::MAX_COUNTED;
         backlog.age = backlog.age.max(row.duration("age_ms")?);
         if row.text("state")? == "failed" {
             backlog.failed = total;
@@ -55,25 +55,9 @@ pub(super) async fn backlog<DB: Dialect>(table: &Table<DB>) -> Result<Backlog> {
     Ok(backlog)
 }
 
-pub(super) async fn failed<DB: Dialect>(
-    table: &Table<DB>,
-    limit: u32,
-) -> Result<Vec<FailedMessage>> {
-    let sql = format!(
-        "SELECT {COLUMNS}, properties, body, failures, error FROM <table> \
-         WHERE state = 'failed' AND body IS NOT NULL AND format = {FORMAT} \
-         ORDER BY since_ms, seq LIMIT {limit}"
-    );
-    let mut messages = Vec::new();
-    for row in table.fetch(&sql, &[]).await? {
-        messages.push(FailedMessage {
-            id: row.text("id")?.into(),
-            message: entry::read(&row).ok(),
-            failures: row.int("failures")? as u64,
-            error: row.utf8("error")?,
-        });
-    }
-    Ok(messages)
+pub(super) async fn has_active_relay<DB: Dialect>(table: &Table<DB>) -> Result<bool> {
+    let holders = table.fetch("SELECT owner FROM <table>_lease WHERE expires_ms > <now>", &[]);
+    Ok(!holders.await?.is_empty())
 }
 
 /// Keeps the backlog's gauges up to date. Every relay does so, since a gauge that only the active
@@ -81,15 +65,15 @@ pub(super) async fn failed<DB: Dialect>(
 #[cfg(feature = "metrics")]
 pub(super) async fn report_metrics<DB: Dialect>(table: &Table<DB>) -> std::convert::Infallible {
     let label = [("table", table.name().to_owned())];
+    let mut outage = crate::sql::Outage::default();
     loop {
-        match backlog(table).await {
-            Ok(Backlog { messages, failed, age }) => {
-                metrics::gauge!("rktmq_outbox_backlog_messages", &label).set(messages as f64);
-                metrics::gauge!("rktmq_outbox_failed_messages", &label).set(failed as f64);
-                metrics::gauge!("rktmq_outbox_backlog_age_seconds", &label).set(age);
-            }
-            Err(error) => tracing::warn!(%error, "cannot measure the outbox's backlog"),
-        }
+        let backlog = outage.watch("measure the outbox's backlog", backlog(table).await);
+        let set = |name: &'static str, figure: fn(Backlog) -> f64| {
+            metrics::gauge!(name, &label).set(backlog.map_or(f64::NAN, figure));
+        };
+        set("rktmq_outbox_backlog_messages", |backlog| backlog.messages as f64);
+        set("rktmq_outbox_failed_messages", |backlog| backlog.failed as f64);
+        set("rktmq_outbox_backlog_age_seconds", |backlog| backlog.age.as_secs_f64());
         tokio::time::sleep(Duration::from_secs(10)).await;
     }
 }

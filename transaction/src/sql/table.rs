@@ -1,30 +1,39 @@
-//! Running statements on one of the crate's tables.
+//! Running statements on one of the crate's tables, on connections of our own.
 //!
+//! The user's pool is a fair queue, so a busy application would starve whatever waited in it.
 //! Outside a user's transaction, every statement commits by itself and writes only by primary
 //! key. So a process that freezes holds no lock, and no statement waits for a range of rows.
 
 use std::io;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rktmq_producer::InvalidInput;
 use sqlx::pool::PoolConnection;
-use sqlx::{Connection, Pool, Result};
+use sqlx::{Pool, Result};
 use tokio::time::timeout;
 
 use super::dialect::{Dialect, Value};
 use super::error::SqlError;
+use super::row::Row;
+use super::unindexed;
 
 /// How many rows one statement changes by their keys.
 pub(crate) const PAGE: usize = 100;
 
-/// A table's name, and the pool that reaches it.
+/// A table's name, and the way to its database.
 ///
-/// Statements are templates: `?` is an argument, `<table>` the name, `<now>` the database's clock
-/// in epoch milliseconds, and `<update>` and `<delete>` begin a change by primary key.
+/// Statements are templates: `?` is an argument, `<table>` the name and `<local>` the same without
+/// its schema, `<now>` the database's clock in epoch milliseconds, and `<update>` and `<delete>`
+/// begin a change by primary key.
 pub(crate) struct Table<DB: Dialect> {
-    pool: Pool<DB>,
+    users_pool: Pool<DB>,
+    own_pool: Arc<OnceLock<Pool<DB>>>,
+    connections: u32,
+    /// Its connections are never idle for long, so they need no test before each use.
+    is_busy: bool,
     name: String,
-    /// How long a statement on the pool may take.
+    /// How long a statement of our own may take.
     limit: Duration,
 }
 
@@ -32,8 +41,42 @@ impl<DB: Dialect> Table<DB> {
     /// Ends a round of pruning, so that its caller gets back to its other work.
     pub(crate) const MAX_PRUNED: u64 = 100_000;
 
-    pub(crate) fn new(pool: &Pool<DB>, name: &str) -> Self {
-        Self { pool: pool.clone(), name: name.into(), limit: Duration::from_secs(10) }
+    /// It opens up to `connections` of its own, as it needs them.
+    pub(crate) fn new(pool: &Pool<DB>, name: &str, connections: u32) -> Self {
+        Self {
+            users_pool: pool.clone(),
+            own_pool: Arc::default(),
+            connections,
+            is_busy: false,
+            name: name.into(),
+            limit: Duration::from_secs(10),
+        }
+    }
+
+    /// The same table on other connections, for work that goes on all the time.
+    pub(crate) fn apart(&self, connections: u32) -> Self {
+        Self { own_pool: Arc::default(), connections, is_busy: true, ..self.clone() }
+    }
+
+    /// Our connections have the user's options and hooks, so a `search_path` or a role applies.
+    pub(crate) fn pool(&self) -> Result<&Pool<DB>> {
+        let options = self.users_pool.connect_options();
+        if self.users_pool.is_closed() {
+            return Err(sqlx::Error::PoolClosed);
+        } else if DB::is_in_memory(&options) {
+            return Ok(&self.users_pool);
+        }
+        let pool = self.own_pool.get_or_init(|| {
+            let settings = self.users_pool.options().clone().min_connections(0);
+            let settings = settings.max_connections(self.connections).acquire_timeout(self.limit);
+            let tests = settings.get_test_before_acquire() && !self.is_busy;
+            settings.test_before_acquire(tests).connect_lazy_with((*options).clone())
+        });
+        if pool.num_idle() == 0 {
+            // A new connection needs the current password.
+            pool.set_connect_options((*options).clone());
+        }
+        Ok(pool)
     }
 
     /// Takes a name from the user. It goes into statements unquoted, so it must be plain.
@@ -74,8 +117,7 @@ impl<DB: Dialect> Table<DB> {
         for (name, columns, condition) in indexes {
             match DB::SYNTAX.create_index {
                 Some(create) => {
-                    let create =
-                        create.replace("<index>", name).replace("<local>", self.local_name());
+                    let create = create.replace("<index>", name);
                     separate += &format!("{} ({columns}) WHERE {condition};\n", self.sql(&create));
                 }
                 None => inline += &format!(",\n    INDEX ({columns})"),
@@ -84,19 +126,10 @@ impl<DB: Dialect> Table<DB> {
         (inline, separate)
     }
 
-    /// Fails unless a statement on `db` would be part of the user's transaction.
-    pub(crate) async fn check_open(&self, db: &mut DB::Connection) -> Result<(), SqlError> {
-        match is_open::<DB>(db).await {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(SqlError::EndedEarly),
-            Err(aborted) => Err(self.error(aborted)),
-        }
-    }
-
     /// Runs `CREATE TABLE IF NOT EXISTS` statements. Processes may do so at the same time.
     pub(crate) async fn create(&self, schema: &str) -> Result<()> {
         let sql = format!("{}{schema}", DB::SYNTAX.before_create);
-        DB::execute(&mut *self.pool.acquire().await?, sql, &[]).await.map(drop)
+        DB::execute(&mut *self.users_pool.acquire().await?, sql, &[]).await.map(drop)
     }
 
     /// Fails unless the table exists and has these columns.
@@ -104,100 +137,80 @@ impl<DB: Dialect> Table<DB> {
         self.fetch(&format!("SELECT {columns} FROM <table> WHERE 1 = 0"), &[]).await.map(drop)
     }
 
-    /// Runs a statement in the user's transaction, and returns how many rows it changed.
-    pub(crate) async fn execute_in(
-        &self,
-        db: &mut DB::Connection,
-        template: &str,
-        values: &[Value<'_>],
-    ) -> Result<u64> {
-        DB::execute(db, self.sql(template), values).await
-    }
-
-    /// Runs a query in the user's transaction.
-    pub(crate) async fn fetch_in(
-        &self,
-        db: &mut DB::Connection,
-        template: &str,
-        values: &[Value<'_>],
-    ) -> Result<Vec<Row<DB>>> {
-        Ok(DB::fetch(db, self.sql(template), values).await?.into_iter().map(Row).collect())
-    }
-
-    /// Runs a statement on the pool, and returns how many rows it changed.
+    /// Runs a statement, and returns how many rows it changed.
     pub(crate) async fn execute(&self, template: &str, values: &[Value<'_>]) -> Result<u64> {
         let mut busy = BusyConnection(None);
-        let db = busy.0.insert(self.pool.acquire().await?);
-        let statement = async {
-            end_stray_transaction::<DB>(db).await?;
-            self.execute_in(db, template, values).await
-        };
-        let answer = timeout(self.limit, statement).await;
+        let db = busy.0.insert(self.pool()?.acquire().await?);
+        let answer = timeout(self.limit, self.execute_in(db, template, values)).await;
         busy.finish(answer.map_err(|_| self.timed_out())?)
     }
 
-    /// Runs a query on the pool.
     pub(crate) async fn fetch(&self, template: &str, values: &[Value<'_>]) -> Result<Vec<Row<DB>>> {
         let mut busy = BusyConnection(None);
-        let db = busy.0.insert(self.pool.acquire().await?);
-        let statement = async {
-            end_stray_transaction::<DB>(db).await?;
-            self.fetch_in(db, template, values).await
-        };
-        let answer = timeout(self.limit, statement).await;
+        let db = busy.0.insert(self.pool()?.acquire().await?);
+        let answer = timeout(self.limit, self.fetch_in(db, template, values)).await;
         busy.finish(answer.map_err(|_| self.timed_out())?)
     }
 
     /// Runs a statement for any number of keys, a [`PAGE`] at a time. `<keys>` stands for the
-    /// list, and must come before the template's other arguments.
+    /// list, and must come after the template's other arguments.
     pub(crate) async fn execute_for(
         &self,
         template: &str,
-        keys: &[Value<'_>],
         values: &[Value<'_>],
+        keys: &[Value<'_>],
     ) -> Result<u64> {
         let template = template.replace("<keys>", &["?"; PAGE].join(", "));
         let mut changed = 0;
         for page in keys.chunks(PAGE) {
             // A short page repeats a key, so that one prepared statement serves every length.
-            let mut arguments = page.to_vec();
-            arguments.resize(PAGE, page[0]);
-            arguments.extend_from_slice(values);
+            let mut arguments = [values, page].concat();
+            arguments.resize(values.len() + PAGE, page[0]);
             changed += self.execute(&template, &arguments).await?;
         }
         Ok(changed)
     }
 
     /// Deletes the rows that meet `condition`, and returns how many. `key` is the primary key's
-    /// column, and `read_key` reads it.
+    /// column, and `read_key` reads it. An index has those rows in the order of the column `time`.
     pub(crate) async fn prune(
         &self,
         key: &str,
         read_key: for<'a> fn(&'a Row<DB>, &str) -> Result<Value<'a>>,
+        time: &str,
         condition: &str,
         values: &[Value<'_>],
     ) -> Result<u64> {
-        let select = format!("SELECT {key} FROM <table> WHERE {condition} LIMIT {PAGE}");
+        let select = format!(
+            "SELECT {key}, {time} FROM <table> WHERE {condition} AND {time} >= ? \
+             ORDER BY {time} LIMIT {PAGE}"
+        );
         // The condition is repeated: another process may have replaced a row in between.
-        let delete = format!("<delete> WHERE {key} IN (<keys>) AND {}", unindexed(condition));
+        let delete = format!("<delete> WHERE {} AND {key} IN (<keys>)", unindexed(condition));
         let mut pruned = 0;
+        // Deleted rows may stay in the index for long, so no page walks over the last one's.
+        let mut from = i64::MIN;
         for _ in 0..Self::MAX_PRUNED / PAGE as u64 {
-            let rows = self.fetch(&select, values).await?;
+            let rows = self.fetch(&select, &[values, &[Value::Int(Some(from))]].concat()).await?;
             let keys: Vec<Value<'_>> =
                 rows.iter().map(|row| read_key(row, key)).collect::<Result<_>>()?;
-            pruned += self.execute_for(&delete, &keys, values).await?;
-            if keys.len() < PAGE {
-                break;
+            let deleted = self.execute_for(&delete, values, &keys).await?;
+            pruned += deleted;
+            // Fewer means that no more are left, or that another process is doing the same.
+            match rows.last() {
+                Some(last) if deleted == PAGE as u64 => from = last.int(time)?,
+                _ => break,
             }
         }
         Ok(pruned)
     }
 
-    fn sql(&self, template: &str) -> String {
+    pub(crate) fn sql(&self, template: &str) -> String {
         let sql = template
             .replace("<update>", DB::SYNTAX.update)
             .replace("<delete>", DB::SYNTAX.delete)
             .replace("<table>", &self.name)
+            .replace("<local>", self.local_name())
             .replace("<now>", DB::SYNTAX.now);
         if !DB::SYNTAX.numbered {
             return sql;
@@ -214,49 +227,12 @@ impl<DB: Dialect> Table<DB> {
 
 impl<DB: Dialect> Clone for Table<DB> {
     fn clone(&self) -> Self {
-        Self { pool: self.pool.clone(), name: self.name.clone(), limit: self.limit }
-    }
-}
-
-/// A row of a query's result. A `NULL` reads as 0 or as empty.
-pub(crate) struct Row<DB: Dialect>(DB::Row);
-
-impl<DB: Dialect> Row<DB> {
-    pub(crate) fn optional_int(&self, column: &str) -> Result<Option<i64>> {
-        DB::int(&self.0, column)
-    }
-
-    pub(crate) fn int(&self, column: &str) -> Result<i64> {
-        Ok(self.optional_int(column)?.unwrap_or(0))
-    }
-
-    /// Reads milliseconds. A negative number is zero.
-    pub(crate) fn duration(&self, column: &str) -> Result<Duration> {
-        Ok(Duration::from_millis(self.int(column)?.max(0) as u64))
-    }
-
-    pub(crate) fn bytes(&self, column: &str) -> Result<Vec<u8>> {
-        DB::bytes(&self.0, column)
-    }
-
-    /// Reads a column of bytes that holds UTF-8.
-    pub(crate) fn utf8(&self, column: &str) -> Result<String> {
-        String::from_utf8(self.bytes(column)?).map_err(|error| sqlx::Error::Decode(error.into()))
-    }
-
-    /// Reads a `VARCHAR` column.
-    pub(crate) fn text(&self, column: &str) -> Result<&str> {
-        DB::text(&self.0, column)
-    }
-
-    /// Reads a key for [`Table::prune`].
-    pub(crate) fn text_key(&self, column: &str) -> Result<Value<'_>> {
-        self.text(column).map(Value::Text)
-    }
-
-    /// Reads a key for [`Table::prune`].
-    pub(crate) fn int_key(&self, column: &str) -> Result<Value<'_>> {
-        self.optional_int(column).map(Value::Int)
+        Self {
+            users_pool: self.users_pool.clone(),
+            own_pool: self.own_pool.clone(),
+            name: self.name.clone(),
+            ..*self
+        }
     }
 }
 
@@ -275,49 +251,4 @@ impl<DB: Dialect> Drop for BusyConnection<DB> {
     fn drop(&mut self) {
         drop(self.0.take().map(PoolConnection::detach));
     }
-}
-
-async fn end_stray_transaction<DB: Dialect>(db: &mut DB::Connection) -> Result<()> {
-    if let Some(statement) = DB::SYNTAX.end_stray_transaction {
-        DB::execute(db, statement.into(), &[]).await?;
-    }
-    Ok(())
-}
-
-/// False if the user's transaction has ended, so that a statement would commit by itself.
-/// An error means that it is still open and can only roll back.
-pub(crate) async fn is_open<DB: Dialect>(db: &mut DB::Connection) -> Result<bool> {
-    // This knows only what sqlx did, such as its rollback when a nested `begin` is cancelled.
-    // About a deadlock, DDL or a `ROLLBACK` statement, the database must be asked.
-    if !db.is_in_transaction() {
-        return Ok(false);
-    }
-    let (test, passes_if_open) = DB::SYNTAX.open_test;
-    // A test that passes only outside a transaction begins one. A savepoint marks that as ours,
-    // so that it is not taken for the user's the next time.
-    if !passes_if_open && DB::execute(db, "ROLLBACK TO rktmq_ended".into(), &[]).await.is_ok() {
-        return Ok(false);
-    }
-    match DB::execute(db, test.into(), &[]).await {
-        Ok(_) if passes_if_open => Ok(true),
-        Ok(_) => DB::execute(db, "SAVEPOINT rktmq_ended".into(), &[]).await.map(|_| false),
-        Err(error) if is_aborted(&error) => Err(error),
-        Err(_) => Ok(!passes_if_open),
-    }
-}
-
-/// PostgreSQL's `in_failed_sql_transaction`.
-fn is_aborted(error: &sqlx::Error) -> bool {
-    error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == "25P02")
-}
-
-/// A condition in a form that no index serves. Statistics about a queue are always out of date,
-/// so a planner may otherwise walk a million rows of one state to find those of a few keys.
-pub(crate) fn unindexed(condition: &str) -> String {
-    format!("CASE WHEN {condition} THEN 1 ELSE 0 END = 1")
-}
-
-/// A duration as a number that can be added to any clock.
-pub(crate) fn millis(time: Duration) -> i64 {
-    time.as_millis().min(i64::MAX as u128 / 2) as i64
 }

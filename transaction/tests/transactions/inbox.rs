@@ -97,3 +97,73 @@ async fn format_1_is_read_and_still_written() -> Result<()> {
     assert_eq!(shop.column("SELECT id FROM rktmq_inbox").await.len(), 4);
     Ok(())
 }
+
+fn delivery(topic: &str, body: &str, log_offset: i64, properties: &str) -> StoredMessage {
+    let mut message = StoredMessage::new(topic.to_owned(), body.to_owned());
+    message.commit_log_offset = log_offset;
+    message.wire_properties = properties.replace('=', "\u{1}").replace(' ', "\u{2}").into();
+    message
+}
+
+#[tokio::test]
+async fn claim_all_takes_any_number_of_messages_and_knows_copies_among_them() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let inbox = inbox(&shop, "shipping").await?;
+    let message = |id: usize| delivery(TOPIC, "x", 0, &format!("UNIQ_KEY={id}"));
+    assert!(handle(&shop, &inbox, &message(7)).await?);
+
+    let messages = Vec::from_iter((0..20_000).chain([3]).map(message));
+    let mut sql = shop.pool.begin().await?;
+    assert!(inbox.claim_all(&mut sql, &messages[..0]).await?.is_empty());
+    let fresh = inbox.claim_all(&mut sql, &messages).await?;
+    inbox.commit(sql).await?;
+    let known = Vec::from_iter((0..messages.len()).filter(|&index| !fresh[index]));
+    assert_eq!(known, [7, 20_000]);
+    Ok(())
+}
+
+/// Such a retry keeps only the id that its batch's members share.
+#[tokio::test]
+async fn a_java_consumers_retry_of_a_member_of_a_java_batch_is_that_member() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let inbox = inbox(&shop, "shipping").await?;
+    let member =
+        |n: i64| delivery(TOPIC, "equal", n * 100, &format!("UNIQ_KEY=M{n} UNIQ_KEY=BATCH"));
+    let retry = |n: i64| {
+        let origin = member(n).offset_id();
+        let properties = format!("UNIQ_KEY=BATCH RETRY_TOPIC={TOPIC} ORIGIN_MESSAGE_ID={origin}");
+        delivery("%RETRY%shipping", "equal", 9000 + n, &properties)
+    };
+    assert!(handle(&shop, &inbox, &member(0)).await?);
+    assert!(!handle(&shop, &inbox, &retry(0)).await?, "its effects were repeated");
+    for n in [1, 2] {
+        assert!(handle(&shop, &inbox, &retry(n)).await?, "the effects of member {n} were lost");
+        assert!(!handle(&shop, &inbox, &retry(n)).await?);
+        assert!(!handle(&shop, &inbox, &member(n)).await?);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn retries_are_told_apart_by_their_ids_and_not_by_their_places() -> Result<()> {
+    let shop = Shop::new(|same| same).await?;
+    let inbox = inbox(&shop, "shipping").await?;
+    let retry = |place: &str, properties: &str| {
+        let sent_back = format!("{properties} RETRY_TOPIC={TOPIC} ORIGIN_MESSAGE_ID={place:0<32}");
+        delivery("%RETRY%shipping", "equal", 9000, &sent_back)
+    };
+    for (place, properties, is_new) in [
+        // A half message that was committed twice.
+        ("7F000001000000011", "UNIQ_KEY=HALF PGROUP=tx", true),
+        ("7F000001000000012", "UNIQ_KEY=HALF PGROUP=tx", false),
+        // A send that was repeated on another broker.
+        ("7F000001000000013", "UNIQ_KEY=RESENT", true),
+        ("7F000002000000013", "UNIQ_KEY=RESENT", false),
+        // Two members of a batch that is stored whole.
+        ("7F000001000000014", "UNIQ_KEY=FIRST", true),
+        ("7F000001000000014", "UNIQ_KEY=SECOND", true),
+    ] {
+        assert_eq!(handle(&shop, &inbox, &retry(place, properties)).await?, is_new, "{properties}");
+    }
+    Ok(())
+}

@@ -106,9 +106,11 @@ async fn an_account_that_may_not_read_is_not_made_to_send_for_ever() -> Result<(
         let is_read = request.request_code() == RequestCode::PULL_MESSAGE;
         is_read.then(|| Fault::error(ResponseCode::NO_PERMISSION, ""))
     });
-    let producer = shop.process().await?;
+    // A denial is believed once it has lasted ten times this.
+    let log = shop.log().verify_after(Duration::ZERO);
+    let producer =
+        LoggedProducer::builder(&client(&shop.cluster).await?, GROUP, log).build().await?;
     producer.begin(order("paid")).await?.commit(shop.work().await?).await?;
-    shop.age_rows().await?;
     assert_eq!((producer.upkeep().await?.resent, shop.counts().await), (0, (1, 1)));
     assert_eq!(shop.states().await, ["delivered"]);
     Ok(())

@@ -161,7 +161,7 @@ async fn format_1_is_read_and_still_written() -> Result<()> {
     let shop = Shop::new(|same| same).await?;
     shop.run(FORMAT_1).await?;
     let outbox = shop.outbox().await?;
-    assert!(FORMAT_1.contains(&outbox.schema()));
+    assert!(FORMAT_1.contains(&outbox.migrations()[0].sql));
     let message = Message::new(TOPIC, &b"\0\xFF\x10"[..]).tag("paid").key("a").key("b");
     let message = message.property("city", "杭州").flag(-7);
     shop.publish(&outbox, [message.clone().order_key(-42).id("READY")]).await?;

@@ -1,26 +1,14 @@
 //! The outbox when brokers refuse or lose messages, and when relays come and go.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::Result;
-use rktmq_testkit::{Fault, Frame, RequestCode, ResponseCode};
+use rktmq_testkit::{Fault, RequestCode, ResponseCode};
 use rktmq_transaction::{ErrorKind, Interceptor, Message, Producer, Refusal};
 
-use crate::shop::Shop;
+use crate::shop::{Shop, refuse};
 use crate::support::*;
-
-/// Has the broker refuse every request that holds `body`, while the returned flag is set.
-fn refuse(shop: &Shop, body: &'static str) -> Arc<AtomicBool> {
-    let is_on = Arc::new(AtomicBool::new(true));
-    let flag = is_on.clone();
-    shop.cluster.broker(0).script_sends(move |send: &Frame| {
-        let is_in = send.body.windows(body.len()).any(|part| part == body.as_bytes());
-        (is_in && flag.load(SeqCst)).then(|| Fault::error(ResponseCode::MESSAGE_ILLEGAL, "no"))
-    });
-    is_on
-}
 
 #[tokio::test]
 async fn a_refused_message_holds_up_only_its_key_until_it_is_retried() -> Result<()> {
@@ -62,11 +50,11 @@ async fn discarding_a_message_lets_its_key_go_on() -> Result<()> {
     }
     let shop = Shop::new(|same| same).await?;
     let outbox = shop.outbox().await?;
-    // This refusal comes before admission, so the producer does not pause the key.
+    // No interceptor is known yet, so this refusal comes in the relay, before admission.
+    let ids = shop.publish(&outbox, ordered("a", 0..3)).await?;
     let producer = Producer::builder(&client(&shop.cluster).await?, "relay").interceptor(Censor);
     let _relay = outbox.relay(&producer.build().await?).await?;
-    let ids = shop.publish(&outbox, ordered("a", 0..3)).await?;
-    shop.outbox_is(&["sent", "failed", "held"]).await;
+    shop.outbox_is(&["sent", "failed", "ready"]).await;
 
     assert!(!outbox.discard(&ids[2]).await? && outbox.discard(&ids[1]).await?);
     shop.outbox_is(&["sent", "sent"]).await;
@@ -82,7 +70,7 @@ async fn a_missing_topic_and_a_damaged_row_hold_up_nothing_else() -> Result<()> 
     shop.publish(&outbox, [early("1"), early("2"), order("damaged"), order("fine")]).await?;
     shop.run("UPDATE rktmq_outbox SET properties = X'FF' WHERE seq = 3").await?;
     let _relay = outbox.relay(&shop.producer().await?).await?;
-    shop.outbox_is(&["failed", "held", "failed", "sent"]).await;
+    shop.outbox_is(&["failed", "ready", "failed", "sent"]).await;
     assert!(outbox.failed(10).await?[1].error.contains("damaged"));
 
     shop.cluster.create_topic("later", 1);
@@ -101,7 +89,7 @@ async fn a_broker_that_is_down_holds_up_only_its_own_keys() -> Result<()> {
     shop.outbox_is(&["sent", "sent"]).await;
     shop.cluster.broker(0).stop();
     shop.publish(&outbox, [ordered("a", 1..3), ordered("e", 1..2)].concat()).await?;
-    shop.outbox_is(&["sent", "sent", "failed", "held", "sent"]).await;
+    shop.outbox_is(&["sent", "sent", "failed", "ready", "sent"]).await;
 
     shop.cluster.broker(0).restart()?;
     shop.outbox_is(&["sent"; 5]).await;
@@ -179,7 +167,7 @@ async fn no_message_passes_an_earlier_one_that_the_broker_lost() -> Result<()> {
 
     // The next relay knows only what the table says.
     relay.close().await;
-    lose_messages(&shop.cluster);
+    replace_messages(&shop.cluster);
     shop.publish(&outbox, ordered("a", 3..4)).await?;
     let _relay = outbox.relay(&producer).await?;
     shop.outbox_is(&["sent"; 4]).await;
@@ -205,22 +193,18 @@ async fn an_account_that_may_not_read_still_gets_its_messages_out_once() -> Resu
 }
 
 #[tokio::test]
-async fn the_relay_resumes_only_the_keys_that_it_paused() -> Result<()> {
+async fn the_relay_and_the_application_share_no_paused_key() -> Result<()> {
     let shop = Shop::new(|same| same).await?;
     let (outbox, producer) = (shop.outbox().await?, shop.producer().await?);
     refuse(&shop, "bad");
     producer.enqueue(order("b-bad").order_key("b")).await?.await.unwrap_err();
-    let relay = outbox.relay(&producer).await?;
+    let _relay = outbox.relay(&producer).await?;
     shop.publish(&outbox, [order("a-bad").order_key("a"), order("b0").order_key("b")]).await?;
-    shop.outbox_is(&["failed", "failed"]).await;
+    shop.outbox_is(&["failed", "sent"]).await;
+
     let error = producer.enqueue(order("b-mine").order_key("b")).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::EarlierFailed);
-
-    producer.resume(TOPIC, "b");
-    shop.outbox_is(&["failed", "sent"]).await;
-    relay.close().await;
     producer.send(order("a-mine").order_key("a")).await?;
-    producer.close().await?;
     Ok(())
 }
 
@@ -254,19 +238,20 @@ async fn one_relay_sends_and_another_takes_over() -> Result<()> {
 }
 
 #[tokio::test]
-async fn the_relay_outlasts_a_failing_database() -> Result<()> {
+async fn results_that_could_not_be_noted_are_noted_later_and_nothing_is_repeated() -> Result<()> {
     let shop = Shop::new(|same| same).await?;
     let outbox = shop.outbox().await?;
     let _relay = outbox.relay(&shop.producer().await?).await?;
     shop.run(
-        "CREATE TRIGGER down BEFORE UPDATE ON rktmq_outbox BEGIN SELECT RAISE(FAIL, 'down'); END",
+        "CREATE TRIGGER down BEFORE UPDATE ON rktmq_outbox
+         BEGIN INSERT INTO orders VALUES (NULL); SELECT RAISE(FAIL, 'down'); END",
     )
     .await?;
     shop.publish(&outbox, ordered("a", 0..2)).await?;
-    until("a second copy", async || bodies(&shop.cluster).len() > 2).await;
+    until("three failed statements", async || shop.counts().await.0 >= 3).await;
     shop.run("DROP TRIGGER down").await?;
     shop.outbox_is(&["sent"; 2]).await;
-    assert_eq!(first_copies(&shop.cluster, "a"), ["a0", "a1"]);
+    assert_eq!(bodies(&shop.cluster), ["a0", "a1"]);
     Ok(())
 }
 
@@ -276,11 +261,11 @@ async fn a_relay_that_loses_its_lease_during_an_audit_takes_it_again() -> Result
     let (outbox, producer) = (shop.outbox().await?, shop.producer().await?);
     shop.publish(&outbox, ordered("a", 0..1)).await?;
     outbox.relay(&producer).await?.close().await;
-    lose_messages(&shop.cluster);
+    replace_messages(&shop.cluster);
     let _relay = outbox.relay(&producer).await?;
     shop.run("UPDATE rktmq_outbox_lease SET owner = 1, expires_ms = 0").await?;
     shop.publish(&outbox, ordered("a", 1..2)).await?;
     shop.outbox_is(&["sent"; 2]).await;
-    assert_eq!(bodies(&shop.cluster), ["a0", "a1"]);
+    assert_eq!(first_copies(&shop.cluster, "a"), ["a0", "a1"]);
     Ok(())
 }

@@ -2,10 +2,12 @@
 //!
 //! SQLite works on its own threads and clock, so time runs in these tests, and rows are aged by hand.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use anyhow::Result;
-use rktmq_testkit::{Builder, Cluster, Fault, RequestCode, ResponseCode};
+use rktmq_testkit::{Builder, Cluster, Fault, Frame, RequestCode, ResponseCode};
 use rktmq_transaction::sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
 use rktmq_transaction::sqlx::{self, Sqlite, SqlitePool};
 use rktmq_transaction::{
@@ -64,6 +66,11 @@ impl Shop {
         }
         outbox.commit(sql).await?;
         Ok(ids)
+    }
+
+    /// Lets the wait before the search for the sent messages pass, and some minutes more.
+    pub(crate) async fn age_sent_rows(&self) -> Result<()> {
+        self.run("UPDATE rktmq_outbox SET due_ms = due_ms - 900000 WHERE state = 'sent'").await
     }
 
     pub(crate) async fn outbox_states(&self) -> Vec<String> {
@@ -139,4 +146,15 @@ impl Shop {
         );
         Ok(())
     }
+}
+
+/// Has the broker refuse every request that holds `body`, while the returned flag is set.
+pub(crate) fn refuse(shop: &Shop, body: &'static str) -> Arc<AtomicBool> {
+    let is_on = Arc::new(AtomicBool::new(true));
+    let flag = is_on.clone();
+    shop.cluster.broker(0).script_sends(move |send: &Frame| {
+        let is_in = send.body.windows(body.len()).any(|part| part == body.as_bytes());
+        (is_in && flag.load(SeqCst)).then(|| Fault::error(ResponseCode::MESSAGE_ILLEGAL, "no"))
+    });
+    is_on
 }

@@ -74,6 +74,16 @@ pub(crate) fn lose_messages(cluster: &Cluster) {
     cluster.create_typed_topic(TOPIC, 4, "TRANSACTION");
 }
 
+/// The same, and others have used the offsets since. So nobody can take it for a slow index.
+pub(crate) fn replace_messages(cluster: &Cluster) {
+    lose_messages(cluster);
+    for log in cluster.queues(TOPIC) {
+        for _ in 0..5 {
+            log.put(order("other"));
+        }
+    }
+}
+
 pub(crate) async fn until(what: &str, holds: impl AsyncFn() -> bool) {
     let wait = async {
         while !holds().await {

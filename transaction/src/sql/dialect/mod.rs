@@ -1,6 +1,6 @@
 //! All that differs between the databases.
 
-use sqlx::{AssertSqlSafe, Database, Executor, Row};
+use sqlx::Database;
 
 /// A database that can hold this crate's tables: SQLite, MySQL, MariaDB or PostgreSQL.
 pub trait Dialect: Database + Sealed {}
@@ -8,10 +8,13 @@ pub trait Dialect: Database + Sealed {}
 impl<DB: Database + Sealed> Dialect for DB {}
 
 pub(crate) use sealed::Value;
+pub(crate) use sealed::Writers;
 use sealed::{Sealed, Syntax};
 
 mod sealed {
-    use sqlx::{Database, Result};
+    use sqlx::error::DatabaseError;
+    use sqlx::{Connection, Database, Pool, Result};
+    use tokio::sync::Notify;
 
     /// A statement's argument.
     #[derive(Clone, Copy)]
@@ -28,6 +31,8 @@ mod sealed {
         pub numbered: bool,
         /// The database's clock, in epoch milliseconds.
         pub now: &'static str,
+        /// The function for the larger of two numbers.
+        pub greatest: &'static str,
         pub blob: &'static str,
         /// What stands before and after the hexadecimal digits of a literal of bytes.
         pub hex_literal: (&'static str, &'static str),
@@ -36,19 +41,36 @@ mod sealed {
         /// The start of the statement that makes the index `<index>`, if the database has partial
         /// indexes. `<local>` is the table's name without its schema.
         pub create_index: Option<&'static str>,
-        /// The start and the end of an insert that does nothing if its key is taken.
-        pub insert_if_new: (&'static str, &'static str),
+        /// Ends an insert that must not fail if its key is taken, and then does not count as one
+        /// changed row. `<column>` is a number that may be raised by one.
+        pub unless_taken: &'static str,
+        /// Whether an insert can end in `RETURNING`.
+        pub has_returning: bool,
+        /// A condition that can be true only inside a transaction that has written something.
+        pub has_written: Option<&'static str>,
+        /// What stands before and after a list of numbers, one of which a column must equal.
+        pub among: (&'static str, &'static str),
+        /// An expression that maps each `seq` of a sorted list to a number, in logarithmic time.
+        pub look_up: fn(&[(i64, i64)]) -> String,
+        /// Whether an index serves a comparison such as `(a, b) > (1, 2)`.
+        pub compares_rows: bool,
+        /// The outbox, for a query that must walk its index of states.
+        pub by_state: &'static str,
+        /// Makes the statements after it use indexes. Statistics about a queue are always out of date.
+        pub by_index: &'static str,
+        /// How to learn who may still commit a row of the outbox.
+        pub writers: Writers,
+        /// Wakes the relay of the outbox `<local>` in another process.
+        pub notify: Option<&'static str>,
+        /// What migration 2 sets on the outbox.
+        pub tuning: &'static str,
         /// Those outbox rows among `<keys>` that no transaction has locked, if rows have locks.
         pub select_unlocked: Option<&'static str>,
-        /// Whether a change that finds its rows by another index locks the gaps around them.
-        pub locks_gaps: bool,
         /// Lets the statements after it commit without waiting for the disk.
         pub without_flush: &'static str,
         /// The beginnings of statements that change rows by primary key.
         pub update: &'static str,
         pub delete: &'static str,
-        /// Ends a transaction that a connection from the pool may still be in.
-        pub end_stray_transaction: Option<&'static str>,
         /// Makes `CREATE TABLE IF NOT EXISTS` safe for processes that start together.
         pub before_create: &'static str,
         pub table_options: &'static str,
@@ -58,6 +80,17 @@ mod sealed {
         pub after_fence: &'static str,
         /// A statement, and whether it succeeds if a transaction is open or if none is.
         pub open_test: (&'static str, bool),
+        /// Whether an error is that statement's other answer, and no failure.
+        pub answers_open_test: fn(&dyn DatabaseError) -> bool,
+    }
+
+    pub enum Writers {
+        /// One transaction writes at a time, so numbers become visible in their order.
+        One,
+        /// A query for a number for each transaction that is writing to the table.
+        Listed(&'static str),
+        /// A statement after which the next query sees rows that are not committed.
+        Seen(&'static str),
     }
 
     /// The calls that sqlx has no generic bounds for, short of naming them all at every use.
@@ -83,24 +116,45 @@ mod sealed {
         fn text<'a>(row: &'a Self::Row, column: &str) -> Result<&'a str>;
 
         fn bytes(row: &Self::Row, column: &str) -> Result<Vec<u8>>;
+
+        /// Whether the database lives in the memory of the user's connections.
+        fn is_in_memory(_options: &<Self::Connection as Connection>::Options) -> bool {
+            false
+        }
+
+        /// Passes each [`notify`](Syntax::notify) on. Returns at once where that cannot work.
+        fn listen(
+            _pool: &Pool<Self>,
+            _channel: &str,
+            _wake: &Notify,
+        ) -> impl Future<Output = Result<()>> + Send {
+            async { Ok(()) }
+        }
     }
 }
 
+/// A statement with more arguments is for a number of rows that seldom recurs, and is not kept.
+const MAX_KEPT_VALUES: usize = 256;
+
 macro_rules! query {
-    ($sql:expr, $values:expr) => {
-        $values.iter().fold(sqlx::query(AssertSqlSafe($sql)), |query, value| match *value {
+    ($sql:expr, $values:expr) => {{
+        let query = sqlx::query(sqlx::AssertSqlSafe($sql))
+            .persistent($values.len() <= super::MAX_KEPT_VALUES);
+        $values.iter().fold(query, |query, value| match *value {
             Value::Int(number) => query.bind(number),
             Value::Text(text) => query.bind(text),
             Value::Bytes(bytes) => query.bind(bytes),
             Value::NullBytes => query.bind(None::<&[u8]>),
         })
-    };
+    }};
 }
 
 macro_rules! dialect {
-    ($database:ty, $words:expr) => {
+    ($database:ty, $words:expr $(, $method:item)*) => {
         impl Sealed for $database {
             const SYNTAX: Syntax = $words;
+
+            $($method)*
 
             async fn execute(
                 db: &mut Self::Connection,
@@ -108,7 +162,7 @@ macro_rules! dialect {
                 values: &[Value<'_>],
             ) -> sqlx::Result<u64> {
                 let done = match values {
-                    [] => db.execute(AssertSqlSafe(sql)).await?,
+                    [] => sqlx::Executor::execute(db, sqlx::AssertSqlSafe(sql)).await?,
                     _ => query!(sql, values).execute(db).await?,
                 };
                 Ok(done.rows_affected())
@@ -120,110 +174,32 @@ macro_rules! dialect {
                 values: &[Value<'_>],
             ) -> sqlx::Result<Vec<Self::Row>> {
                 match values {
-                    [] => db.fetch_all(AssertSqlSafe(sql)).await,
+                    [] => sqlx::Executor::fetch_all(db, sqlx::AssertSqlSafe(sql)).await,
                     _ => query!(sql, values).fetch_all(db).await,
                 }
             }
 
             // Unchecked, since some of PostgreSQL's functions return 32 bits.
             fn int(row: &Self::Row, column: &str) -> sqlx::Result<Option<i64>> {
-                row.try_get_unchecked(column)
+                sqlx::Row::try_get_unchecked(row, column)
             }
 
             // Unchecked, since MySQL reports text with a binary collation as bytes.
             fn text<'a>(row: &'a Self::Row, column: &str) -> sqlx::Result<&'a str> {
-                row.try_get_unchecked::<Option<&str>, _>(column).map(Option::unwrap_or_default)
+                sqlx::Row::try_get_unchecked::<Option<&str>, _>(row, column).map(Option::unwrap_or_default)
             }
 
             fn bytes(row: &Self::Row, column: &str) -> sqlx::Result<Vec<u8>> {
-                row.try_get_unchecked::<Option<Vec<u8>>, _>(column).map(Option::unwrap_or_default)
+                sqlx::Row::try_get_unchecked::<Option<Vec<u8>>, _>(row, column).map(Option::unwrap_or_default)
             }
         }
     };
 }
 
-// A fence waits for the one write lock, up to the connection's busy timeout.
-#[cfg(feature = "sqlite-unbundled")]
-dialect!(
-    sqlx_sqlite::Sqlite,
-    Syntax {
-        numbered: false,
-        now: "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)",
-        blob: "BLOB",
-        hex_literal: ("X'", "'"),
-        serial: "INTEGER PRIMARY KEY AUTOINCREMENT",
-        create_index: Some("CREATE INDEX IF NOT EXISTS <table>_<index> ON <local>"),
-        insert_if_new: ("INSERT INTO", " ON CONFLICT DO NOTHING"),
-        select_unlocked: None,
-        locks_gaps: false,
-        without_flush: "",
-        update: "UPDATE <table>",
-        delete: "DELETE FROM <table>",
-        end_stray_transaction: None,
-        before_create: "",
-        table_options: "",
-        after_read: "",
-        after_fence: "",
-        open_test: ("BEGIN", false),
-    }
-);
-
-// The read fails at once on a row that is being written, so the fence does not get to wait.
+// After the macros, which they use.
 #[cfg(feature = "mysql")]
-dialect!(
-    sqlx::MySql,
-    Syntax {
-        numbered: false,
-        now: "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
-        blob: "LONGBLOB",
-        hex_literal: ("X'", "'"),
-        serial: "BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY",
-        create_index: None,
-        insert_if_new: ("INSERT IGNORE INTO", ""),
-        select_unlocked: Some(
-            "SELECT seq FROM <table> FORCE INDEX (PRIMARY) WHERE seq IN (<keys>) FOR UPDATE SKIP LOCKED"
-        ),
-        locks_gaps: true,
-        without_flush: "",
-        // On a small table the optimizer would scan, and wait for every row that is being written.
-        update: "UPDATE <table> FORCE INDEX (PRIMARY)",
-        delete: "DELETE <table> FROM <table> FORCE INDEX (PRIMARY)",
-        // If `begin` is cancelled, sqlx returns the connection to the pool with its transaction
-        // open. Our statements would then read an old snapshot, and keep their locks. Whatever ran
-        // in that transaction was meant to commit by itself, and the next `BEGIN` would commit it.
-        end_stray_transaction: Some("COMMIT"),
-        before_create: "",
-        table_options: " ENGINE = InnoDB CHARACTER SET ascii COLLATE ascii_bin",
-        after_read: " FOR UPDATE NOWAIT",
-        after_fence: "",
-        open_test: ("SAVEPOINT rktmq; RELEASE SAVEPOINT rktmq", true),
-    }
-);
-
-// Every lock and setting here ends with its statement, which suits a connection pooler.
+mod mysql;
 #[cfg(feature = "postgres")]
-dialect!(
-    sqlx::Postgres,
-    Syntax {
-        numbered: true,
-        now: "(EXTRACT(EPOCH FROM statement_timestamp()) * 1000)::BIGINT",
-        blob: "BYTEA",
-        hex_literal: ("decode('", "', 'hex')"),
-        serial: "BIGINT GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY",
-        create_index: Some("CREATE INDEX IF NOT EXISTS <local>_<index> ON <table>"),
-        insert_if_new: ("INSERT INTO", " ON CONFLICT DO NOTHING"),
-        select_unlocked: Some(
-            "SELECT seq FROM <table> WHERE seq IN (<keys>) FOR UPDATE SKIP LOCKED"
-        ),
-        locks_gaps: false,
-        without_flush: "SET LOCAL synchronous_commit = off;",
-        update: "UPDATE <table>",
-        delete: "DELETE FROM <table>",
-        end_stray_transaction: None,
-        before_create: "SELECT pg_advisory_xact_lock(hashtext('rktmq'));",
-        table_options: "",
-        after_read: "",
-        after_fence: " WHERE set_config('lock_timeout', '1s', true) IS NOT NULL",
-        open_test: ("SAVEPOINT rktmq; RELEASE SAVEPOINT rktmq", true),
-    }
-);
+mod postgres;
+#[cfg(feature = "sqlite-unbundled")]
+mod sqlite;

@@ -1,22 +1,28 @@
 //! The inbox: a table of the messages that a consumer group has handled.
 
+mod identity;
+
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rktmq_producer::protocol::{name, property};
+use rktmq_producer::protocol::{Frame, name};
 use rktmq_producer::{InvalidInput, StoredMessage};
 use sqlx::Pool;
 use tokio::time::Instant;
 
+use self::identity::Identity;
 use crate::lock;
 use crate::sql::Value::{Int, Text};
-use crate::sql::{Dialect, Row, SqlError, Table, digest, hex, millis};
+use crate::sql::{Dialect, Row, SqlError, SqlValue, Statement, Table, Value, digest, hex, millis};
 
 /// The layout of the rows that this release writes. Others are not pruned.
 const FORMAT: i64 = 1;
 /// The least time between two rounds of pruning that claims start.
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
+/// The most rows that one statement inserts, within SQLite's limit on arguments.
+const MAX_CLAIMED_ROWS: usize = 10_000;
 
 /// Makes a message's effects in a SQL database happen once, however often it is delivered.
 ///
@@ -42,7 +48,7 @@ const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 ///     if inbox.claim(&mut sql, &message).await? {
 ///         shipments += 1; // The effects go here, as statements on `sql`.
 ///     }
-///     sql.commit().await?;
+///     inbox.commit(sql).await?;
 /// }
 /// assert_eq!(shipments, 1);
 /// # Ok(()) }
@@ -60,7 +66,7 @@ impl<DB: Dialect> Inbox<DB> {
     /// write to. Groups may share a table, and each group then handles every message once.
     pub fn new(pool: &Pool<DB>, group: impl Into<String>) -> Self {
         Self {
-            table: Table::new(pool, "rktmq_inbox"),
+            table: Table::new(pool, "rktmq_inbox", 1),
             group: group.into(),
             retention: Duration::from_secs(7 * 24 * 3600),
             next_pruning: Arc::new(Mutex::new(Some(Instant::now()))),
@@ -108,7 +114,45 @@ impl<DB: Dialect> Inbox<DB> {
         sql: &mut sqlx::Transaction<'_, DB>,
         message: &StoredMessage,
     ) -> Result<bool, SqlError> {
-        self.insert(sql, identity(&self.group, message)?).await
+        Ok(self.claim_all(sql, [message]).await? == [true])
+    }
+
+    /// As [`claim`](Self::claim) for each message, with one statement for up to 10,000. It takes
+    /// `&messages` for a list of received or stored messages. Of two copies in the list, only the
+    /// first can be new.
+    pub async fn claim_all(
+        &self,
+        sql: &mut sqlx::Transaction<'_, DB>,
+        messages: impl IntoIterator<Item = impl AsRef<StoredMessage>>,
+    ) -> Result<Vec<bool>, SqlError> {
+        let identities =
+            messages.into_iter().map(|message| Identity::of(&self.group, message.as_ref()));
+        let identities: Vec<Identity> = identities.collect::<Result<_, _>>()?;
+        let mut new_rows =
+            self.insert(sql, identities.iter().flat_map(Identity::rows).collect()).await?;
+        Ok(identities.iter().map(|identity| identity.is_new(&mut new_rows)).collect())
+    }
+
+    /// The statement that [claims](Self::claim) a message, for a transaction of any database driver.
+    /// If it changes exactly one row, the message was not handled before. It also starts the
+    /// pruning, if it is called inside a tokio runtime.
+    pub fn statement(&self, message: &StoredMessage) -> Statement {
+        let mut plain = message.clone();
+        // A body that cannot be decompressed is the same in every copy too.
+        let _ = plain.decompress(Frame::MAX_BYTES);
+        let row = Identity::content(&self.group, &plain);
+        self.prune_if_due();
+        Statement {
+            sql: self.table.sql(&insert::<DB>(1)),
+            values: vec![SqlValue::Text(row), SqlValue::Text(self.group.clone())],
+            id: message.id().into(),
+        }
+    }
+
+    /// Commits `sql`. Unlike `sql.commit()`, it fails if the database has rolled the transaction
+    /// back, as PostgreSQL does after an error that the handler ignored.
+    pub async fn commit(&self, sql: sqlx::Transaction<'_, DB>) -> Result<(), SqlError> {
+        self.table.commit(sql).await
     }
 
     /// As [`claim`](Self::claim), for a business key such as `"shipment-42"`. Use it when the
@@ -122,7 +166,8 @@ impl<DB: Dialect> Inbox<DB> {
         if key.is_empty() {
             return Err(InvalidInput::new("key", "it is empty").into());
         }
-        self.insert(sql, digest(&[self.group.as_bytes(), key])).await
+        let row = hex(&digest(&[self.group.as_bytes(), key]));
+        Ok(!self.insert(sql, BTreeSet::from([&*row])).await?.is_empty())
     }
 
     /// Deletes the group's rows that are past their [retention](Self::retention), and returns how
@@ -134,7 +179,7 @@ impl<DB: Dialect> Inbox<DB> {
         let values = [Text(&self.group), Int(Some(millis(self.retention)))];
         let mut total = 0;
         loop {
-            match self.table.prune("id", Row::text_key, &condition, &values).await {
+            match self.table.prune("id", Row::text_key, "claimed_ms", &condition, &values).await {
                 Ok(pruned) if pruned < Table::<DB>::MAX_PRUNED => return Ok(total + pruned),
                 Ok(pruned) => total += pruned,
                 Err(cause) => return Err(self.table.error(cause)),
@@ -142,27 +187,60 @@ impl<DB: Dialect> Inbox<DB> {
         }
     }
 
-    async fn insert(&self, db: &mut DB::Connection, id: [u8; 32]) -> Result<bool, SqlError> {
+    /// Returns those of the rows that were not there. They are sorted, so that two transactions
+    /// cannot each wait for a row of the other.
+    async fn insert(
+        &self,
+        db: &mut DB::Connection,
+        rows: BTreeSet<&str>,
+    ) -> Result<BTreeSet<String>, SqlError> {
         name::check_group(&self.group)?;
         self.table.check_open(db).await?;
-        let (insert, unless_taken) = DB::SYNTAX.insert_if_new;
-        let sql = format!(
-            "{insert} <table> (id, format, consumer_group, claimed_ms) \
-             VALUES (?, {FORMAT}, ?, <now>){unless_taken}"
-        );
-        let inserted = self.table.execute_in(db, &sql, &[Text(&hex(&id)), Text(&self.group)]).await;
-        let inserted = inserted.map_err(|cause| self.table.error(cause))?;
+        let mut new_rows = BTreeSet::new();
+        for page in Vec::from_iter(rows).chunks(MAX_CLAIMED_ROWS) {
+            new_rows
+                .extend(self.insert_page(db, page).await.map_err(|cause| self.table.error(cause))?);
+        }
         self.prune_if_due();
-        Ok(inserted > 0)
+        Ok(new_rows)
+    }
+
+    async fn insert_page(
+        &self,
+        db: &mut DB::Connection,
+        rows: &[&str],
+    ) -> sqlx::Result<Vec<String>> {
+        let values: Vec<Value<'_>> =
+            rows.iter().flat_map(|row| [Text(row), Text(&self.group)]).collect();
+        let sql = insert::<DB>(rows.len());
+        if rows.len() > 1 && DB::SYNTAX.has_returning {
+            let new_rows = self.table.fetch_in(db, &format!("{sql} RETURNING id"), &values).await?;
+            return new_rows.iter().map(|row| row.text("id").map(String::from)).collect();
+        } else if rows.len() > 1 {
+            // The count tells only whether all were new, which is the usual case.
+            self.table.execute_in(db, "SAVEPOINT rktmq_claims", &[]).await?;
+            if self.table.execute_in(db, &sql, &values).await? == rows.len() as u64 {
+                return Ok(rows.iter().map(ToString::to_string).collect());
+            }
+            self.table.execute_in(db, "ROLLBACK TO rktmq_claims", &[]).await?;
+        }
+        let mut new_rows = Vec::new();
+        for (row, values) in rows.iter().zip(values.chunks(2)) {
+            if self.table.execute_in(db, &insert::<DB>(1), values).await? == 1 {
+                new_rows.push(row.to_string());
+            }
+        }
+        Ok(new_rows)
     }
 
     /// The table grows only by claims, so they are what starts the pruning.
     fn prune_if_due(&self) {
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         if lock(&self.next_pruning).take_if(|next| *next <= Instant::now()).is_none() {
             return;
         }
         let inbox = self.clone();
-        tokio::spawn(async move {
+        runtime.spawn(async move {
             if let Err(error) = inbox.prune().await {
                 tracing::warn!(%error, "cannot prune the inbox");
             }
@@ -171,30 +249,12 @@ impl<DB: Dialect> Inbox<DB> {
     }
 }
 
-/// What all copies of a message share, and no other message has.
-///
-/// The id alone is not enough, since the members of some clients' batches share one. Other
-/// properties are left out, since brokers and interceptors change them from copy to copy.
-fn identity(group: &str, message: &StoredMessage) -> Result<[u8; 32], InvalidInput> {
-    if message.is_compressed() {
-        return Err(InvalidInput::new("message", "its body is still compressed; decompress it"));
-    }
-    let properties = message.properties();
-    let is_retry =
-        [name::RETRY_PREFIX, name::DLQ_PREFIX].iter().any(|p| message.topic.starts_with(p));
-    let topic = match properties.get(property::RETRY_TOPIC) {
-        Some(first_topic) if is_retry => first_topic,
-        _ => &message.topic,
-    };
-    let keys: String = properties.keys().collect::<Vec<&str>>().join(" ");
-    Ok(digest(&[
-        group.as_bytes(),
-        topic.as_bytes(),
-        message.id().as_bytes(),
-        properties.tag().unwrap_or("").as_bytes(),
-        keys.as_bytes(),
-        &message.body,
-    ]))
+fn insert<DB: Dialect>(rows: usize) -> String {
+    format!(
+        "INSERT INTO <table> (id, format, consumer_group, claimed_ms) VALUES {}{}",
+        vec![format!("(?, {FORMAT}, ?, <now>)"); rows].join(", "),
+        DB::SYNTAX.unless_taken.replace("<column>", "claimed_ms")
+    )
 }
 
 impl<DB: Dialect> Clone for Inbox<DB> {
@@ -214,52 +274,5 @@ impl<DB: Dialect> fmt::Debug for Inbox<DB> {
             .field("table", &self.table.name())
             .field("group", &self.group)
             .finish_non_exhaustive()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn copy(topic: &str, body: &str, log_offset: i64, properties: &[(&str, &str)]) -> [u8; 32] {
-        let mut message = StoredMessage::new(topic.to_owned(), body.to_owned());
-        message.commit_log_offset = log_offset;
-        let wire: String = properties.iter().map(|(n, v)| format!("{n}\u{1}{v}\u{2}")).collect();
-        message.wire_properties = wire.into();
-        identity("shipping", &message).unwrap()
-    }
-
-    #[test]
-    fn resends_retries_and_dead_letters_are_the_same_message() {
-        let first = copy("orders", "paid", 0, &[("UNIQ_KEY", "A"), ("traceparent", "1")]);
-        assert_eq!(first, copy("orders", "paid", 90, &[("traceparent", "2"), ("UNIQ_KEY", "A")]));
-        let sent_back = [("UNIQ_KEY", "A"), ("RETRY_TOPIC", "orders"), ("ORIGIN_MESSAGE_ID", "X")];
-        for topic in ["orders", "%RETRY%shipping", "%DLQ%shipping"] {
-            assert_eq!(first, copy(topic, "paid", 180, &sent_back));
-        }
-    }
-
-    #[test]
-    fn members_of_a_batch_without_ids_differ_and_keep_their_identity_in_a_retry() {
-        let first = copy("orders", "paid", 0, &[]);
-        assert_ne!(first, copy("orders", "paid", 90, &[]));
-        let origin = StoredMessage::new("orders", "paid").offset_id().to_string();
-        let sent_back = [("RETRY_TOPIC", "orders"), ("ORIGIN_MESSAGE_ID", &origin)];
-        assert_eq!(first, copy("%RETRY%shipping", "paid", 180, &sent_back));
-    }
-
-    #[test]
-    fn messages_that_share_an_id_differ_by_anything_else() {
-        let shared = ("UNIQ_KEY", "BATCH");
-        let all = [
-            copy("orders", "paid", 0, &[shared]),
-            copy("orders", "shipped", 0, &[shared]),
-            copy("refunds", "paid", 0, &[shared]),
-            copy("orders", "paid", 0, &[shared, ("TAGS", "a")]),
-            copy("orders", "paid", 0, &[shared, ("KEYS", "a")]),
-            copy("orders", "paid", 0, &[("UNIQ_KEY", "MEMBER-1"), shared]),
-            copy("orders", "paid", 0, &[("UNIQ_KEY", "MEMBER-2"), shared]),
-        ];
-        assert_eq!(std::collections::HashSet::from(all).len(), all.len());
     }
 }

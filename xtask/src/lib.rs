@@ -17,6 +17,7 @@
 mod cluster;
 mod command;
 pub mod commit_log;
+pub mod database;
 pub mod fuzz;
 pub mod interop;
 pub mod java;

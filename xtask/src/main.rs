@@ -36,8 +36,6 @@ enum Task {
     },
     /// Measure rktmq beside other clients.
     Bench(Forwarded),
-    /// Measure the outbox on PostgreSQL.
-    OutboxBench(Forwarded),
     /// Send a million messages, and report the rate, CPU time and memory.
     Million(Forwarded),
 }
@@ -93,7 +91,6 @@ fn main() -> Result<()> {
             fuzz::run(if targets.is_empty() { all } else { &targets }, seconds)
         }
         Task::Bench(args) => args.measure("bench", "bench"),
-        Task::OutboxBench(args) => args.measure("crash-test", "bench"),
         Task::Million(args) => args.measure("bench", "million"),
     }
 }

@@ -45,18 +45,6 @@ pub enum Mode {
     Encode,
     /// Decodes the answer to a pull, and sends nothing
     Decode,
-    /// 16 SQL transactions at a time. Only `crash-test` does these four.
-    #[value(hide = true)]
-    SqlBare,
-    /// The same with the transaction log
-    #[value(hide = true)]
-    SqlLogged,
-    /// The same with the outbox
-    #[value(hide = true)]
-    SqlOutbox,
-    /// The same with the inbox
-    #[value(hide = true)]
-    SqlInbox,
 }
 
 /// A way in which a job differs from the default settings and from random bodies.
@@ -83,7 +71,6 @@ impl Mode {
     pub fn outstanding(self) -> usize {
         match self {
             Self::Single | Self::Oneway => 1,
-            Self::SqlBare | Self::SqlLogged | Self::SqlOutbox | Self::SqlInbox => 16,
             Self::Batch => 32,
             Self::Concurrent | Self::Request | Self::Transaction => 64,
             _ => 1024,
@@ -92,7 +79,7 @@ impl Mode {
 
     /// Whether its messages reach a broker.
     pub fn stores(self) -> bool {
-        !matches!(self, Self::Encode | Self::Decode | Self::SqlBare | Self::SqlInbox)
+        !matches!(self, Self::Encode | Self::Decode)
     }
 }
 

@@ -12,6 +12,7 @@ mod ours;
 pub mod read_job;
 mod replay;
 mod sink;
+pub mod sql_job;
 
 pub use job::{Extra, Job, Mode, Outcome, QUEUES, Tally};
 pub use messages::{Messages, write_json};

@@ -5,11 +5,12 @@
 mod chain;
 mod database;
 mod log;
-mod outbox_bench;
+mod outbox_races;
 mod process;
 mod sql_load;
 mod step;
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -36,6 +37,13 @@ struct Args {
     /// The only part to run [default: all]
     #[arg(long)]
     part: Option<Part>,
+    /// Only the outbox's races whose names hold this
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    race: String,
+    /// Another build of this program, for one process of each service in the chain, as in a
+    /// rolling deploy
+    #[arg(long, value_name = "FILE")]
+    beside: Option<PathBuf>,
     #[command(subcommand)]
     role: Option<Role>,
 }
@@ -58,8 +66,6 @@ enum Role {
     Orders(chain::orders::Settings),
     #[command(hide = true)]
     Shipping(chain::shipping::Settings),
-    #[command(hide = true, bin_name = "cargo xtask outbox-bench")]
-    Bench(outbox_bench::Settings),
     #[command(hide = true)]
     Serve(sql_load::Settings),
 }
@@ -78,8 +84,7 @@ async fn main() -> Result<()> {
         Some(Role::Shipping(settings)) => {
             with_dialect!(settings.database, chain::shipping::run(settings))
         }
-        Some(Role::Bench(settings)) => outbox_bench::run(settings).await,
-        Some(Role::Serve(settings)) => sql_load::serve(settings).await,
+        Some(Role::Serve(settings)) => with_dialect!(settings.database, sql_load::serve(settings)),
         None => test(args).await,
     }
 }
@@ -103,9 +108,7 @@ async fn test(args: Args) -> Result<()> {
                 let database = instance.database;
                 with_dialect!(database, log::races::stage(instance))
                     .with_context(|| format!("in the transaction log's races on {database}"))?;
-                with_dialect!(database, chain::races::stage(instance))
-                    .with_context(|| format!("in the outbox's and inbox's races on {database}"))?;
-                println!("races, {database}: passed");
+                failures += with_dialect!(database, outbox_races::stage(instance, &args.race))?;
             }
         }
         let server = pairs.iter().map(|(_, server)| *server).max_by_key(|&server| server as u8);
@@ -121,7 +124,9 @@ async fn test(args: Args) -> Result<()> {
         }
         if runs(Part::Chain) {
             eprintln!("{:4.0?}: crashing the chain", started.elapsed());
-            if let Err(error) = chain::schedule::run(&pairs, &mut cluster, args.short).await {
+            let chain =
+                chain::schedule::run(&pairs, &mut cluster, args.short, args.beside.as_deref());
+            if let Err(error) = chain.await {
                 println!("chain on server {server}: FAILED: {error:#}");
                 failures += 1;
             }

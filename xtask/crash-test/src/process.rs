@@ -3,21 +3,14 @@
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, Stdio};
+use std::path::Path;
+use std::process::{Child, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
-
-pub(crate) const SETPRIV: &str = "cannot run `setpriv` (Debian: util-linux)";
-
-/// Runs the program in its next arguments, which gets `signal` if the driver dies.
-pub(crate) fn tethered(signal: &str) -> Command {
-    let mut command = Command::new("setpriv");
-    command.args(["--pdeathsig", signal]).stdin(Stdio::null());
-    command
-}
+use xtask::database::{SETPRIV, tethered};
 
 /// What all processes of a case have reported: for each first word, the rest of its lines.
 #[derive(Clone, Default)]
@@ -45,10 +38,17 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    pub(crate) fn start(role: &str, args: &[String], events: &Events) -> Result<Self> {
-        let mut command = tethered("KILL");
+    /// Runs `program`, or else this one.
+    pub(crate) fn start(
+        program: Option<&Path>,
+        role: &str,
+        args: &[String],
+        events: &Events,
+    ) -> Result<Self> {
         // Not its path, which a build may have given to another file by now.
-        command.arg(format!("/proc/{}/exe", std::process::id())).arg(role).args(args);
+        let own = format!("/proc/{}/exe", std::process::id());
+        let mut command = tethered("KILL");
+        command.arg(program.unwrap_or(Path::new(&own))).arg(role).args(args);
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context(SETPRIV)?;
         let (output, events) = (child.stdout.take().context("no output")?, events.clone());

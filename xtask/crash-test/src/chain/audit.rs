@@ -5,7 +5,7 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::database::Instance;
+use crate::database::{Instance, ask_once};
 use crate::process::Events;
 
 /// The committed events and timers that were not cancelled.
@@ -55,11 +55,13 @@ impl fmt::Display for Faults {
 }
 
 pub(super) async fn run(title: &str, instance: &Instance, events: &Events) -> Result<()> {
-    let due: HashSet<String> = instance.ask(DUE).await?.into_iter().collect();
-    let cancelled = instance.ask("SELECT line FROM events WHERE kind = 'cancelled'").await?.len();
+    let due: HashSet<String> = ask_once(instance, DUE).await?.into_iter().collect();
+    let cancelled =
+        ask_once(instance, "SELECT line FROM events WHERE kind = 'cancelled'").await?.len();
     let timers = due.iter().filter(|line| line.contains(".timer")).count();
-    let faults = Faults::find(&due, &instance.ask("SELECT line FROM shipments ORDER BY n").await?)?;
-    let naive = instance.ask("SELECT line FROM naive_shipments ORDER BY n").await?;
+    let faults =
+        Faults::find(&due, &ask_once(instance, "SELECT line FROM shipments ORDER BY n").await?)?;
+    let naive = ask_once(instance, "SELECT line FROM naive_shipments ORDER BY n").await?;
     let naive = Faults::find(&due, &naive)?;
 
     // What the service was told must be what the database did.

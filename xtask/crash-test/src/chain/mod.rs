@@ -6,6 +6,5 @@
 
 mod audit;
 pub(crate) mod orders;
-pub(crate) mod races;
 pub(crate) mod schedule;
 pub(crate) mod shipping;

@@ -19,7 +19,7 @@ use crate::step::{LogEvents, Step, arm, parse, reach};
 pub(super) const KEYS: u64 = 12;
 /// Only what is younger than this may be cut from a broker's log.
 pub(super) const VERIFY_AFTER: Duration = Duration::from_secs(8);
-/// Transactions wait for a frozen process's locks, and must leave connections for the relay.
+/// Transactions wait for a frozen process's locks, and must not pile up meanwhile.
 const MAX_TRANSACTIONS: usize = 4;
 
 #[derive(Args)]

@@ -1,6 +1,7 @@
 //! What happens to the processes of each case, and to the cluster that the cases share.
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -11,7 +12,7 @@ use xtask::{Cluster, Node, Server, commit_log};
 
 use super::audit;
 use super::orders::{KEYS, Plan, VERIFY_AFTER};
-use crate::database::{Database, Instance, Sql, with_dialect};
+use crate::database::{Database, Instance, Sql, ask_once, connect, with_dialect};
 use crate::process::{Events, Process};
 use crate::step::Step;
 use crate::until;
@@ -30,6 +31,7 @@ pub(crate) async fn run(
     pairs: &[(Instance, Server)],
     cluster: &mut Cluster,
     short: bool,
+    beside: Option<&Path>,
 ) -> Result<()> {
     let admin =
         Client::builder(cluster.admin_name_server()).request_timeout(Duration::from_secs(30));
@@ -37,7 +39,7 @@ pub(crate) async fn run(
     admin.create_topic(NewTopic::new(MARKER_TOPIC).queues(1)).await?;
     let mut cases = Vec::new();
     for (instance, server) in pairs {
-        cases.push(Case::start(instance, *server, cluster, &admin).await?);
+        cases.push(Case::start(instance, *server, cluster, &admin, beside).await?);
     }
     let result = crash(&mut cases, cluster, &admin, short).await;
     let mut failures = Vec::new();
@@ -137,6 +139,8 @@ async fn lose_tail(
 struct Case<'a> {
     title: String,
     instance: &'a Instance,
+    /// The program of each side's second process, if that is another build.
+    beside: Option<&'a Path>,
     args: Vec<String>,
     events: Events,
     /// Two for each [`Side`].
@@ -150,6 +154,7 @@ impl<'a> Case<'a> {
         server: Server,
         cluster: &Cluster,
         admin: &Client,
+        beside: Option<&'a Path>,
     ) -> Result<Self> {
         let database = instance.database;
         with_dialect!(database, create_tables(instance))?;
@@ -162,6 +167,7 @@ impl<'a> Case<'a> {
         let mut case = Self {
             title: format!("chain, {database} on server {server}"),
             instance,
+            beside,
             args: vec![database.to_string(), instance.url.clone(), name_server, topic],
             events: Events::default(),
             processes: Default::default(),
@@ -289,11 +295,12 @@ impl<'a> Case<'a> {
             for index in 0..2 {
                 let mut args = self.args.clone();
                 args.extend((side == Side::Shipping).then(|| format!("{}-{index}", self.args[3])));
+                let program = self.beside.filter(|_| index == 1);
                 let slot = &mut self.processes[side as usize][index];
                 // A service fails to start while its broker does, or while the database is locked.
                 until(&format!("the {role} service to start"), async || {
                     if slot.as_ref().is_none_or(Process::has_halted) {
-                        *slot = Some(Process::start(role, &args, &self.events)?);
+                        *slot = Some(Process::start(program, role, &args, &self.events)?);
                     }
                     let id = slot.as_ref().context("no process")?.id().to_string();
                     Ok(self.events.all("ready").contains(&id))
@@ -303,7 +310,7 @@ impl<'a> Case<'a> {
         }
         // Ending the lease spares a wait for each dead relay. If its owner lives, there are two
         // active relays for a while, which must do no harm either.
-        let _ = self.instance.ask("UPDATE rktmq_outbox_lease SET expires_ms = 0").await;
+        let _ = ask_once(self.instance, "UPDATE rktmq_outbox_lease SET expires_ms = 0").await;
         Ok(())
     }
 
@@ -334,7 +341,7 @@ impl<'a> Case<'a> {
         let rows = format!("SELECT id FROM rktmq_outbox WHERE {condition}");
         until(&format!("the end of {condition}"), async || {
             sleep(Duration::from_millis(150)).await;
-            Ok(self.instance.ask(&rows).await?.is_empty())
+            Ok(ask_once(self.instance, &rows).await?.is_empty())
         })
         .await
     }
@@ -342,11 +349,11 @@ impl<'a> Case<'a> {
     /// Waits until every row is verified or pruned, and every event has had its effects.
     async fn drain(&mut self) -> Result<()> {
         self.wait_for_no_rows("1 = 1").await?;
-        let due: HashSet<String> = self.instance.ask(audit::DUE).await?.into_iter().collect();
+        let due: HashSet<String> = ask_once(self.instance, audit::DUE).await?.into_iter().collect();
         for table in ["shipments", "naive_shipments"] {
             until(&format!("all {table}"), async || {
                 sleep(Duration::from_millis(500)).await;
-                let shipped = self.instance.ask(&format!("SELECT line FROM {table}")).await?;
+                let shipped = ask_once(self.instance, &format!("SELECT line FROM {table}")).await?;
                 Ok(due.is_subset(&shipped.into_iter().collect()))
             })
             .await?;
@@ -356,13 +363,12 @@ impl<'a> Case<'a> {
 }
 
 async fn create_tables<DB: Sql>(instance: &Instance) -> Result<()> {
-    let pool = instance.connect::<DB>().await?;
+    let pool = connect::<DB>(instance).await?;
     Outbox::new(&pool).create_table().await?;
     Inbox::new(&pool, "any").create_table().await?;
     let serial = instance.database.serial();
     let counters: Vec<String> = (0..KEYS).map(|key| format!("('key-{key}', 0)")).collect();
-    instance
-        .ask(&format!(
+    ask_once(instance, &format!(
             "CREATE TABLE counters (name VARCHAR(16) PRIMARY KEY, total BIGINT);
              INSERT INTO counters VALUES {};
              CREATE TABLE events (n {serial}, id VARCHAR(32) UNIQUE, kind VARCHAR(16), line VARCHAR(64));

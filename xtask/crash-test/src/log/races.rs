@@ -9,11 +9,11 @@ use rktmq_testkit::{Cluster, Fault, RequestCode};
 use rktmq_transaction::sqlx::Connection;
 use rktmq_transaction::{Client, CommitError, LoggedProducer, Message, TransactionLog};
 
-use crate::database::{Database, Instance, Sql, ask};
+use crate::database::{Database, Instance, Sql, ask, connect};
 use crate::until;
 
 pub(crate) async fn stage<DB: Sql>(instance: &Instance) -> Result<()> {
-    let (pool, database) = (&instance.connect::<DB>().await?, instance.database);
+    let (pool, database) = (&connect::<DB>(instance).await?, instance.database);
     let log = TransactionLog::new(pool).table("staged")?.upkeep_interval(Duration::MAX);
     try_join_all((0..8).map(|_| log.create_table())).await.context("processes start together")?;
 

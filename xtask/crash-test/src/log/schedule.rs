@@ -11,7 +11,7 @@ use xtask::{Cluster, Server};
 
 use super::audit;
 use super::hooks::Plan;
-use crate::database::{Instance, Sql, ask};
+use crate::database::{Instance, Sql, ask, connect};
 use crate::process::{Events, Process};
 use crate::step::Step;
 use crate::until;
@@ -49,7 +49,7 @@ impl fmt::Display for Case<'_> {
 }
 
 pub(crate) async fn run<DB: Sql>(case: &Case<'_>, cluster: &Cluster) -> Result<()> {
-    let pool = case.instance.connect::<DB>().await?;
+    let pool = connect::<DB>(case.instance).await?;
     if !case.naive {
         TransactionLog::new(&pool).create_table().await?;
     }
@@ -203,7 +203,7 @@ impl Run<'_> {
         for step in [Step::RecoveryClaimed, Step::RecoveryStoredHalf] {
             let args = [&self.args[..], &[format!("--die-at={step:?}")]].concat();
             let before = self.events.count("dying");
-            self.pair[0] = Some(Process::start("log-service", &args, &self.events)?);
+            self.pair[0] = Some(Process::start(None, "log-service", &args, &self.events)?);
             self.wait_for("dying", before).await.with_context(|| format!("at {step:?}"))?;
             self.kill(0);
         }
@@ -236,7 +236,8 @@ impl Run<'_> {
         for index in 0..2 {
             if self.pair[index].is_none() {
                 let before = self.events.count("ready");
-                self.pair[index] = Some(Process::start("log-service", &self.args, &self.events)?);
+                self.pair[index] =
+                    Some(Process::start(None, "log-service", &self.args, &self.events)?);
                 self.wait_for("ready", before).await?;
             }
         }

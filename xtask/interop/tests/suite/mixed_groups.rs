@@ -6,6 +6,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use rktmq_consumer::{Allocation, Consumer, Filter, Order, TopicQueue};
 use rktmq_producer::Message;
+use rktmq_transaction::Inbox;
+use rktmq_transaction::sqlx::SqlitePool;
 use xtask::java::{Handled, Joining, Member, Outgoing};
 
 use crate::support::{PATIENCE, Reader, Site, numbers, pipeline, until};
@@ -15,7 +17,11 @@ real_only!(Open [v4 v5 proxy]
     each_kind_retries_what_the_other_fails,
     ordered_members_hand_over_a_failing_message,
 );
-real_only!(Open [v4 v5] javas_consumer_reads_from_the_testkit, a_consumer_answers_javas_request);
+real_only!(Open [v4 v5]
+    javas_consumer_reads_from_the_testkit,
+    a_consumer_answers_javas_request,
+    the_inbox_knows_javas_retries_of_javas_batch,
+);
 
 /// A Java member whose calls run off the test's thread.
 struct JavaMember(Arc<Mutex<Option<Member>>>);
@@ -256,5 +262,33 @@ async fn a_consumer_answers_javas_request(site: Site) -> Result<()> {
     let (reply, ()) =
         tokio::try_join!(site.java(move |java| java.request(&request, PATIENCE)), answer)?;
     assert_eq!(reply.body, "订单 🚀".as_bytes());
+    Ok(())
+}
+
+/// The members have equal bodies, so only their ids and their places tell them apart.
+async fn the_inbox_knows_javas_retries_of_javas_batch(site: Site) -> Result<()> {
+    let (topic, group) = (site.topic().await?, site.name("group"));
+    let joining = Joining { fail_tag: Some("fail".into()), ..Joining::new(&group, &topic) };
+    let java = JavaMember::join(&site, &site.name_server, joining).await?;
+    let member = Outgoing { tag: Some("fail".into()), ..Outgoing::new(&topic, "equal") };
+    site.java(move |java| java.send_batch(&vec![member; 3])).await?;
+    until("the retries", async || java.handled().await, |all| all.len() >= 6).await?;
+    java.leave().await?;
+
+    let mut copies = Vec::new();
+    for topic in [topic, format!("%RETRY%{group}")] {
+        let mut scan = site.admin.scan(&topic).start().await?;
+        while let Some(found) = scan.next().await {
+            copies.push(found?.message);
+        }
+    }
+    let pool = SqlitePool::connect("sqlite::memory:").await?;
+    for name in ["first-copies-first", "retries-first"] {
+        let inbox = Inbox::new(&pool, name);
+        inbox.create_table().await?;
+        let fresh = inbox.claim_all(&mut pool.begin().await?, &copies).await?;
+        assert_eq!(fresh, [true, true, true, false, false, false], "{copies:#?}");
+        copies.reverse();
+    }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod chart;
 mod consume;
+mod outbox;
 mod process;
 mod programs;
 mod relay;
@@ -19,11 +20,14 @@ use anyhow::{Context, Result, ensure};
 use bench::Mode;
 use bench::load::Flavor;
 use bench::read_job::ReadMode;
+use bench::sql_job::SqlMode;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, ValueEnum};
 use xtask::Server;
+use xtask::database::Database;
 
 use crate::consume::ConsumePlan;
+use crate::outbox::OutboxPlan;
 use crate::programs::{Kind, Program};
 use crate::stage::{Network, Stage};
 use crate::table::{Plan, Table};
@@ -56,7 +60,7 @@ struct On {
 struct Bench {
     #[command(flatten)]
     on: On,
-    /// Only 128 B, without go, and with a shorter backlog
+    /// Only 128 B, without go, with a shorter backlog, and with 3 s for `verify_after`
     #[arg(long)]
     quick: bool,
     /// Print the table as one object a line; the targets then go to standard error
@@ -71,15 +75,18 @@ struct Bench {
     /// [default: all]
     #[arg(long, value_delimiter = ',', value_parser = mode_names())]
     modes: Option<Vec<String>>,
-    /// Bodies, in bytes [default: 128,1024,65536]
+    /// Bodies, in bytes [default: 128,1024,65536; 300 for the outbox]
     #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     sizes: Option<Vec<u32>>,
-    /// [default: all but wide; only the table if clients, modes, sizes or the network are chosen]
+    /// [default: all but wide and outbox; only the table if clients, modes, sizes or the network are chosen]
     #[arg(long, value_delimiter = ',')]
     scenarios: Option<Vec<Scenario>>,
-    /// Only the wide scenario's cases whose names hold one of these, such as acl, sql or command
+    /// Only the wide scenario's cases whose names hold one of these, such as acl or command
     #[arg(long, value_delimiter = ',')]
     cases: Vec<String>,
+    /// The outbox scenario's database
+    #[arg(long, default_value_t = Database::Postgres)]
+    database: Database,
     /// How often to take each figure
     #[arg(long, default_value = "3", value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
@@ -89,7 +96,8 @@ struct Bench {
     /// The seconds of a warm-up run; a JVM repeats it in each mode until its compiler rests
     #[arg(long, default_value = "2", value_parser = millis)]
     warm_up: u64,
-    /// The messages in the consumers' backlog [default: 2,000,000; 600,000 with --quick]
+    /// The messages in a backlog [default: 2,000,000, or 600,000 with --quick; a quarter of that
+    /// for the outbox]
     #[arg(long, value_parser = clap::value_parser!(u64).range(1000..=20_000_000))]
     backlog: Option<u64>,
     /// rktmq's tokio runtime; a second one joins the table as a further client
@@ -123,15 +131,19 @@ enum Scenario {
     Scale,
     /// Every consumer, in the modes drain, drain-one-queue, drain-by-key and tail
     Consume,
-    /// Every feature beside Java, SQL and the command; needs PostgreSQL, and runs only when named
+    /// Every feature beside Java, and the command; runs only when named
     Wide,
+    /// The outbox, the inbox and the transaction log; needs a database, and runs only when named
+    Outbox,
 }
 
-/// The producers' modes and the consumers'.
+/// The modes of producers, of consumers and of the outbox scenario.
 fn mode_names() -> PossibleValuesParser {
     let sending = Mode::COMPARED.iter().map(Mode::to_possible_value);
     let reading = ReadMode::value_variants().iter().map(ReadMode::to_possible_value);
-    PossibleValuesParser::new(sending.chain(reading).flatten().collect::<Vec<PossibleValue>>())
+    let with_sql = SqlMode::value_variants().iter().map(SqlMode::to_possible_value);
+    let names: Vec<PossibleValue> = sending.chain(reading).chain(with_sql).flatten().collect();
+    PossibleValuesParser::new(names)
 }
 
 fn millis(seconds: &str) -> Result<u64> {
@@ -169,7 +181,7 @@ impl Bench {
         let plan = ConsumePlan {
             modes: self.modes_among(ReadMode::value_variants()),
             sizes: plan.sizes.clone(),
-            backlog: self.backlog.unwrap_or(if self.quick { 600_000 } else { 2_000_000 }),
+            backlog: self.backlog.unwrap_or(self.usual_backlog()),
             rounds: plan.rounds,
             millis: plan.millis,
             max_warm_ups: if self.quick { 2 } else { 4 },
@@ -182,6 +194,22 @@ impl Bench {
             programs.extend(Program::consumers(kind, self.on.server, self.runtime[0], self.quick)?);
         }
         consume::measure(self.on.server, &programs, &plan, table)
+    }
+
+    fn usual_backlog(&self) -> u64 {
+        if self.quick { 600_000 } else { 2_000_000 }
+    }
+
+    fn outbox_plan(&self) -> OutboxPlan {
+        OutboxPlan {
+            database: self.database,
+            modes: self.modes_among(SqlMode::value_variants()),
+            sizes: self.sizes.clone().unwrap_or(vec![outbox::SMALL]),
+            rounds: self.rounds,
+            window: Duration::from_millis(self.seconds),
+            backlog: self.backlog.unwrap_or(self.usual_backlog() / 4),
+            verify_after: Duration::from_secs(if self.quick { 3 } else { 30 }),
+        }
     }
 
     fn programs(&self) -> Result<Vec<Program>> {
@@ -228,7 +256,7 @@ impl Bench {
             (Some(chosen), _) => chosen.contains(&scenario),
             (None, Scenario::Table) => !plan.modes.is_empty(),
             (None, Scenario::Consume) => names_read_mode || !is_narrowed,
-            (None, Scenario::Wide) => false,
+            (None, Scenario::Wide | Scenario::Outbox) => false,
             (None, _) => !is_narrowed,
         };
         let compares = wants(Scenario::Table) || wants(Scenario::Start);
@@ -280,10 +308,16 @@ impl Bench {
             };
             wide::measure(&plan, &mut features, &mut failed_cases)
         });
+        let mut with_sql = Table::default();
+        take(Scenario::Outbox, &mut || {
+            outbox::measure(self.on.server, &self.outbox_plan(), &mut with_sql)
+        });
         failures.extend(failed_cases);
 
-        let on_brokers =
-            compares || wants(Scenario::Wide) || wants(Scenario::Scale) || wants(Scenario::Consume);
+        let on_brokers = compares
+            || [Scenario::Wide, Scenario::Scale, Scenario::Consume, Scenario::Outbox]
+                .into_iter()
+                .any(wants);
         let servers = if on_brokers && !self.sink {
             format!("Two RocketMQ {} brokers", self.on.server.version())
         } else {
@@ -296,11 +330,17 @@ impl Bench {
             plan.rounds
         );
         let targets = targets::markdown(&checks);
-        let tables =
-            [table.markdown(""), consumers.markdown("Consuming "), wide::markdown(&features)];
+        let tables = [
+            table.markdown(""),
+            consumers.markdown("Consuming "),
+            wide::markdown(&features),
+            with_sql.markdown(&format!("On {}, ", self.database)),
+        ];
         let markdown = format!("{setting}{}{targets}", tables.concat());
         if self.json {
-            print!("{}{}{}", table.json_lines()?, consumers.json_lines()?, features.json_lines()?);
+            for table in [&table, &consumers, &features, &with_sql] {
+                print!("{}", table.json_lines()?);
+            }
             eprint!("{targets}");
         } else {
             print!("{markdown}");

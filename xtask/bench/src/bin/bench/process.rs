@@ -68,6 +68,12 @@ impl Process {
         sent.with_context(|| format!("{} has ended", self.name))
     }
 
+    /// Ends its input, and lets it clean up.
+    pub(crate) fn finish(mut self) {
+        drop(self.child.stdin.take());
+        let _ = self.child.wait();
+    }
+
     /// Has the client do a producer's or a consumer's job.
     pub(crate) fn run(&mut self, job: &impl Display) -> Result<Sample> {
         let id = self.child.id();

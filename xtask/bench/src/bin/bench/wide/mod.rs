@@ -8,7 +8,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bench::load::Flavor;
 use bench::read_job::{ReadJob, ReadMode};
 use bench::{Extra, Job, Mode, QUEUES};
 use xtask::Server;
@@ -17,7 +16,7 @@ use self::cases::{Case, Servers, Work};
 pub(crate) use self::ranking::markdown;
 use crate::consume::{NO_TIME_LIMIT, drain, feed};
 use crate::process::{Process, Sample};
-use crate::programs::{self, Kind, Program};
+use crate::programs::{Kind, Program};
 use crate::stage::{Network, Stage, window};
 use crate::table::{Row, Table, is_cold, number};
 use crate::targets::Check;
@@ -33,7 +32,6 @@ const BACKLOG_MESSAGES: u64 = 300_000;
 /// The proxy discards answers when many wait, and Java's client then waits for its timeout.
 const PROXY_IN_FLIGHT: usize = 100;
 const PROXY_DRAIN_MILLIS: u64 = 3000;
-const SQL_MODES: [Mode; 4] = [Mode::SqlBare, Mode::SqlLogged, Mode::SqlOutbox, Mode::SqlInbox];
 
 pub(crate) struct WidePlan {
     /// A case runs if its name has one of these in it. All run if there are none.
@@ -74,17 +72,11 @@ pub(crate) fn measure(
             }
         }
     }
-    let mut checks = Vec::new();
-    if plan.wants("sql") || plan.wants("command") {
-        let stage = start(Servers::Cluster(Network::default()))?;
-        if plan.wants("sql") {
-            table.rows.extend(measure_sql(&stage, plan).context("sql")?);
-        }
-        if plan.wants("command") {
-            checks = command::measure(&stage, plan, table).context("command")?;
-        }
+    if !plan.wants("command") {
+        return Ok(Vec::new());
     }
-    Ok(checks)
+    let stage = start(Servers::Cluster(Network::default()))?;
+    command::measure(&stage, plan, table).context("command")
 }
 
 fn start(servers: Servers) -> Result<Stage> {
@@ -97,7 +89,7 @@ fn start(servers: Servers) -> Result<Stage> {
 }
 
 /// Runs each contender once in every round, and turns the order round each time.
-fn interleave(
+pub(crate) fn interleave(
     label: &str,
     names: &[&str],
     rounds: u8,
@@ -253,37 +245,4 @@ impl Clients<'_> {
         }
         Ok(self.processes.get_mut(&role).expect("it has been started"))
     }
-}
-
-/// One process on PostgreSQL, whose transactions have the log, the outbox, the inbox or none.
-fn measure_sql(stage: &Stage, plan: &WidePlan) -> Result<Vec<Row>> {
-    let program = Program::ours(
-        "rktmq",
-        &programs::executable("crash-test", "crash-test", "")?,
-        Flavor::Multi,
-    );
-    let (mut process, mut rows) = (stage.start(&program)?, Vec::new());
-    for size in [300, 8 << 10] {
-        let names = SQL_MODES.map(|mode| mode.to_string());
-        let samples = interleave(
-            &format!("sql {size}"),
-            &names.each_ref().map(String::as_str),
-            plan.rounds,
-            1,
-            |at| {
-                let job =
-                    Job { extras: vec![Extra::Json], ..window(SQL_MODES[at], size, plan.millis) };
-                if job.mode.stores() {
-                    stage.measure(&mut process, &job)
-                } else {
-                    process.run(&job)
-                }
-            },
-        )?;
-        for (name, rounds) in names.iter().zip(&samples).skip(1) {
-            rows.push(Row::of("rktmq", Kind::Rktmq, name, size, rounds));
-            rows.push(Row::of("bare-sql", Kind::Replay, name, size, &samples[0]));
-        }
-    }
-    Ok(rows)
 }

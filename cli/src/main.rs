@@ -12,6 +12,7 @@ mod exec;
 mod find;
 mod group;
 mod messages;
+mod outbox;
 mod output;
 mod read;
 mod send;
@@ -46,6 +47,9 @@ enum Command {
     /// Create, list, show or delete topics
     #[command(subcommand)]
     Topic(topic::Topic),
+    /// Look after an outbox in a SQL database, or run its relay
+    #[command(subcommand)]
+    Outbox(outbox::OutboxCommand),
     /// Find out why sends fail or a group is not consuming, without storing a message
     Doctor(doctor::Doctor),
     /// Run a stand-in cluster on loopback, and print its messages as they arrive
@@ -58,7 +62,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match run(Command::parse()) {
+    let command = Command::try_parse().unwrap_or_else(|error| without_urls(error).exit());
+    match run(command) {
         Ok(status) => status,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
@@ -66,6 +71,15 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// A usage error quotes the argument, and a URL in the wrong place may hold a password.
+fn without_urls(error: clap::Error) -> clap::Error {
+    if !error.use_stderr() || !error.to_string().contains("://") {
+        return error;
+    }
+    let problem = "a URL stands where none is expected; name a database with --database";
+    Command::command().error(error.kind(), problem)
 }
 
 fn run(command: Command) -> Result<ExitCode> {
@@ -79,6 +93,7 @@ fn run(command: Command) -> Result<ExitCode> {
             Command::Consume(consume) => consume.run().await,
             Command::Group(group) => group.run().await,
             Command::Topic(topic) => topic.run().await,
+            Command::Outbox(outbox) => outbox.run().await,
             Command::Doctor(doctor) => doctor.run().await,
             Command::Dev(dev) => dev.run().await,
             Command::Completions { shell } => print_completions(shell),

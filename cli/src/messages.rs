@@ -4,8 +4,8 @@ use std::{fmt, io};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{Args, ValueEnum};
-use rktmq_producer::StoredMessage;
 use rktmq_producer::protocol::property::{self, KEYS, ORDER_KEY, RETRY_TOPIC, SHARDING_KEY, TAGS};
+use rktmq_producer::{Properties, StoredMessage};
 use serde::{Serialize, Serializer};
 
 use crate::output::Output;
@@ -59,8 +59,9 @@ impl MessageOutput {
     }
 }
 
+/// What a sender has put into a message, in the fields of a row that `send` accepts.
 #[derive(Serialize)]
-struct StoredRow<'a> {
+pub(crate) struct Content<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     body: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -73,6 +74,38 @@ struct StoredRow<'a> {
     properties: Entries<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     flag: Option<i32>,
+}
+
+impl<'a> Content<'a> {
+    /// Also returns the reserved properties. This looks through the properties once, since it runs
+    /// for every message.
+    pub(crate) fn split(body: &'a [u8], all: Properties<'a>, flag: i32) -> (Self, Entries<'a>) {
+        let text = str::from_utf8(body).ok();
+        let mut content = Self {
+            body: text,
+            body_base64: text.is_none().then(|| BASE64_STANDARD.encode(body)),
+            tag: None,
+            keys: Keys(""),
+            properties: Entries::default(),
+            flag: Some(flag).filter(|flag| *flag != 0),
+        };
+        let mut reserved = Entries::default();
+        for (name, value) in all.iter() {
+            match name {
+                TAGS => content.tag = Some(value),
+                KEYS => content.keys = Keys(value),
+                _ if property::is_reserved(name) => reserved.set(name, value),
+                _ => content.properties.set(name, value),
+            }
+        }
+        (content, reserved)
+    }
+}
+
+#[derive(Serialize)]
+struct StoredRow<'a> {
+    #[serde(flatten)]
+    content: Content<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     order_key: Option<&'a str>,
     meta: Meta<'a>,
@@ -95,26 +128,10 @@ struct Meta<'a> {
 }
 
 impl<'a> StoredRow<'a> {
-    /// This looks through the properties once, since it runs for every message.
     fn new(topic: &'a str, broker: &'a str, message: &'a StoredMessage) -> Self {
-        let (mut tag, mut keys) = (None, Keys(""));
-        let (mut own, mut reserved) = (Entries::default(), Entries::default());
-        for (name, value) in message.properties().iter() {
-            match name {
-                TAGS => tag = Some(value),
-                KEYS => keys = Keys(value),
-                _ if property::is_reserved(name) => reserved.set(name, value),
-                _ => own.set(name, value),
-            }
-        }
-        let body = str::from_utf8(&message.body).ok();
+        let (content, reserved) = Content::split(&message.body, message.properties(), message.flag);
         Self {
-            body,
-            body_base64: body.is_none().then(|| BASE64_STANDARD.encode(&message.body)),
-            tag,
-            keys,
-            properties: own,
-            flag: Some(message.flag).filter(|flag| *flag != 0),
+            content,
             order_key: reserved.get(ORDER_KEY).or_else(|| reserved.get(SHARDING_KEY)),
             meta: Meta {
                 id: message.id(),
@@ -141,13 +158,17 @@ impl fmt::Display for StoredRow<'_> {
             .iter()
             .try_for_each(|first| write!(f, " original_topic={first}"))?;
         self.meta.failures.iter().try_for_each(|count| write!(f, " failures={count}"))?;
-        self.tag.iter().try_for_each(|tag| write!(f, " tag={tag}"))?;
-        self.keys.iter().try_for_each(|key| write!(f, " key={key}"))?;
+        self.content.tag.iter().try_for_each(|tag| write!(f, " tag={tag}"))?;
+        self.content.keys.iter().try_for_each(|key| write!(f, " key={key}"))?;
         self.order_key.iter().try_for_each(|key| write!(f, " order_key={key}"))?;
-        self.properties.0.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))?;
-        match &self.body_base64 {
+        self.content
+            .properties
+            .0
+            .iter()
+            .try_for_each(|(name, value)| write!(f, " {name}={value}"))?;
+        match &self.content.body_base64 {
             Some(code) => write!(f, " (base64): {code}"),
-            None => write!(f, ": {}", self.body.unwrap_or_default()),
+            None => write!(f, ": {}", self.content.body.unwrap_or_default()),
         }
     }
 }
@@ -173,7 +194,7 @@ impl Serialize for Keys<'_> {
 
 /// Properties, sorted by name. There are few, so a list is cheaper than a map.
 #[derive(Default)]
-struct Entries<'a>(Vec<(&'a str, &'a str)>);
+pub(crate) struct Entries<'a>(Vec<(&'a str, &'a str)>);
 
 impl<'a> Entries<'a> {
     fn set(&mut self, name: &'a str, value: &'a str) {

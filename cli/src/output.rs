@@ -138,7 +138,10 @@ pub(crate) fn with_causes(error: &anyhow::Error) -> String {
     for cause in error.chain() {
         parts.push(cause.to_string());
         // The library's errors already tell their own causes.
-        if cause.is::<rktmq_producer::Error>() || cause.is::<rktmq_producer::SendError>() {
+        if cause.is::<rktmq_producer::Error>()
+            || cause.is::<rktmq_producer::SendError>()
+            || cause.is::<rktmq_transaction::SqlError>()
+        {
             break;
         }
     }

@@ -12,6 +12,7 @@ mod figures;
 mod input;
 mod operator;
 mod options;
+mod outbox;
 mod peers;
 mod read;
 mod real;

@@ -3,6 +3,7 @@
 use xtask::{ACCESS_KEY, CLUSTER_NAME, Cluster, Node, Options, SECRET_KEY, Server, Tls};
 
 use crate::operator::on_call;
+use crate::outbox::psql_needs_only_an_insert;
 use crate::special::{all_of_a_queue_expires, compaction_topic_outlives_the_commit_log};
 use crate::support::{Ended, Rktmq, rktmq, until};
 
@@ -134,7 +135,7 @@ fn cluster_from_apaches_tls_guide(server: Server) {
 macro_rules! on_each_server {
     ($($name:ident: $test:ident($server:ident),)*) => {$(
         #[test]
-        #[ignore = "starts real servers, which need Java, Maven and openssl"]
+        #[ignore = "starts real servers, which need Java, Maven, openssl and PostgreSQL"]
         fn $name() {
             $test(Server::$server);
         }
@@ -150,6 +151,7 @@ on_each_server! {
     on_call_proxy: on_call(Proxy),
     expiry_v4: all_of_a_queue_expires(V4),
     compaction_v5: compaction_topic_outlives_the_commit_log(V5),
+    outbox_v5: psql_needs_only_an_insert(V5),
     locked_v4: locked_cluster(V4),
     locked_v5: locked_cluster(V5),
     locked_proxy: locked_cluster(Proxy),

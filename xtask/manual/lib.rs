@@ -10,6 +10,8 @@ mod pages {
     struct Consuming;
     #[doc = include_str!("../../docs/guarantees.md")]
     struct Guarantees;
+    #[doc = include_str!("../../docs/outbox.md")]
+    struct Outbox;
     #[doc = include_str!("../../docs/sending.md")]
     struct Sending;
     #[doc = include_str!("../../docs/services.md")]

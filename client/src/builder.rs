@@ -9,9 +9,9 @@ use rktmq_remoting::{Address, Transport};
 
 use crate::config::ClientConfig;
 use crate::link::Link;
-use crate::name_servers::Source;
-use crate::namespace::cloud_instance;
-use crate::settings::Settings;
+use crate::link::name_servers::Source;
+use crate::link::namespace::cloud_instance;
+use crate::link::settings::Settings;
 use crate::{Client, Credentials, Error};
 
 /// Settings for a [`Client`], from [`Client::builder`].
@@ -53,7 +53,7 @@ impl ClientBuilder {
     /// [`transport`](Self::transport) or a proxy.
     #[cfg(feature = "discovery")]
     pub fn from_discovery_url(url: &str) -> Self {
-        Self::new(crate::discovery::Discovery::new(url).map(Source::Discovery))
+        Self::new(crate::link::discovery::Discovery::new(url).map(Source::Discovery))
     }
 
     /// Reaches all servers through this transport, in place of TCP.

@@ -8,7 +8,7 @@ use rktmq_protocol::InvalidInput;
 use serde::Deserialize;
 
 use crate::credentials::Credentials;
-use crate::name_servers::{Source, parse_list};
+use crate::link::name_servers::{Source, parse_list};
 
 /// How to reach a cluster, for [`ClientBuilder::from_config`](crate::ClientBuilder::from_config).
 ///
@@ -97,7 +97,7 @@ impl ClientConfig {
             return parse_list(list).map(Source::List);
         }
         #[cfg(feature = "discovery")]
-        return crate::discovery::Discovery::new(list).map(Source::Discovery);
+        return crate::link::discovery::Discovery::new(list).map(Source::Discovery);
         #[cfg(not(feature = "discovery"))]
         Err(InvalidInput::new("name servers", "a URL needs the Cargo feature `discovery`"))
     }

@@ -28,49 +28,34 @@ mod builder;
 mod client;
 mod config;
 mod credentials;
-mod diagnose;
-#[cfg(feature = "discovery")]
-mod discovery;
 mod error;
 mod filter;
-mod group;
 mod health;
 #[doc(hidden)]
 pub mod link;
-mod listing;
-mod membership;
-mod name_servers;
-mod namespace;
-mod read;
-mod replies;
-mod requester;
-mod routes;
-mod settings;
 mod start;
-mod tasks;
-mod trace;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use admin::{MessageType, NewTopic, Permission, QueueInfo, TopicInfo};
+pub use admin::diagnose::{Finding, FindingKind, Severity};
+pub use admin::group::{Group, GroupMember, GroupSummary, MemberReport, QueueLag};
+pub use admin::group::{OffsetMove, RedrivePlan, ResetPlan};
+pub use admin::listing::Listing;
+pub use admin::read::{Found, Pulled, Scan, ScanBuilder};
+pub use admin::topics::{MessageType, NewTopic, Permission, QueueInfo, TopicInfo};
 pub use builder::ClientBuilder;
 pub use client::{Client, ConsumerRegistration};
 pub use config::ClientConfig;
 pub use credentials::Credentials;
-pub use diagnose::{Finding, FindingKind, Severity};
 pub use error::{Error, ErrorKind, TopicReport};
 pub use filter::Filter;
-pub use group::{Group, GroupMember, GroupSummary, MemberReport, QueueLag};
-pub use group::{OffsetMove, RedrivePlan, ResetPlan};
-pub use listing::Listing;
-pub use read::{Found, Pulled, Scan, ScanBuilder};
-pub use replies::Reply;
+pub use link::replies::Reply;
+pub use link::routes::Route;
 pub use rktmq_protocol as protocol;
 pub use rktmq_protocol::{Encoding, Queue, StoredMessage};
 pub use rktmq_remoting::{Address, Stream, Tcp, Transport, async_trait};
 #[cfg(feature = "tls")]
 pub use rktmq_remoting::{Tls, TlsBuilder, TlsError, TlsErrorKind, rustls};
-pub use routes::Route;
 pub use start::Start;
 
 /// Every table here is whole between any two statements, so a panic elsewhere spoils none.

@@ -8,7 +8,7 @@ use rktmq_protocol::StoredMessage;
 use rktmq_protocol::consumer::TopicQueue;
 
 use crate::budget::Charge;
-use crate::progress::Mark;
+use crate::pull::progress::Mark;
 
 /// What a record costs beyond its bytes on the wire, with its entry in the window.
 pub(crate) const RECORD_OVERHEAD: usize = size_of::<Record>() + 48;

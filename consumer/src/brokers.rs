@@ -19,8 +19,8 @@ use rktmq_protocol::topic_config::{GetTopicConfig, TopicConfig};
 use rktmq_protocol::{IdGenerator, Prepared, Queue, Records, Request, ResponseCode};
 use rktmq_protocol::{SendRequest, StoredMessage, reply_to};
 
-use crate::fetch::{Reply, Verdict};
 use crate::lock;
+use crate::pull::fetch::{Reply, Verdict};
 
 /// A server, and the broker that it speaks for. The proxy speaks for all of them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -15,11 +15,11 @@ use crate::brokers::Brokers;
 use crate::budget::Budget;
 use crate::consumer::Consumer;
 use crate::context::{Context, MAX_PROXY_SEND_BACKS};
-use crate::delivery::Dispatcher;
+use crate::dispatcher::Dispatcher;
 use crate::event::{Event, Events, Listener};
 use crate::interceptor::Interceptor;
-use crate::offset_store::OffsetStore;
 use crate::order::Order;
+use crate::pull::offset_store::OffsetStore;
 use crate::settings::Settings;
 use crate::telemetry::Meters;
 use crate::trace::Tracer;
@@ -176,7 +176,8 @@ impl ConsumerBuilder {
         let mut trace_writer: Option<Arc<TraceWriter>> = None;
         if let Some(topic) = trace_topic {
             let events: Arc<Events> = events.clone();
-            let writer = TraceWriter::start(&client, &topic, move |_, error| events.error(error))?;
+            let writer =
+                TraceWriter::start(client.link(), &topic, move |_, error| events.error(error))?;
             let writer: Arc<TraceWriter> = trace_writer.insert(writer.into()).clone();
             settings.interceptors.push(Box::new(Tracer::new(writer, &settings.group)));
         }

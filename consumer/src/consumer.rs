@@ -15,10 +15,10 @@ use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
 use crate::context::Context;
-use crate::delivery::{Command, Feed};
 use crate::event::{Event, ResetCause};
-use crate::group::{self, Group};
 use crate::position::Position;
+use crate::pull::backlog::{Command, Feed};
+use crate::pull::group::{self, Group};
 use crate::received::{Envelope, Received};
 use crate::status::QueueStatus;
 use crate::{BoxError, MAX_WAIT};

@@ -14,9 +14,9 @@ use tokio::time::timeout;
 
 use crate::brokers::Brokers;
 use crate::budget::Budget;
-use crate::delivery::Dispatcher;
+use crate::dispatcher::Dispatcher;
 use crate::event::Events;
-use crate::offset_store::OffsetStore;
+use crate::pull::offset_store::OffsetStore;
 use crate::settings::Settings;
 use crate::telemetry::Meters;
 use crate::{BoxError, lock};

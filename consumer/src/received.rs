@@ -14,9 +14,10 @@ use tracing::Span;
 
 use crate::batch::Batch;
 use crate::context::Context;
-use crate::delivery::{Feed, Handout, Origin};
+use crate::dispatcher::{Handout, Origin};
 use crate::interceptor::Delivered;
 use crate::outcome::Outcome;
+use crate::pull::backlog::Feed;
 use crate::{MAX_WAIT, shielded, telemetry};
 
 /// A message with what is known about its delivery. It dereferences to [`StoredMessage`].

@@ -32,7 +32,7 @@ pub(crate) struct Trace {
 impl Trace {
     pub(crate) fn start(client: &Client, group: &str, topic: &str) -> Result<Self, Error> {
         let meters = Meters::new(group);
-        let writer = TraceWriter::start(client, topic, move |records, error| {
+        let writer = TraceWriter::start(client.link(), topic, move |records, error| {
             meters.dropped_traces(records);
             tracing::debug!(records, "{error}");
         })?;

@@ -1,0 +1,412 @@
+//! The rules of delivery for one queue: what comes next, what a failure leads to, and when the
+//! queue can be handed over. There is no I/O here, and the caller supplies the time.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rktmq_protocol::DelayLevel;
+use tokio::time::Instant;
+
+use super::keys::Keys;
+use super::strays::{Stray, Strays};
+use super::window::{Place, Slot, State, Window};
+use crate::batch::{Batch, Record};
+use crate::outcome::Outcome;
+
+/// The pause before a message is delivered again in place, as in the Java client.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rules {
+    pub(crate) ordered: bool,
+    /// A failed message stays here, and does not go to the retry topic.
+    pub(crate) retry_in_place: bool,
+    pub(crate) max_attempts: Option<u32>,
+    pub(crate) ack_timeout: Duration,
+}
+
+/// Proves which delivery of which message is being settled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ticket {
+    pub(crate) place: Place,
+    pub(crate) attempt: u32,
+}
+
+/// A message on its way to the application.
+pub(crate) struct Taken {
+    pub(crate) batch: Arc<Batch>,
+    pub(crate) index: usize,
+    pub(crate) ticket: Ticket,
+}
+
+/// A message that is finished only once a broker has stored its copy.
+pub(crate) struct SendBack {
+    pub(crate) batch: Arc<Batch>,
+    index: usize,
+    /// `None` if the message was finished, and its copy is in doubt.
+    place: Option<Place>,
+    pub(crate) target: Target,
+    /// If no broker has taken a retry by the time that it is due, it is made in place.
+    pub(crate) gives_up_at: Option<Instant>,
+}
+
+impl SendBack {
+    pub(crate) fn record(&self) -> &Record {
+        &self.batch.records[self.index]
+    }
+
+    pub(crate) fn is_repeat(&self) -> bool {
+        self.place.is_none()
+    }
+
+    /// The same, to be kept for a while and perhaps sent again.
+    pub(crate) fn into_repeat(self) -> Self {
+        let repeat = Self { place: None, gives_up_at: None, ..self };
+        match repeat.batch.copy_of(&[repeat.index]) {
+            Some(copy) => Self { batch: Arc::new(copy), index: 0, ..repeat },
+            None => repeat,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Target {
+    /// The retry topic, after this delay or else the broker's own.
+    Retry(Option<Duration>),
+    DeadLetters,
+}
+
+/// What [`Backlog::sweep`] found.
+#[derive(Debug, Default)]
+pub(crate) struct Sweep {
+    /// The offsets of the messages that were taken back from the application.
+    pub(crate) overdue: Vec<i64>,
+    /// When the next message will be overdue.
+    pub(crate) next_due: Option<Instant>,
+    /// Memory was freed, so the queue is being read on past a slow key.
+    pub(crate) has_freed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Open,
+    /// Only the messages that later ones have overtaken are still delivered.
+    Draining,
+    /// The queue was lost, reset or released. Nothing is delivered or sent back.
+    Ended,
+}
+
+pub(crate) struct Backlog {
+    rules: Rules,
+    phase: Phase,
+    window: Window,
+    keys: Keys,
+    /// Messages whose turn has come: behind a finished one of their key, or after a pause.
+    ready: VecDeque<Place>,
+    /// Failed messages, by the end of their pause.
+    delayed: BTreeSet<(Instant, Place)>,
+    send_backs: VecDeque<SendBack>,
+    /// The offsets of finished messages whose copies a broker may have lost.
+    doubted: BTreeSet<i64>,
+    unsettled: usize,
+    sending_back: usize,
+    /// The highest offset that was delivered.
+    highest: i64,
+    /// The window's offset at the last sweep.
+    swept_offset: Option<i64>,
+}
+
+impl Backlog {
+    pub(crate) fn new(offset: i64, rules: Rules) -> Self {
+        Self {
+            rules,
+            phase: Phase::Open,
+            window: Window::new(offset),
+            keys: Keys::default(),
+            ready: VecDeque::new(),
+            delayed: BTreeSet::new(),
+            send_backs: VecDeque::new(),
+            doubted: BTreeSet::new(),
+            unsettled: 0,
+            sending_back: 0,
+            highest: i64::MIN,
+            swept_offset: None,
+        }
+    }
+
+    /// The offset to commit.
+    pub(crate) fn offset(&self) -> i64 {
+        let offset = self.window.offset();
+        self.doubted.first().map_or(offset, |&doubted| doubted.min(offset))
+    }
+
+    /// The offset after the last one that was pulled.
+    pub(crate) fn pulled_to(&self) -> i64 {
+        self.window.end()
+    }
+
+    pub(crate) fn unsettled(&self) -> usize {
+        self.unsettled
+    }
+
+    pub(crate) fn unfinished(&self) -> usize {
+        self.window.unfinished()
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.phase == Phase::Open
+    }
+
+    pub(crate) fn push(&mut self, batch: Batch, offsets: Range<i64>) {
+        if self.is_open() {
+            self.window.push(batch, offsets);
+        }
+    }
+
+    /// See [`Window::rewind`].
+    pub(crate) fn rewind(&mut self, offset: i64) {
+        self.window.rewind(offset);
+    }
+
+    /// Delivers no message of these keys, which earlier feeds of the queue have in the application.
+    pub(crate) fn hold_keys(&mut self, keys: BTreeSet<u64>) {
+        self.ready.extend(self.keys.hold(keys));
+    }
+
+    /// If this is false, so is [`take`](Self::take) until something else changes.
+    pub(crate) fn may_deliver(&self) -> bool {
+        !self.ready.is_empty() || self.is_open() && self.window.has_unseen() && self.keys.has_room()
+    }
+
+    /// The next message to deliver.
+    pub(crate) fn take(&mut self) -> Option<Taken> {
+        loop {
+            let place = self.next_place()?;
+            let Slot { batch, index, entry } = self.window.get(place)?;
+            if self.phase == Phase::Draining && entry.offset >= self.highest {
+                continue;
+            }
+            self.highest = self.highest.max(entry.offset);
+            if entry.is_damaged {
+                self.send_back(place, Target::DeadLetters, None);
+                continue;
+            }
+            entry.state = State::Unsettled { since: None };
+            entry.attempts = entry.attempts.saturating_add(1);
+            self.unsettled += 1;
+            let ticket = Ticket { place, attempt: entry.attempts };
+            return Some(Taken { batch: batch.clone(), index, ticket });
+        }
+    }
+
+    /// Earlier messages go first, so that as few as possible are overtaken.
+    fn next_place(&mut self) -> Option<Place> {
+        if let Some(place) = self.ready.pop_front() {
+            return Some(place);
+        }
+        while self.is_open() && self.keys.has_room() {
+            let place = self.window.advance()?;
+            if !self.rules.ordered {
+                return Some(place);
+            }
+            let key = self.window.get(place)?.entry.key;
+            if self.keys.claim(key, place) {
+                return Some(place);
+            }
+        }
+        None
+    }
+
+    /// Applies the application's verdict, unless the delivery was overdue and taken back.
+    pub(crate) fn settle(&mut self, ticket: Ticket, outcome: Outcome, now: impl Fn() -> Instant) {
+        let place = ticket.place;
+        let Some(Slot { entry, .. }) = self.window.get(place) else { return };
+        if !matches!(entry.state, State::Unsettled { .. }) || entry.attempts != ticket.attempt {
+            return;
+        }
+        self.unsettled -= 1;
+        let delay = match outcome {
+            Outcome::Ack => return self.finish(place),
+            Outcome::DeadLetter => return self.send_back(place, Target::DeadLetters, None),
+            Outcome::Retry => None,
+            Outcome::RetryAfter(delay) => Some(delay),
+        };
+        if self.rules.max_attempts.is_some_and(|limit| ticket.attempt >= limit) {
+            self.send_back(place, Target::DeadLetters, None);
+        } else if self.rules.retry_in_place {
+            entry.state = State::Waiting;
+            self.delayed.insert((now() + delay.unwrap_or(RETRY_PAUSE), place));
+        } else {
+            let due = now() + delay.unwrap_or_else(|| brokers_delay(ticket.attempt));
+            self.send_back(place, Target::Retry(delay), Some(due));
+        }
+    }
+
+    /// The message keeps its key busy, and holds the offset back, until it is [`stored`](Self::stored).
+    fn send_back(&mut self, place: Place, target: Target, gives_up_at: Option<Instant>) {
+        if let Some(Slot { batch, index, entry }) = self.window.get(place) {
+            entry.state = State::SendingBack;
+            self.sending_back += 1;
+            let batch = batch.clone();
+            self.send_backs.push_back(SendBack {
+                batch,
+                index,
+                place: Some(place),
+                target,
+                gives_up_at,
+            });
+        }
+    }
+
+    /// Has a copy stored again. Meanwhile the offset falls back to its message, in case the queue
+    /// is given up first.
+    pub(crate) fn send_back_again(&mut self, item: SendBack) {
+        self.doubted.insert(item.record().message.queue_offset);
+        self.sending_back += 1;
+        self.send_backs.push_back(item);
+    }
+
+    pub(crate) fn has_send_backs(&self) -> bool {
+        !self.send_backs.is_empty()
+    }
+
+    pub(crate) fn next_send_back(&mut self) -> Option<SendBack> {
+        self.send_backs.pop_front()
+    }
+
+    /// A broker has confirmed the copy of a message that was sent back.
+    pub(crate) fn stored(&mut self, item: &SendBack) {
+        if self.phase == Phase::Ended {
+            return;
+        }
+        self.sending_back -= 1;
+        match item.place {
+            Some(place) => self.finish(place),
+            None => drop(self.doubted.remove(&item.record().message.queue_offset)),
+        }
+    }
+
+    /// No broker took the copy in time, so the message is delivered again from here.
+    pub(crate) fn not_stored(&mut self, item: &SendBack) {
+        let Some(place) = item.place else { return };
+        let Some(Slot { entry, .. }) = self.window.get(place) else { return };
+        entry.state = State::Waiting;
+        self.sending_back -= 1;
+        self.ready.push_back(place);
+    }
+
+    fn finish(&mut self, place: Place) {
+        if self.rules.ordered
+            && let Some(Slot { entry, .. }) = self.window.get(place)
+        {
+            self.ready.extend(self.keys.release(entry.key));
+        }
+        self.window.finish(place);
+    }
+
+    /// Ends the pauses that are over, and tells when the next one ends.
+    pub(crate) fn end_pauses(&mut self, now: Instant) -> Option<Instant> {
+        while let Some(&(due, place)) = self.delayed.first() {
+            if due > now {
+                return Some(due);
+            }
+            self.delayed.pop_first();
+            self.ready.push_back(place);
+        }
+        None
+    }
+
+    /// Starts the clock of new deliveries, and retries those that have taken too long.
+    pub(crate) fn sweep(&mut self, now: Instant) -> Sweep {
+        let mut sweep = Sweep::default();
+        let mut overdue: Vec<Ticket> = Vec::new();
+        for (place, entry) in self.window.seen() {
+            let State::Unsettled { since } = &mut entry.state else { continue };
+            let due = *since.get_or_insert(now) + self.rules.ack_timeout;
+            if due <= now {
+                overdue.push(Ticket { place, attempt: entry.attempts });
+                sweep.overdue.push(entry.offset);
+            } else if sweep.next_due.is_none_or(|next| due < next) {
+                sweep.next_due = Some(due);
+            }
+        }
+        for ticket in overdue {
+            self.settle(ticket, Outcome::Retry, || now);
+        }
+
+        sweep.has_freed = self.window.compact();
+
+        let offset = self.offset();
+        let has_moved = self.swept_offset.replace(offset) != Some(offset);
+        if has_moved {
+            self.keys.restore_limit();
+        }
+        if !self.keys.has_room() {
+            if has_moved {
+                // Look again soon, even if nothing else happens.
+                sweep.next_due = Some(now);
+            } else {
+                self.keys.lift_limit();
+            }
+        }
+        sweep
+    }
+
+    /// Since when the application has had its oldest message, as far as a sweep has seen.
+    pub(crate) fn oldest_unsettled(&mut self, now: Instant) -> Option<Instant> {
+        let since = self.window.seen().filter_map(|(_, entry)| match entry.state {
+            State::Unsettled { since } => Some(since.unwrap_or(now)),
+            _ => None,
+        });
+        since.min()
+    }
+
+    /// Starts a hand-over. A queue has one stored offset, so the next owner repeats nothing only
+    /// if the finished messages have no unfinished one before them.
+    pub(crate) fn drain(&mut self) {
+        if self.is_open() {
+            self.phase = Phase::Draining;
+        }
+    }
+
+    /// Whether the application and the brokers have answered for every message that they got.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.unsettled == 0 && self.sending_back == 0
+    }
+
+    /// Whether an unfinished message lies before one that was delivered.
+    pub(crate) fn has_gaps(&self) -> bool {
+        self.offset() < self.highest
+    }
+
+    /// Whether a hand-over now would repeat nothing.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.is_idle() && !self.has_gaps()
+    }
+
+    /// Drops all messages, so that only the offset remains, and tells which keys are still busy.
+    pub(super) fn end(&mut self, now: Instant) -> Strays {
+        let mut strays = Strays::default();
+        for (place, entry) in self.window.seen().filter(|_| self.rules.ordered) {
+            if let State::Unsettled { since } = entry.state {
+                let due = since.unwrap_or(now) + self.rules.ack_timeout;
+                let stray = Stray { key: entry.key, offset: entry.offset, due };
+                strays.insert(Ticket { place, attempt: entry.attempts }, stray);
+            }
+        }
+        *self = Self { phase: Phase::Ended, ..Self::new(self.offset(), self.rules) };
+        strays
+    }
+}
+
+/// How long a broker would keep a message whose attempt has failed: 10 s, 30 s and so on.
+fn brokers_delay(attempt: u32) -> Duration {
+    let level = DelayLevel(attempt.saturating_add(2).min(DelayLevel::HOURS_2.0));
+    level.default_duration().unwrap_or_default()
+}
+
+#[cfg(test)]
+#[path = "rules_tests.rs"]
+mod tests;

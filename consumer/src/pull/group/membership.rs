@@ -1,0 +1,275 @@
+//! Follows the group's members and the topics' routes, and publishes this member's share.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::future::{join_all, select_all};
+use rktmq_client::link::{Registration, RouteWatch};
+use rktmq_client::{Address, Error, ErrorKind};
+use rktmq_protocol::consumer::{GetMembers, TopicQueue};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::queue_lock::handover_group;
+use super::share::{Members, Share};
+use crate::brokers::Location;
+use crate::context::Context;
+use crate::lock;
+use crate::roster::{Roster, subscriptions};
+
+/// Brokers give notice of a change, but only as a best effort.
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// For the proxy, which gives no notice, and after a failure.
+const QUICK_POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// After a restart, a broker lists only those members that have reconnected yet.
+const RECONNECT_TIME: Duration = Duration::from_secs(3);
+/// How long a slow name server or broker may hold up a rebalance for a request that can be missed.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// What the client's tasks tell the membership.
+#[derive(Default)]
+pub(super) struct Hints {
+    /// The members may have changed.
+    pub(super) notice: Notify,
+    /// Each server that has accepted the group, and when it last did so on a new connection.
+    joined: Mutex<BTreeMap<Address, Option<Instant>>>,
+}
+
+impl Hints {
+    /// Returns whether the server had accepted the group before.
+    pub(super) fn note_joined(&self, server: Address) -> bool {
+        let mut joined = lock(&self.joined);
+        let is_again = joined.contains_key(&server);
+        joined.insert(server, is_again.then(Instant::now));
+        self.notice.notify_one();
+        is_again
+    }
+
+    fn rejoined_at(&self, server: &Address) -> Option<Instant> {
+        lock(&self.joined).get(server).copied().flatten()
+    }
+}
+
+pub(super) struct Membership<'a> {
+    context: &'a Context,
+    registration: &'a Registration,
+    hints: Arc<Hints>,
+    members: Members,
+    /// When each server last failed to list the members.
+    failed_at: BTreeMap<Location, Instant>,
+    failures: u32,
+    retry_route_due: Instant,
+    /// When this member may next put its filters back, unless another has just left.
+    restating_due: Instant,
+}
+
+impl<'a> Membership<'a> {
+    pub(super) fn new(
+        context: &'a Context,
+        registration: &'a Registration,
+        hints: Arc<Hints>,
+    ) -> Self {
+        Self {
+            context,
+            registration,
+            hints,
+            members: Members::default(),
+            failed_at: BTreeMap::new(),
+            failures: 0,
+            retry_route_due: Instant::now(),
+            restating_due: Instant::now(),
+        }
+    }
+
+    /// Publishes the share after every look at the group, until the client is closed.
+    pub(super) async fn follow(mut self, shares: &watch::Sender<Share>) -> Error {
+        let (context, link) = (self.context, self.context.brokers.link());
+        let mut routes: Vec<RouteWatch> = context.brokers.routes().values().cloned().collect();
+        loop {
+            if let Err(closed) = link.check_open() {
+                return closed;
+            }
+            let listing = self.ask_for_members().await;
+            let mut gone: Vec<String> = Vec::new();
+            if let Some((_, ids)) = listing.as_ref().filter(|(_, ids)| *ids != self.members.ids) {
+                // All members must divide the same queues, and all see this change at once.
+                let _ = timeout(PATIENCE, join_all(routes.iter().map(RouteWatch::refresh))).await;
+                gone = std::mem::replace(&mut self.members.ids, ids.clone());
+                gone.retain(|id| !ids.contains(id));
+                self.check_ids();
+            }
+            self.publish(shares);
+            if let Some((Some(server), _)) = &listing {
+                let (_, roster) = tokio::join!(
+                    timeout(PATIENCE, self.unlock_for(&gone)),
+                    timeout(PATIENCE, Roster::ask(context, server))
+                );
+                if let Ok(Ok(Some(roster))) = roster {
+                    self.compare(&roster, !gone.is_empty());
+                    self.note_clients(&roster, shares);
+                }
+            }
+            self.look_for_retry_queues();
+
+            let gets_notices = listing.is_some()
+                && matches!(timeout(PATIENCE, link.is_proxy()).await, Ok(Ok(false)));
+            tokio::select! {
+                biased;
+                () = self.hints.notice.notified() => {}
+                _ = select_all(routes.iter_mut().map(|route| Box::pin(route.changed()))) => {}
+                () = sleep(if gets_notices { POLL_INTERVAL } else { QUICK_POLL_INTERVAL }) => {}
+            }
+            for route in &mut routes {
+                route.update();
+            }
+        }
+    }
+
+    fn publish(&self, shares: &watch::Sender<Share>) {
+        let next = shares.borrow().next(self.context, &self.members);
+        shares.send_replace(next);
+    }
+
+    /// The members' ids, and a server that knows more of them. `None` if no broker gives a list
+    /// that can be trusted. The last one then stays in force.
+    async fn ask_for_members(&mut self) -> Option<(Option<Location>, Vec<String>)> {
+        let context = self.context;
+        let mut servers: Vec<Location> = context.brokers.all().into_iter().collect();
+        if context.settings.is_broadcast {
+            return Some((servers.pop(), vec![context.brokers.client().id().into()]));
+        }
+        // Ask the server that has been well for longest.
+        self.failed_at.retain(|server, _| servers.contains(server));
+        servers.sort_by_cached_key(|to| {
+            (to.is_slave, self.failed_at.get(to).copied().max(self.hints.rejoined_at(&to.address)))
+        });
+        let mut failure: Option<Error> = None;
+        for to in servers {
+            match self.ask(&to).await {
+                Ok(members) => {
+                    self.failures = 0;
+                    let rejoined_at = self.hints.rejoined_at(&to.address);
+                    if rejoined_at.is_none_or(|time| time.elapsed() >= RECONNECT_TIME) {
+                        return Some((Some(to), members));
+                    }
+                }
+                Err(error) => {
+                    self.failed_at.insert(to, Instant::now());
+                    failure = Some(error);
+                }
+            }
+        }
+        let error = failure?;
+        self.failures += 1;
+        if self.failures > 1 {
+            context.events.error(error.context("cannot list the group's members"));
+        }
+        None
+    }
+
+    async fn ask(&self, to: &Location) -> Result<Vec<String>, Error> {
+        let (brokers, group) = (&self.context.brokers, &self.context.settings.group);
+        let request = GetMembers { consumer_group: group.clone(), broker_name: to.name() };
+        match brokers.call(to, request).await {
+            Ok(mut members) if members.ids.iter().any(|id| id == brokers.client().id()) => {
+                members.ids.sort();
+                return Ok(members.ids);
+            }
+            // An empty group is answered with an error.
+            Err(error) if error.kind() != ErrorKind::Server => return Err(error),
+            _ => self.registration.confirm(&to.address).await?,
+        }
+        let text = format!(
+            "{} accepts this member's heartbeat but does not list it; create the group {group} \
+             there, or set the broker's autoCreateSubscriptionGroup",
+            to.address
+        );
+        Err(Error::new(ErrorKind::Server, text))
+    }
+
+    /// Frees the hand-over locks of those who have left, in case they crashed. An ordered group's
+    /// locks must run out instead: their holder may only be cut off, and still be at work.
+    async fn unlock_for(&self, gone: &[String]) {
+        let Context { settings, brokers, .. } = self.context;
+        if gone.is_empty() || settings.order.is_ordered() {
+            return;
+        }
+        let mut by_master: BTreeMap<Location, Vec<TopicQueue>> = BTreeMap::new();
+        for queue in
+            settings.filters.keys().flat_map(|topic| brokers.queues(topic).unwrap_or_default())
+        {
+            if let Ok(master) = brokers.master(&queue) {
+                by_master.entry(master).or_default().push(queue);
+            }
+        }
+        let group = handover_group(&settings.group);
+        let unlock_at = async |master: &Location, queues: &Vec<TopicQueue>| {
+            // A member that one broker does not list may yet be reading at another.
+            let Ok(listed) = self.ask(master).await else { return };
+            let gone = gone.iter().filter(|id| !listed.contains(id));
+            // After a failure, the next owner stops waiting for the lock by itself.
+            join_all(gone.map(|id| brokers.unlock(master, &group, id, queues.clone()))).await;
+        };
+        let unlocks: Vec<_> = by_master.iter().map(|(to, queues)| unlock_at(to, queues)).collect();
+        join_all(unlocks).await;
+    }
+
+    fn check_ids(&self) {
+        if let Some([id, _]) = self.members.ids.windows(2).find(|pair| pair[0] == pair[1]) {
+            let text = format!(
+                "the id {id:?} is listed twice in the group, so some queues have no reader and \
+                 retries wait; if this lasts, give each client its own id"
+            );
+            self.context.events.error(Error::new(ErrorKind::Invalid, text));
+        }
+    }
+
+    /// Brokers keep one filter for each topic, which may be that of a member who has left. New
+    /// members would then be refused for ever. So each member puts its own back when it sees
+    /// another, and what brokers have is soon the filter of some running member.
+    fn compare(&mut self, roster: &Roster, has_one_left: bool) {
+        let Err(difference) = roster.check_agreement(self.context) else { return };
+        if !has_one_left {
+            self.context.events.error(difference);
+        }
+        // Other clients pull by the brokers' filter, and would miss messages under ours. And a
+        // heartbeat with other topics makes the brokers notify everyone, so it must not answer that.
+        let now = Instant::now();
+        if roster.foreign.is_empty() && (has_one_left || self.restating_due <= now) {
+            self.restating_due = now + QUICK_POLL_INTERVAL;
+            self.registration.set_subscriptions(subscriptions(self.context, roster.next_version()));
+        }
+    }
+
+    /// Takes note of the members that use other clients.
+    fn note_clients(&mut self, roster: &Roster, shares: &watch::Sender<Share>) {
+        if self.members.foreign != roster.foreign {
+            self.members.foreign = roster.foreign.clone();
+            self.publish(shares);
+        }
+        let settings = &self.context.settings;
+        if roster.has_pull_consumer()
+            && !settings.retries_in_place()
+            && self.members.may_strand_retries(self.context)
+        {
+            let text = "a pull consumer of another client is in the group and does not read its \
+                        share of the retry topic, so failed messages may not come back; give it \
+                        its own group, or use Java's client 4.9.4 or newer";
+            self.context.events.error(Error::new(ErrorKind::Invalid, text));
+        }
+    }
+
+    /// A broker creates its part of the retry topic at a heartbeat or at a send-back from any
+    /// member, and tells nobody.
+    fn look_for_retry_queues(&mut self) {
+        let (brokers, topic) = (&self.context.brokers, self.context.settings.retry_topic());
+        let route = brokers.route(&topic).ok();
+        let has_queues =
+            |to: &Location| route.as_ref().is_some_and(|r| r.data().broker(&to.broker).is_some());
+        if self.retry_route_due <= Instant::now() && !brokers.all().iter().all(has_queues) {
+            brokers.suspect(&topic);
+            self.retry_route_due = Instant::now() + POLL_INTERVAL;
+        }
+    }
+}

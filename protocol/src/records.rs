@@ -46,6 +46,10 @@ impl Records {
         Self { rest: body, batch: None }
     }
 
+    pub(crate) fn is_at_end(&self) -> bool {
+        self.rest.is_empty() && self.batch.is_none()
+    }
+
     #[inline(always)]
     fn next_record(&mut self) -> Result<StoredMessage, DamagedRecord> {
         let error = match RawRecord::read(&self.rest) {

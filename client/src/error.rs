@@ -69,9 +69,16 @@ impl Display for Error {
     }
 }
 
+/// The text tells the whole story, so the source passes over rktmq's own wrappers, which would only
+/// repeat it. What is left is the error of the system, the transport or the user's code, if any.
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(self.source.as_deref()?)
+        let cause = self.cause()?;
+        let is_wrapper = cause.is::<Self>()
+            || cause.is::<rktmq_remoting::Error>()
+            || cause.is::<InvalidInput>()
+            || cause.is::<DecodeError>();
+        if is_wrapper { cause.source() } else { Some(cause) }
     }
 }
 
@@ -98,6 +105,11 @@ impl Error {
     #[doc(hidden)]
     pub fn with_source(self, source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self { source: Some(source.into().into()), ..self }
+    }
+
+    /// What it was made from, without any remedy.
+    pub(crate) fn cause(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.source.as_deref()?)
     }
 
     /// The error that a server's response stands for.

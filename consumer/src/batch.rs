@@ -8,7 +8,6 @@ use rktmq_protocol::StoredMessage;
 use rktmq_protocol::consumer::TopicQueue;
 
 use crate::budget::Charge;
-use crate::pull::progress::Mark;
 
 /// What a record costs beyond its bytes on the wire, with its entry in the window.
 pub(crate) const RECORD_OVERHEAD: usize = size_of::<Record>() + 48;
@@ -59,14 +58,6 @@ impl Record {
     /// How often the message has failed, by the brokers' count.
     pub(crate) fn earlier_attempts(&self) -> u32 {
         self.message.reconsume_times.max(0) as u32
-    }
-
-    pub(crate) fn mark(&self) -> Mark {
-        // A record whose fields could not be found has no topic.
-        if self.message.topic.is_empty() {
-            return Mark::blank(self.message.queue_offset);
-        }
-        Mark::of(&self.message)
     }
 
     /// The memory that it needs by itself.

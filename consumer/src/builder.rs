@@ -1,10 +1,10 @@
 //! A consumer's settings.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use rktmq_client::link::TraceWriter;
+use rktmq_client::link::{Capabilities, TraceWriter};
 use rktmq_client::{Client, Error, Filter, Start};
 use rktmq_protocol::{InvalidInput, name};
 use tokio::sync::Semaphore;
@@ -14,11 +14,12 @@ use crate::allocation::Allocation;
 use crate::brokers::Brokers;
 use crate::budget::Budget;
 use crate::consumer::Consumer;
-use crate::context::{Context, MAX_PROXY_SEND_BACKS};
+use crate::context::Context;
 use crate::dispatcher::Dispatcher;
 use crate::event::{Event, Events, Listener};
 use crate::interceptor::Interceptor;
 use crate::order::Order;
+use crate::pull::Pull;
 use crate::pull::offset_store::OffsetStore;
 use crate::settings::Settings;
 use crate::telemetry::Meters;
@@ -188,12 +189,13 @@ impl ConsumerBuilder {
             dispatcher: Dispatcher::default(),
             events,
             meters: Meters::new(&settings.group),
-            offset_store: Mutex::new(offset_store),
-            send_back_turns: Semaphore::new(MAX_PROXY_SEND_BACKS),
+            send_back_turns: Semaphore::new(Capabilities::MAX_SEND_BACKS),
             settings,
         };
         let group: String = context.settings.group.clone();
-        let started = Consumer::start(Arc::new(context), trace_writer).await;
+        let context = Arc::new(context);
+        let pull = Pull::new(context.clone(), offset_store);
+        let started = Consumer::start(context, pull, trace_writer).await;
         started.map_err(|error| error.context(format!("cannot join group {group}")))
     }
 }

@@ -5,23 +5,23 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{FutureExt, join_all};
+use futures_util::FutureExt;
 use futures_util::stream::{self, FuturesUnordered, Stream, StreamExt};
 use rktmq_client::link::TraceWriter;
-use rktmq_client::{Error, ErrorKind, Start};
+use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::TopicQueue;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
 use crate::context::Context;
-use crate::event::{Event, ResetCause};
+use crate::dispatcher::Origin;
+use crate::event::Event;
 use crate::position::Position;
-use crate::pull::backlog::{Command, Feed};
-use crate::pull::group::{self, Group};
+use crate::pull::Pull;
 use crate::received::{Envelope, Received};
 use crate::status::QueueStatus;
-use crate::{BoxError, MAX_WAIT};
+use crate::{BoxError, MAX_WAIT, crashed};
 
 /// How long a close waits for the last trace records.
 const TRACE_FLUSH_TIME: Duration = Duration::from_secs(3);
@@ -33,43 +33,45 @@ const TRACE_FLUSH_TIME: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub struct Consumer {
     context: Arc<Context>,
+    pull: Pull,
     /// Takes the deadline of a close.
     close: mpsc::UnboundedSender<Instant>,
     closed: watch::Receiver<Option<Result<(), Error>>>,
 }
 
 /// Ends every `recv` however the consumer's task ends, even by a panic.
-struct EndDelivery(Arc<Context>);
+struct EndDelivery(Pull);
 
 impl Drop for EndDelivery {
     fn drop(&mut self) {
-        self.0.dispatcher.close();
+        self.0.end();
     }
 }
 
 impl Consumer {
     pub(crate) async fn start(
         context: Arc<Context>,
+        pull: Pull,
         trace: Option<Arc<TraceWriter>>,
     ) -> Result<Self, Error> {
-        let joined = group::join(&context).await?;
-        let ((close, deadlines), (report, closed)) =
-            (mpsc::unbounded_channel(), watch::channel(None));
-        let (group, end) = (Group::new(context.clone()), EndDelivery(context.clone()));
+        let (close, deadlines) = mpsc::unbounded_channel();
+        let (report, closed) = watch::channel(None);
+        let running = pull.join(deadlines).await?;
+        let end = EndDelivery(pull.clone());
+        let events = context.events.clone();
         tokio::spawn(async move {
-            let result = group.run(joined, deadlines).await;
-            end.0.drop_store();
+            let result = running.await;
             if let Some(trace) = trace {
                 trace.close_within(TRACE_FLUSH_TIME).await;
             }
             if let Err(error) = &result {
-                end.0.events.error(error.clone());
+                events.error(error.clone());
             }
             // The result comes first, since a program may end as soon as `recv` does.
             report.send_replace(Some(result));
             drop(end);
         });
-        Ok(Self { context, close, closed })
+        Ok(Self { context, pull, close, closed })
     }
 
     /// Waits for the next message. Returns `None` once the consumer has closed.
@@ -165,6 +167,9 @@ impl Consumer {
     /// The calls share the caller's task, so the handler may borrow. To use several cores, spawn
     /// several tasks that each call `run`.
     ///
+    /// Each call runs on a clone of `handler`. A `move` closure thus copies all that it captured, so
+    /// keep shared state, such as a counter, behind a reference or an `Arc`.
+    ///
     /// ```
     /// # use rktmq_consumer::{Client, Consumer, Filter};
     /// # #[tokio::main(flavor = "current_thread")]
@@ -211,11 +216,10 @@ impl Consumer {
     where
         F: Future<Output = Result<(), BoxError>>,
     {
-        // The queue's owner waits for this before it unlocks.
-        let _running = message.feed().map(|feed| feed.handlers.token());
+        let (_running, ended) = message.origin().and_then(Origin::enlist).unzip();
         let call = self.call(&message, handler).instrument(message.span().clone());
-        let has_succeeded = match message.feed() {
-            Some(feed) => feed.ended.run_until_cancelled(call).await,
+        let has_succeeded = match ended {
+            Some(ended) => ended.run_until_cancelled(call).await,
             None => Some(call.await),
         };
         if has_succeeded.is_none() {
@@ -269,20 +273,7 @@ impl Consumer {
     /// ```
     pub async fn commit(&self) -> Result<(), Error> {
         self.check_open()?;
-        let commit = |feed: Arc<Feed>| async move {
-            let (done, result) = oneshot::channel();
-            let _ = feed.owner.send(Command::Commit { done });
-            result.await.unwrap_or_else(|_| {
-                // The queue was given up meanwhile, which ends with a commit unless it was lost.
-                let state = feed.state();
-                let is_stored = state.committed == Some(state.backlog.offset());
-                if is_stored { Ok(()) } else { Err(not_ours(&feed.queue)) }
-            })
-        };
-        join_all(self.context.dispatcher.feeds().into_iter().map(commit))
-            .await
-            .into_iter()
-            .collect()
+        self.pull.commit().await
     }
 
     /// Stops delivering and pulling until [`resume`](Self::resume). The member keeps its queues,
@@ -329,23 +320,7 @@ impl Consumer {
     /// ```
     pub async fn seek(&self, queue: &TopicQueue, to: impl Into<Position>) -> Result<i64, Error> {
         self.check_open()?;
-        let feed = self.context.dispatcher.feed(queue).ok_or_else(|| not_ours(queue))?;
-        let find = |start: Start| self.context.brokers.find(queue, start);
-        let offset: i64 = match to.into() {
-            Position::Start(start) => find(start).await?,
-            Position::Offset(offset) => {
-                let (first, end) = tokio::try_join!(find(Start::Earliest), find(Start::Latest))?;
-                if !(first..=end).contains(&offset) {
-                    let text = format!("cannot seek to {offset}: {queue} holds {first} to {end}");
-                    return Err(Error::new(ErrorKind::Invalid, text));
-                }
-                offset
-            }
-        };
-        let (done, result) = oneshot::channel();
-        let _ =
-            feed.owner.send(Command::Reset { offset, cause: ResetCause::Seek, done: Some(done) });
-        result.await.map_err(|_| not_ours(queue))?.map(|()| offset)
+        self.pull.seek(queue, to.into()).await
     }
 
     /// The progress and lag of each queue that this member reads now, retry queues included.
@@ -368,13 +343,7 @@ impl Consumer {
     /// # Ok(()) }
     /// ```
     pub async fn status(&self) -> Vec<QueueStatus> {
-        let status = |feed: Arc<Feed>| async move {
-            if let Ok(end) = self.context.brokers.find(&feed.queue, Start::Latest).await {
-                feed.state().queue_end = end;
-            }
-            feed.status()
-        };
-        join_all(self.context.dispatcher.feeds().into_iter().map(status)).await
+        self.pull.status().await
     }
 
     /// Stops delivery, waits for unsettled messages up to the
@@ -393,13 +362,11 @@ impl Consumer {
     /// As [`close`](Self::close), waiting up to `limit` for unsettled messages. If brokers do not
     /// answer, committing and leaving the group may take some seconds more.
     pub async fn close_within(&self, limit: Duration) -> Result<(), Error> {
-        for feed in self.context.dispatcher.feeds() {
-            feed.state().backlog.drain();
-        }
+        self.pull.drain();
         let _ = self.close.send(Instant::now() + limit.min(MAX_WAIT));
         let mut closed = self.closed.clone();
         let result = closed.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
-        result.unwrap_or_else(|| Err(group::crashed()))
+        result.unwrap_or_else(|| Err(crashed()))
     }
 
     fn check_open(&self) -> Result<(), Error> {
@@ -408,10 +375,6 @@ impl Consumer {
         }
         Ok(())
     }
-}
-
-fn not_ours(queue: &TopicQueue) -> Error {
-    Error::new(ErrorKind::Invalid, format!("this member is not reading {queue} at the moment"))
 }
 
 impl fmt::Debug for Consumer {

@@ -1,4 +1,6 @@
 //! Hands the messages of all queues to the application, one queue after another.
+//!
+//! It asks a feed only to give its next message, to settle one, or to pause.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::pin::pin;
@@ -6,12 +8,13 @@ use std::sync::{Arc, Mutex};
 
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::{Notify, oneshot};
-use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::batch::Batch;
 use crate::lock;
 use crate::outcome::Outcome;
-use crate::pull::backlog::{Feed, FeedState, Ticket};
+use crate::pull::{Feed, Ticket};
 
 /// The dispatcher's lock may be held while a feed's is taken, and never the other way round.
 #[derive(Default)]
@@ -49,6 +52,16 @@ pub(crate) enum Origin {
     Operator(oneshot::Sender<Outcome>),
 }
 
+impl Origin {
+    /// For a handler: what its source waits for before it unlocks, and what cancels the handler.
+    pub(crate) fn enlist(&self) -> Option<(TaskTrackerToken, &CancellationToken)> {
+        match self {
+            Self::Queue(feed, _) => Some((feed.handlers.token(), &feed.ended)),
+            Self::Operator(_) => None,
+        }
+    }
+}
+
 impl Dispatcher {
     /// Waits for the next message; `None` once closed. Cancel safe.
     pub(crate) async fn next(&self) -> Option<Handout> {
@@ -82,45 +95,26 @@ impl Dispatcher {
         match origin {
             Origin::Operator(report) => drop(report.send(outcome)),
             Origin::Queue(feed, ticket) => {
-                self.update(&feed, |state| {
-                    state.backlog.settle(ticket, outcome, Instant::now);
-                    state.strays.remove(&ticket);
-                    feed.note_progress(state);
-                });
-                if outcome != Outcome::Ack {
-                    feed.changed.notify_one();
+                if feed.settle(ticket, outcome) {
+                    self.give_turn(feed);
                 }
             }
         }
     }
 
-    /// Changes a feed, and gives it a turn if it then has something to deliver.
-    pub(crate) fn update<T>(
-        &self,
-        feed: &Arc<Feed>,
-        change: impl FnOnce(&mut FeedState) -> T,
-    ) -> T {
-        let mut state = feed.state();
-        let result = change(&mut state);
-        let needs_turn = !state.has_turn && state.may_deliver();
-        state.has_turn |= needs_turn;
-        drop(state);
-        if needs_turn {
-            lock(&self.state).turns.push_back(feed.clone());
-            self.arrival.notify_one();
-        }
-        result
+    pub(crate) fn give_turn(&self, feed: Arc<Feed>) {
+        lock(&self.state).turns.push_back(feed);
+        self.arrival.notify_one();
     }
 
+    /// The feed has no message yet.
     pub(crate) fn add(&self, feed: &Arc<Feed>) {
         let mut state = lock(&self.state);
-        feed.state().paused = state.is_paused(&feed.queue);
+        feed.set_paused(state.is_paused(&feed.queue));
         state.feeds.insert(TopicQueue::clone(&feed.queue), feed.clone());
     }
 
-    /// Ends a feed.
     pub(crate) fn remove(&self, feed: &Arc<Feed>) {
-        feed.end();
         let mut state = lock(&self.state);
         state.feeds.remove(&feed.queue);
         state.turns.retain(|other| !Arc::ptr_eq(other, feed));
@@ -162,20 +156,17 @@ impl Dispatcher {
             Some(queue) if paused => drop(state.paused.insert(queue.clone())),
             Some(queue) => drop(state.paused.remove(queue)),
         }
-        for feed in state.feeds.values() {
-            feed.state().paused = state.is_paused(&feed.queue);
-        }
-        drop(state);
-        for feed in self.feeds() {
-            self.update(&feed, |state| feed.note_activity(state));
-        }
+        let resumed =
+            state.feeds.values().filter(|feed| feed.set_paused(state.is_paused(&feed.queue)));
+        let resumed: Vec<Arc<Feed>> = resumed.cloned().collect();
+        state.turns.extend(resumed);
+        self.arrival.notify_one();
     }
 
     pub(crate) fn close(&self) {
-        for feed in self.feeds() {
-            self.remove(&feed);
-        }
         let mut state = lock(&self.state);
+        state.feeds.clear();
+        state.turns.clear();
         state.is_closed = true;
         state.direct.clear();
         self.arrival.notify_waiters();
@@ -208,14 +199,10 @@ impl State {
 
     fn take_queued(&mut self, number: u64) -> Option<Handout> {
         while let Some(feed) = self.turns.pop_front() {
-            let mut state = feed.state();
-            let taken = if state.may_deliver() { state.backlog.take() } else { None };
-            feed.note_activity(&mut state);
-            state.has_turn = taken.is_some() && state.backlog.may_deliver();
-            if state.has_turn {
+            let (taken, needs_turn) = feed.take();
+            if needs_turn {
                 self.turns.push_back(feed.clone());
             }
-            drop(state);
             if let Some(taken) = taken {
                 return Some(Handout {
                     batch: taken.batch,

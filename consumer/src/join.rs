@@ -12,30 +12,26 @@ use rktmq_protocol::heartbeat::{ConsumeFrom, ConsumeType, ConsumerData};
 use tokio::time::{Instant, sleep};
 
 use crate::context::Context;
-use crate::pull::progress::start;
 use crate::roster::{LOWEST_VERSION, Roster, message_model, subscriptions};
 
 /// Brokers keep the filter of a member that has just left, until the others have put theirs back.
 const SETTLING_TIME: Duration = Duration::from_secs(3);
 const SETTLING_PAUSE: Duration = Duration::from_millis(250);
 
-pub(crate) async fn join(
+pub(crate) async fn check_subscriptions(context: &Context) -> Result<(), Error> {
+    find_topics(context).await?;
+    check_sql_filters(context).await?;
+    if !context.settings.replace_subscriptions {
+        wait_for_agreement(context).await?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn register(
     context: &Context,
     on_event: impl Fn(GroupEvent) + Send + Sync + 'static,
 ) -> Result<Registration, Error> {
     let settings = &context.settings;
-    find_topics(context).await?;
-    check_sql_filters(context).await?;
-    check_offset_store(context).await?;
-    if !settings.replace_subscriptions {
-        wait_for_agreement(context).await?;
-    }
-    if settings.start != Start::Earliest {
-        for (topic, _) in settings.subscriptions() {
-            start::begin(context, topic).await?;
-        }
-    }
-
     let registration = context.brokers.link().join(Role::Consumer(heartbeat(context)), on_event)?;
     let servers = context.brokers.all();
     let mut joined = registration.announce(servers.iter().map(|server| &server.address)).await;
@@ -84,18 +80,6 @@ async fn find_topics(context: &Context) -> Result<(), Error> {
             }
             _ => {}
         }
-    }
-    Ok(())
-}
-
-/// A store that cannot be opened would otherwise leave the consumer running with nothing to read.
-async fn check_offset_store(context: &Context) -> Result<(), Error> {
-    let topics = context.settings.filters.keys();
-    let mut queues = topics.flat_map(|topic| context.brokers.queues(topic).unwrap_or_default());
-    if context.settings.is_broadcast
-        && let Some(queue) = queues.next()
-    {
-        context.load_offset(&queue).await?;
     }
     Ok(())
 }

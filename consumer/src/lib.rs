@@ -37,14 +37,8 @@
 //! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
 //! | `opentelemetry` | The sender's trace context as the parent of each message's span |
 
-// A consumer has two tasks, which meet the application in `delivery`:
-//
-// - `group` decides which queues this member reads. For each it holds the lock, commits the
-//   offset and sends failed messages back.
-// - `fetch` owns the data connections, and pulls as far as the memory budget allows.
-// - `delivery` decides which message comes next and which offset may be committed. It does no I/O.
-//
-// `progress` decides where a queue stands, for both tasks.
+// `pull` brings messages from the brokers, `prepare` makes them ready, `dispatcher` hands them to the
+// application, and `retry` decides what an outcome leads to. Only `pull` knows of offsets and locks.
 
 mod allocation;
 mod batch;
@@ -60,8 +54,10 @@ mod join;
 mod order;
 mod outcome;
 mod position;
+mod prepare;
 mod pull;
 mod received;
+mod retry;
 mod roster;
 mod settings;
 mod status;
@@ -120,4 +116,11 @@ fn earliest(times: impl IntoIterator<Item = Option<Instant>>) -> Option<Instant>
 /// The pause after some failures in a row: from 50 ms, doubling up to 3.2 s.
 fn backoff(failures: u32) -> Duration {
     Duration::from_millis(25 << failures.clamp(1, 7))
+}
+
+fn crashed() -> rktmq_client::Error {
+    rktmq_client::Error::new(
+        rktmq_client::ErrorKind::Closed,
+        "the consumer's task has panicked, or its runtime has shut down",
+    )
 }

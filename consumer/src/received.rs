@@ -17,7 +17,6 @@ use crate::context::Context;
 use crate::dispatcher::{Handout, Origin};
 use crate::interceptor::Delivered;
 use crate::outcome::Outcome;
-use crate::pull::backlog::Feed;
 use crate::{MAX_WAIT, shielded, telemetry};
 
 /// A message with what is known about its delivery. It dereferences to [`StoredMessage`].
@@ -201,12 +200,8 @@ impl Received {
         self.envelope.clone()
     }
 
-    /// `None` for a message that an operator has asked for.
-    pub(crate) fn feed(&self) -> Option<&Feed> {
-        match &self.origin {
-            Some(Origin::Queue(feed, _)) => Some(feed),
-            _ => None,
-        }
+    pub(crate) fn origin(&self) -> Option<&Origin> {
+        self.origin.as_ref()
     }
 
     fn delivered(&self) -> Delivered<'_> {

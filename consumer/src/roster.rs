@@ -7,8 +7,8 @@ use rktmq_protocol::ResponseCode;
 use rktmq_protocol::consumer::{Connections, GetConnections};
 use rktmq_protocol::heartbeat::{ConsumeType, MessageModel, Subscription};
 
-use crate::brokers::Location;
 use crate::context::Context;
+use rktmq_client::link::Replica;
 
 /// A broker keeps the filter with the highest version. With this one, we can never replace the
 /// filter of another member by accident.
@@ -37,7 +37,7 @@ pub(crate) struct Roster {
 
 impl Roster {
     /// `None` if the group has no members.
-    pub(crate) async fn ask(context: &Context, to: &Location) -> Result<Option<Self>, Error> {
+    pub(crate) async fn ask(context: &Context, to: &Replica) -> Result<Option<Self>, Error> {
         let consumer_group = context.settings.group.clone();
         let request = GetConnections { consumer_group, broker_name: to.name() };
         let group = match context.brokers.call(to, request).await {

@@ -125,7 +125,7 @@ impl fmt::Debug for SendError {
 
 impl std::error::Error for SendError {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(self.cause())
+        std::error::Error::source(self.cause())
     }
 }
 
@@ -142,6 +142,5 @@ pub struct Undelivered {
     /// How many of them a broker may have stored.
     pub maybe_stored: usize,
     /// Why the first one failed.
-    #[source]
     pub first_cause: Error,
 }

@@ -30,7 +30,6 @@ pub enum RequestError {
         /// The request's id.
         id: MessageId,
         /// Why the wait ended.
-        #[source]
         cause: Error,
     },
 }
@@ -94,7 +93,7 @@ impl Requests {
         let place = self.places.acquire().await;
         let route = client.route(topic).await?;
         // The proxy would take the request and lose the reply.
-        if client.link().is_proxy().await? {
+        if !client.link().capabilities().await?.carries_replies() {
             let text = "the 5.x proxy carries no replies; connect to the name servers";
             return Err(Error::new(ErrorKind::Unsupported, text));
         }

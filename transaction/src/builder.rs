@@ -8,7 +8,6 @@ use rktmq_producer::link::{GroupEvent, Namespace, Role};
 use rktmq_producer::{Client, Error, ErrorKind, InvalidInput, Producer, ProducerBuilder};
 
 use crate::TransactionProducer;
-use crate::check::Check;
 use crate::checks::{Checker, Checks, Limits};
 use crate::end::DecisionSender;
 
@@ -91,10 +90,9 @@ impl<C> TransactionProducerBuilder<C> {
         let namespace = Namespace::new(&link.namespace().v1);
         let role = Role::TransactionProducer(link.namespace().group(&group)?);
         let registration = link.join(role, move |event| {
-            let GroupEvent::Request(request) = event else { return };
-            match Check::read(request, &namespace) {
-                Ok(check) => on_check(check),
-                Err(error) => tracing::warn!(%error, "cannot read a transaction check"),
+            if let GroupEvent::Check(mut check) = event {
+                namespace.strip_message(&mut check.message);
+                on_check(*check);
             }
         })?;
         let producer = TransactionProducer::start(sender, checks, registration);

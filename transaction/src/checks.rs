@@ -22,9 +22,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::check::Check;
 use crate::end::DecisionSender;
 use crate::{Settlement, lock};
+use rktmq_producer::link::Check;
 
 /// The error of a checker that cannot tell how a transaction ended.
 pub type CheckerError = Box<dyn std::error::Error + Send + Sync>;

@@ -35,6 +35,6 @@ impl DecisionSender {
 
     /// True only on proof that no proxy stands between the client and the brokers.
     pub(crate) async fn is_direct(&self) -> bool {
-        self.producer.client().link().is_proxy().await.is_ok_and(|is_proxy| !is_proxy)
+        self.producer.client().link().capabilities().await.is_ok_and(|it| it.confirms_decisions())
     }
 }

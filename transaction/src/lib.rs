@@ -41,7 +41,6 @@
 //! `discovery`, `lz4`, `zstd`, `metrics` and `opentelemetry`.
 
 mod builder;
-mod check;
 mod checks;
 mod end;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]

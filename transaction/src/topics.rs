@@ -80,7 +80,9 @@ async fn keep_proxy_subscribed(
 ) {
     loop {
         let current: BTreeMap<Arc<str>, Topic> = topics.borrow_and_update().clone();
-        if !current.is_empty() && client.link().is_proxy().await.unwrap_or(false) {
+        if !current.is_empty()
+            && client.link().capabilities().await.is_ok_and(|it| !it.checks_idle_producers())
+        {
             join_all(current.iter().map(|(name, topic)| subscribe(&client, &group, name, topic)))
                 .await;
         }

@@ -1,13 +1,16 @@
 //! What producers and consumers are built on. This is for rktmq's own crates, and may change in
 //! any release.
 //!
-//! Everything here takes wire names, which already have the [`Namespace`] in front.
+//! Unless it says otherwise, everything here takes wire names, which have the [`Namespace`] in front.
 
+mod bounds;
+mod capabilities;
 #[cfg(feature = "discovery")]
 pub(crate) mod discovery;
 mod membership;
 pub(crate) mod name_servers;
 pub(crate) mod namespace;
+mod queues;
 pub(crate) mod replies;
 pub(crate) mod requester;
 pub(crate) mod routes;
@@ -18,23 +21,26 @@ mod trace;
 
 use std::sync::{Arc, Once};
 
-use rktmq_protocol::header::PullMessage;
 use rktmq_protocol::route::BrokerData;
 use rktmq_protocol::{Encode, Frame, Queue, Request};
 use rktmq_remoting::Address;
-pub use rktmq_remoting::{Connection, Event, ServerRequest, Timeout};
+pub use rktmq_remoting::{Connection, Event, Timeout};
 use tokio::time::Instant;
 
-pub use self::membership::{GroupEvent, Registration, Role};
+pub(crate) use self::bounds::is_of_topic;
+pub use self::capabilities::Capabilities;
+pub use self::membership::{Answer, Check, GroupEvent, Question, Registration, Role};
 use self::membership::{Membership, Tables};
 use self::name_servers::{NameServers, Source};
 pub use self::namespace::Namespace;
+pub(crate) use self::queues::pull_size;
+pub use self::queues::{RemoteQueue, Replica, pull_header, reset_in};
 pub use self::replies::{Replies, ReplyWaiter, decompress};
 pub use self::requester::Signed;
 use self::requester::{Requester, parse};
 pub use self::routes::RouteWatch;
 use self::routes::{Route, Routes, View};
-pub use self::search::{first_late, first_stored_after, pull_header};
+pub use self::search::first_late;
 use self::settings::Settings;
 use self::tasks::Tasks;
 pub use self::trace::TraceWriter;
@@ -96,17 +102,6 @@ impl Link {
         self.requester.request(broker, frame, deadline).await.map_err(Error::with_route_hint)
     }
 
-    /// As [`request`](Self::request), with the usual deadline, for a pull. Its answer may be so
-    /// large that [the proxy](Self::may_be_proxy) would discard others on the same connection.
-    pub async fn pull(&self, broker: &Address, request: &PullMessage) -> Result<Frame, Error> {
-        let frame = Frame::request(request);
-        if !self.may_be_proxy() {
-            return self.request(broker, frame, self.deadline()).await;
-        }
-        let response = self.requester.clone().request_alone(broker.clone(), frame);
-        response.await.map_err(Error::with_route_hint)
-    }
-
     /// As [`request`](Self::request), with the usual deadline, for a response that must be a success.
     pub async fn call<R: Request>(
         &self,
@@ -143,50 +138,17 @@ impl Link {
         self.requester.signed(frame)
     }
 
-    /// Whether the client talks to the 5.x proxy. Only a definite answer is remembered.
-    pub async fn is_proxy(&self) -> Result<bool, Error> {
-        self.name_servers.is_proxy().await
-    }
-
-    /// False once it is certain that the client does not talk to the proxy. The first call starts
-    /// finding that out.
-    ///
-    /// The proxy silently discards an answer while 64 KiB of earlier ones are waiting to be written
-    /// to that connection. So behind it, callers must not have that much outstanding.
-    pub fn may_be_proxy(&self) -> bool {
-        if let Some(is_proxy) = self.name_servers.known_to_be_proxy() {
-            return is_proxy;
-        }
-        self.asks_for_proxy.call_once(|| {
-            let (name_servers, pause) = (self.name_servers.clone(), self.settings.route_interval);
-            self.tasks.spawn(async move {
-                while name_servers.is_proxy().await.is_err() {
-                    tokio::time::sleep(pause).await;
-                }
-            });
-        });
-        true
-    }
-
-    /// Fails if the client talks to the 5.x proxy, which cannot do `what`.
-    pub(crate) async fn refuse_proxy(&self, what: &str) -> Result<(), Error> {
-        if self.is_proxy().await? {
-            let text = format!("the 5.x proxy cannot {what}; connect to the name servers");
-            return Err(Error::new(ErrorKind::Unsupported, text));
-        }
-        Ok(())
-    }
-
     /// The address to dial for a broker's master.
     pub(crate) fn master_of(&self, broker: &BrokerData) -> Result<Address, Error> {
         let advertised = broker.master().ok_or_else(|| no_master(&broker.broker_name))?;
         self.settings.broker_address(advertised)
     }
 
-    /// The address to dial for the master of a queue. The topic has the user's name.
-    pub(crate) async fn master(&self, topic: &str, queue: &Queue) -> Result<Address, Error> {
+    /// The master of a queue, as name servers list it now. The topic has the user's name.
+    pub(crate) async fn master(&self, topic: &str, queue: &Queue) -> Result<Replica, Error> {
         let route = self.fetch_route(topic).await?;
-        route.master(&queue.broker).cloned().ok_or_else(|| no_master(&queue.broker))
+        let master = Replica::of_broker(&route, &queue.broker).filter(|one| !one.is_slave);
+        master.ok_or_else(|| no_master(&queue.broker))
     }
 
     /// Watches a topic's route exactly as name servers give it.

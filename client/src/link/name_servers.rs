@@ -15,6 +15,7 @@ use rktmq_protocol::{Frame, InvalidInput, Request};
 use rktmq_remoting::Address;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::capabilities::Capabilities;
 use crate::error::{Error, ErrorKind};
 use crate::link::requester::{Requester, parse};
 use crate::lock;
@@ -50,7 +51,7 @@ pub(crate) struct NameServers {
     known: tokio::sync::Mutex<Known>,
     /// The servers that failed to answer, and when.
     suspects: Mutex<BTreeMap<Address, Instant>>,
-    is_proxy: OnceLock<bool>,
+    capabilities: OnceLock<Capabilities>,
 }
 
 #[derive(Default)]
@@ -81,8 +82,8 @@ pub(crate) type Answers<T> = Vec<(Address, Result<T, Error>)>;
 
 impl NameServers {
     pub(crate) fn new(source: Source, requester: Arc<Requester>) -> Self {
-        let (known, suspects, is_proxy) = Default::default();
-        Self { source, requester, known, suspects, is_proxy }
+        let (known, suspects, capabilities) = Default::default();
+        Self { source, requester, known, suspects, capabilities }
     }
 
     /// A topic's route, from the server that knows most of its masters.
@@ -134,14 +135,14 @@ impl NameServers {
         Ok(())
     }
 
-    /// `None` until [`is_proxy`](Self::is_proxy) has had its answer.
-    pub(crate) fn known_to_be_proxy(&self) -> Option<bool> {
-        self.is_proxy.get().copied()
+    /// `None` until [`capabilities`](Self::capabilities) has had its answer.
+    pub(crate) fn known_capabilities(&self) -> Option<Capabilities> {
+        self.capabilities.get().copied()
     }
 
     /// The proxy gives routes as a name server does, but refuses to list the brokers.
-    pub(crate) async fn is_proxy(&self) -> Result<bool, Error> {
-        if let Some(&known) = self.is_proxy.get() {
+    pub(crate) async fn capabilities(&self) -> Result<Capabilities, Error> {
+        if let Some(known) = self.known_capabilities() {
             return Ok(known);
         }
         let is_proxy = match self.cluster_info().await {
@@ -151,7 +152,7 @@ impl NameServers {
             }
             Err(error) => return Err(error),
         };
-        Ok(*self.is_proxy.get_or_init(|| is_proxy))
+        Ok(*self.capabilities.get_or_init(|| Capabilities { is_proxy }))
     }
 
     /// The answers in address order. Fails if no server answered at all.

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use rktmq_protocol::header::PushReply;
 use rktmq_protocol::property::CORRELATION_ID;
-use rktmq_protocol::{Compression, DecodeError, Frame, Properties, ResponseCode, sys_flag};
-use rktmq_remoting::{Address, ServerRequest};
+use rktmq_protocol::{Compression, DecodeError, Frame, Properties, sys_flag};
+use rktmq_remoting::Address;
 use tokio::sync::{OnceCell, oneshot};
 
 use crate::error::Error;
@@ -68,8 +68,11 @@ impl Replies {
         let join = async || {
             let waiters = self.waiters.clone();
             self.membership.join(Role::Replies, move |event| {
-                if let GroupEvent::Request(request) = event {
-                    on_reply(&waiters, request);
+                let GroupEvent::Reply(broker, header, body) = event else { return };
+                let id = Properties::new(&header.properties).get(CORRELATION_ID);
+                // A reply that nobody waits for any more is dropped.
+                if let Some(waiter) = lock(&waiters).remove(id.unwrap_or_default()) {
+                    let _ = waiter.send(Pushed { broker, header: *header, body });
                 }
             })
         };
@@ -86,24 +89,6 @@ impl Replies {
 
     pub(crate) fn close(&self) {
         lock(&self.waiters).clear();
-    }
-}
-
-/// A reply that nobody waits for any more is dropped.
-fn on_reply(waiters: &Waiters, request: ServerRequest) {
-    let (broker, frame) = (&request.from, &request.frame);
-    let header: PushReply = match frame.parse() {
-        Ok(header) => header,
-        Err(error) => {
-            tracing::warn!(%broker, %error, "cannot read a reply");
-            return request.respond(frame.response(ResponseCode::SYSTEM_ERROR, &()));
-        }
-    };
-    let id = Properties::new(&header.properties).get(CORRELATION_ID).unwrap_or_default();
-    let waiter = lock(waiters).remove(id);
-    request.respond(frame.response(ResponseCode::SUCCESS, &()));
-    if let Some(waiter) = waiter {
-        let _ = waiter.send(Pushed { broker: broker.clone(), header, body: frame.body.clone() });
     }
 }
 

@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use rktmq_protocol::header::PullResponse;
-use rktmq_protocol::{Frame, Records, ResponseCode, StoredMessage};
-use rktmq_remoting::Address;
+use rktmq_protocol::{Records, StoredMessage};
 
 use crate::error::Error;
 
@@ -31,28 +30,4 @@ pub async fn first_late<F: Future<Output = Result<(PullResponse, Records), Error
         if is_early { low = middle + 1 } else { high = middle }
     }
     Ok(low)
-}
-
-/// The first of these offsets whose message was stored after `time`, or else their end.
-pub async fn first_stored_after<F: Future<Output = Result<(PullResponse, Records), Error>>>(
-    offsets: Range<i64>,
-    time: i64,
-    peek: impl Fn(i64) -> F,
-) -> Result<i64, Error> {
-    first_late(offsets, |message| message.store_timestamp > time, peek).await
-}
-
-/// The header of a pull's response, if its code is one that tells about the queue.
-pub fn pull_header(broker: &Address, response: &Frame) -> Result<PullResponse, Error> {
-    use ResponseCode as Code;
-    const ANSWERS: [Code; 4] = [
-        Code::SUCCESS,
-        Code::PULL_NOT_FOUND,
-        Code::PULL_RETRY_IMMEDIATELY,
-        Code::PULL_OFFSET_MOVED,
-    ];
-    if !ANSWERS.contains(&response.response_code()) {
-        return Err(Error::from_response(broker, response));
-    }
-    response.parse().map_err(|error| Error::broken(broker, error))
 }

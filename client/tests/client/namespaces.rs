@@ -18,7 +18,7 @@ pub(crate) async fn every_operation(cluster: &Cluster, client: &Client) -> Vec<F
     let _consumer = client.register_consumer(consumer("g")).unwrap();
     let (checks, mut checked) = tokio::sync::mpsc::unbounded_channel();
     let on_check = move |event| {
-        if let GroupEvent::Request(check) = event {
+        if let GroupEvent::Check(check) = event {
             checks.send(check).unwrap()
         }
     };

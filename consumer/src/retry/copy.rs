@@ -1,97 +1,65 @@
 //! Stores a failed message in the group's retry topic or among its dead letters.
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use rktmq_client::link::Replica;
 use rktmq_client::{Error, ErrorKind};
-use rktmq_protocol::consumer::SendBack as SendBackRequest;
+use rktmq_protocol::consumer::{SendBack, TopicQueue};
 use rktmq_protocol::name::AUTO_CREATE_TOPIC;
 use rktmq_protocol::property::{DELAY, KEYS, ORIGIN_MESSAGE_ID, RETRY_TOPIC, TRAN_MSG, UNIQ_KEY};
 use rktmq_protocol::{Compression, DelayLevel, SendRequest, StoredMessage, sys_flag};
-use tokio::time::{Instant, sleep};
 
-use crate::backoff;
-use crate::brokers::Location;
+use super::Target;
+use crate::batch::Record;
 use crate::context::Context;
-use crate::event::Event;
-use crate::pull::backlog::{SendBack, Target};
 
-/// Of this many attempts, the last sends our own copy to any master. The message's own broker may
-/// be unable to write, or may no longer have it. The two ways take turns, in case it is the copy
-/// that no broker will accept.
-const ROUND: u32 = 4;
 /// A copy of a larger body is compressed, since it may have been too large to send otherwise.
 const COMPRESS_FROM: usize = 64 << 10;
 /// The brokers' ladder of retries starts at this delay level.
 const FIRST_RETRY_LEVEL: i32 = 3;
 
-/// What became of a send-back.
-pub(super) enum Sent {
-    Stored(SendBack),
-    /// The retry is due, and no broker has taken it.
-    GivenUp(SendBack),
+/// A message, the queue that it was read from, and where its copy is to go.
+#[derive(Clone, Copy)]
+pub(crate) struct Failed<'a> {
+    pub(crate) record: &'a Record,
+    pub(crate) queue: &'a TopicQueue,
+    pub(crate) target: Target,
 }
 
-/// Tries until a broker confirms the copy. Dropping the future leaves the message unfinished.
-pub(super) async fn send_back(context: Arc<Context>, item: SendBack) -> Sent {
-    let queue = &*item.batch.queue;
-    let offset = item.record().message.queue_offset;
-    if let Some(error) = item.record().damage.as_deref().filter(|_| !item.is_repeat()) {
-        context.events.emit(Event::Damaged { queue: queue.clone(), offset, error: error.clone() });
+impl Failed<'_> {
+    /// Unless it goes `as_copy`, the broker makes the copy itself where it can.
+    pub(crate) async fn store_at_home(self, context: &Context, as_copy: bool) -> Result<(), Error> {
+        store(context, self, &context.brokers.master(self.queue)?, as_copy).await
     }
-    for attempt in 1_u32.. {
-        let ends_round = attempt.is_multiple_of(ROUND);
-        let stored = if ends_round {
-            store_anywhere(&context, &item).await
-        } else {
-            store_at_home(&context, &item, item.is_repeat()).await
-        };
-        let Err(error) = stored else { break };
-        let topic = &queue.topic;
-        context.brokers.suspect(topic);
-        context.events.error(error.context(format!("cannot store a failed message of {topic}")));
-        if ends_round && item.gives_up_at.is_some_and(|time| time <= Instant::now()) {
-            return Sent::GivenUp(item);
+
+    /// Fails with the error of the message's own broker.
+    pub(crate) async fn store_anywhere(self, context: &Context) -> Result<(), Error> {
+        let Err(error) = self.store_at_home(context, true).await else { return Ok(()) };
+        for to in context.brokers.all() {
+            let is_other_master = !to.is_slave && *to.broker != *self.queue.broker_name;
+            if is_other_master && store(context, self, &to, true).await.is_ok() {
+                return Ok(());
+            }
         }
-        sleep(backoff(attempt.saturating_add(2))).await;
+        Err(error)
     }
-    if item.target == Target::DeadLetters && !item.is_repeat() {
-        context.meters.dead_letter();
-        context.events.emit(Event::DeadLettered { queue: queue.clone(), offset });
-    }
-    Sent::Stored(item)
-}
-
-async fn store_at_home(context: &Context, item: &SendBack, as_copy: bool) -> Result<(), Error> {
-    store(context, item, &context.brokers.master(&item.batch.queue)?, as_copy).await
-}
-
-/// Fails with the error of the message's own broker.
-async fn store_anywhere(context: &Context, item: &SendBack) -> Result<(), Error> {
-    let Err(error) = store_at_home(context, item, true).await else { return Ok(()) };
-    for to in context.brokers.all() {
-        let is_other_master = !to.is_slave && *to.broker != *item.batch.queue.broker_name;
-        if is_other_master && store(context, item, &to, true).await.is_ok() {
-            return Ok(());
-        }
-    }
-    Err(error)
 }
 
 async fn store(
     context: &Context,
-    item: &SendBack,
-    to: &Location,
+    item: Failed<'_>,
+    to: &Replica,
     as_copy: bool,
 ) -> Result<(), Error> {
-    let (brokers, record) = (&context.brokers, item.record());
+    let brokers = &context.brokers;
+    let record = item.record;
     check_retry_queues(context, to)?;
-    let is_limited: bool = brokers.link().may_be_proxy();
+    let is_limited = brokers.capabilities().may_discard_answers();
     let _turn = if is_limited { context.send_back_turns.acquire().await.ok() } else { None };
     if as_copy || !is_found_by_offset(context, item, to).await? {
         return brokers.send(to, copy(context, item, to).await).await;
     }
-    let request = SendBackRequest {
+    let request = SendBack {
         commit_log_offset: record.message.commit_log_offset,
         consumer_group: context.settings.group.clone(),
         delay_level: match item.target {
@@ -112,10 +80,10 @@ async fn store(
 /// offset, without a look at the topic.
 async fn is_found_by_offset(
     context: &Context,
-    item: &SendBack,
-    to: &Location,
+    item: Failed<'_>,
+    to: &Replica,
 ) -> Result<bool, Error> {
-    let (record, queue) = (item.record(), &*item.batch.queue);
+    let Failed { record, queue, .. } = item;
     let properties = record.message.properties();
     // A static topic's older messages may lie on another broker than the one that leads it now.
     let is_static = *to.broker != *queue.broker_name;
@@ -130,7 +98,7 @@ async fn is_found_by_offset(
 }
 
 /// For a group without retry queues, a broker confirms every send-back and stores nothing.
-fn check_retry_queues(context: &Context, to: &Location) -> Result<(), Error> {
+fn check_retry_queues(context: &Context, to: &Replica) -> Result<(), Error> {
     let Ok(route) = context.brokers.route(&context.settings.retry_topic()) else { return Ok(()) };
     let mut queues = route.data().queues.iter();
     if queues.any(|data| data.broker_name == *to.broker && data.read_queues == 0) {
@@ -145,10 +113,9 @@ fn check_retry_queues(context: &Context, to: &Location) -> Result<(), Error> {
 }
 
 /// The message as a send to the retry topic, with what a broker's own copy would have.
-async fn copy(context: &Context, item: &SendBack, to: &Location) -> SendRequest<'static> {
-    let message: &StoredMessage = &item.record().message;
-    let first_topic =
-        if message.topic.is_empty() { &item.batch.queue.topic } else { &*message.topic };
+async fn copy(context: &Context, item: Failed<'_>, to: &Replica) -> SendRequest<'static> {
+    let message: &StoredMessage = &item.record.message;
+    let first_topic = if message.topic.is_empty() { &item.queue.topic } else { &*message.topic };
     let (level, max_retries) = match item.target {
         Target::Retry(Some(delay)) => (level_for(delay), i32::MAX),
         Target::Retry(None) => {

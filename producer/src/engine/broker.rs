@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use rktmq_client::link::{Connection, Event, Link, Timeout};
+use rktmq_client::link::{Capabilities, Connection, Event, Link, Timeout};
 use rktmq_client::{Address, Error};
 use rktmq_protocol::header::GetMaxOffset;
 use rktmq_protocol::{Encode, Envelope, Frame, Queue, Shipment, Version};
@@ -22,9 +22,6 @@ use crate::shared::Shared;
 
 /// Far below the 10,000 requests that a broker queues for all its clients.
 const MAX_IN_FLIGHT: usize = 1024;
-/// With the answer to one more automatic batch, this stays within the 64 KiB beyond which the
-/// proxy discards answers; see [`Link::may_be_proxy`].
-const MAX_PROXY_ANSWER_BYTES: usize = 30 << 10;
 /// How long messages wait for a dial before they may go to another broker.
 const DIAL_WAIT: Duration = Duration::from_millis(10);
 /// About what a request takes besides its body.
@@ -84,7 +81,7 @@ pub(super) struct Broker {
 impl Broker {
     pub(super) fn new(name: Arc<str>, address: &Address, link: &Link, now: Instant) -> Self {
         // This starts the question, so that its answer is known by the time of the first burst.
-        link.may_be_proxy();
+        link.assumed_capabilities();
         Self {
             name,
             address: address.clone(),
@@ -208,8 +205,8 @@ impl Broker {
         (flight.bytes, flight.load) = (bytes, self.window.add(bytes));
         flight.upload_time = timeout.upload_time(flight.load as u64);
         self.answer_bytes += flight.answer_bytes();
-        self.has_too_many_answers =
-            self.answer_bytes > MAX_PROXY_ANSWER_BYTES && link.may_be_proxy();
+        self.has_too_many_answers = self.answer_bytes > Capabilities::MAX_SEND_ANSWER_BYTES
+            && link.assumed_capabilities().may_discard_answers();
         encoded.finish(Request::Send(flight));
         self.in_flight += 1;
         self.buffer_is_full = self.connection.is_connected() && !self.connection.ready();
@@ -304,7 +301,7 @@ impl Broker {
     fn note_end(&mut self, flight: &Flight, verdict: &Verdict, shared: &Shared, now: Instant) {
         self.in_flight -= 1;
         self.answer_bytes -= flight.answer_bytes();
-        self.has_too_many_answers &= self.answer_bytes > MAX_PROXY_ANSWER_BYTES;
+        self.has_too_many_answers &= self.answer_bytes > Capabilities::MAX_SEND_ANSWER_BYTES;
         self.window.remove(flight.bytes);
         if verdict.is_final() {
             self.settled_at = Some(now);

@@ -91,7 +91,7 @@ async fn diagnose_group(servers: &Servers<'_>, topic: Option<&str>) -> Result<Ve
         findings.push(Kind::NoMembers.about(subject, detail));
         return Ok(findings);
     }
-    findings.extend(of_members(subject, &first, servers.is_proxy));
+    findings.extend(of_members(subject, &first, servers.capabilities.reaches_members()));
     let subscribed = servers.online().flat_map(|list| list.subscriptions.keys());
     let subscribed: BTreeSet<String> =
         subscribed.map(|it| servers.link.namespace().bare(it)).collect();
@@ -125,10 +125,10 @@ async fn diagnose_group(servers: &Servers<'_>, topic: Option<&str>) -> Result<Ve
         let detail = format!("members: {}; lag: {lag}", first.members.len());
         findings.push(Kind::Healthy.about(subject, detail));
     }
-    let unchecked = match (servers.is_proxy, first.rules.errors.is_empty()) {
-        (true, _) => "; the proxy does not show who reads which queue, or the group's settings",
-        (false, false) => "; the group's settings on the brokers could not be read",
-        (false, true) => "",
+    let unchecked = match (servers.capabilities.shows_brokers(), first.rules.errors.is_empty()) {
+        (false, _) => "; the proxy does not show who reads which queue, or the group's settings",
+        (true, false) => "; the group's settings on the brokers could not be read",
+        (true, true) => "",
     };
     for finding in
         findings.iter_mut().filter(|it| [Kind::Healthy, Kind::StuckOffset].contains(&it.kind))
@@ -152,7 +152,7 @@ fn of_error(subject: &str, error: &Error) -> Finding {
     kind.about(subject, error)
 }
 
-fn of_members(subject: &str, look: &Look, is_proxy: bool) -> Vec<Finding> {
+fn of_members(subject: &str, look: &Look, reaches_members: bool) -> Vec<Finding> {
     let mut findings: Vec<Finding> = Vec::new();
     for same in look.members.chunk_by(|a, b| a.id == b.id).filter(|same| same.len() > 1) {
         let addresses: Vec<&str> = same.iter().map(|member| member.address.as_str()).collect();
@@ -164,7 +164,7 @@ fn of_members(subject: &str, look: &Look, is_proxy: bool) -> Vec<Finding> {
     for member in &look.members {
         match &member.report {
             Ok(report) => by_settings.entry(settings(report)).or_default().push(&member.id),
-            Err(_) if is_proxy => {}
+            Err(_) if !reaches_members => {}
             Err(error) => findings.push(Kind::SilentMember.about(subject, error)),
         }
     }

@@ -95,8 +95,8 @@ impl<'a> Probe<'a> {
             ErrorKind::Unsupported => Kind::WrongService,
             _ => Kind::ServerError,
         };
-        // The source is the cause without a remedy, and the finding has a better one.
-        kind.about(subject, error.source().unwrap_or(error))
+        // The finding has a better remedy than the error.
+        kind.about(subject, error.cause().unwrap_or(error))
     }
 
     async fn speaks_tls(&self, server: &Address) -> bool {

@@ -100,7 +100,7 @@ pub(crate) async fn members(servers: &Servers<'_>) -> Result<Listing<GroupMember
 }
 
 async fn report(servers: &Servers<'_>, broker: &Server, id: &str) -> Result<MemberReport, Error> {
-    if servers.is_proxy {
+    if !servers.capabilities.reaches_members() {
         let text = "the 5.x proxy does not ask members which queues they read";
         return Err(Error::new(ErrorKind::Unsupported, text));
     }

@@ -13,19 +13,19 @@
 
 use std::ops::Range;
 
-use rktmq_protocol::consumer::{LockQueues, SendBack, TopicQueue, UnlockQueues};
+use rktmq_protocol::consumer::{SendBack, TopicQueue};
 use rktmq_protocol::heartbeat::ConsumeType;
 use rktmq_protocol::name::{DLQ_PREFIX, RETRY_PREFIX};
 use rktmq_protocol::{DamagedRecord, DelayLevel, Queue, StoredMessage};
 use rktmq_remoting::Address;
 
-use super::servers::{Servers, commit, stored_offset};
+use super::servers::{Servers, stored_offset};
 use crate::admin::listing::Listing;
 use crate::admin::read::Reader;
 use crate::error::{Error, ErrorKind};
-use crate::link::Link;
 use crate::link::namespace::READER_GROUP;
 use crate::link::tasks::concurrently;
+use crate::link::{Link, Replica};
 
 /// The lock lasts 60 s, and is renewed after this many messages.
 const PAGE: u32 = 8;
@@ -139,30 +139,21 @@ struct Run<'a> {
 
 impl Run<'_> {
     async fn under_lock(&mut self, end: i64) -> Result<(), Error> {
-        let (link, master) = (self.link, self.link.master(self.topic, self.queue).await?);
-        let lock = LockQueues {
-            consumer_group: READER_GROUP.into(),
-            client_id: link.settings.id.clone(),
-            queues: vec![TopicQueue::new(self.topic, self.queue)],
-        };
-        let lock = link.renamed(&lock);
-        let result = self.give_back(&master, &lock, end).await;
-        let LockQueues { consumer_group, client_id, queues } = lock;
+        let master = self.link.master(self.topic, self.queue).await?;
+        let result = self.give_back(&master, end).await;
+        let queues = vec![TopicQueue::new(self.topic, self.queue)];
         // If this fails, the lock runs out by itself.
-        let _ = link.call(&master, &UnlockQueues { consumer_group, client_id, queues }).await;
+        let _ = self.link.unlock(&master, READER_GROUP, &self.link.settings.id, queues).await;
         result
     }
 
-    async fn give_back(
-        &mut self,
-        master: &Address,
-        lock: &LockQueues,
-        end: i64,
-    ) -> Result<(), Error> {
+    async fn give_back(&mut self, master: &Replica, end: i64) -> Result<(), Error> {
         let Self { link, topic, queue, .. } = *self;
+        let progress = link.queue(master.clone(), READER_GROUP, topic, queue.id);
+        let mark = link.queue(master.clone(), READER_GROUP, topic, mark_queue(queue).id);
         let mut position: Option<i64> = None;
         loop {
-            if link.call(master, lock).await?.queues.is_empty() {
+            if !link.lock(master, READER_GROUP, TopicQueue::new(topic, queue)).await? {
                 let text = "another redrive is running, or was killed in the last minute";
                 return Err(Error::new(ErrorKind::Busy, text));
             }
@@ -183,10 +174,9 @@ impl Run<'_> {
             for record in records {
                 match log_offset(record) {
                     Ok(at) => {
-                        self.send_back(master, at).await?;
+                        self.send_back(&master.address, at).await?;
                         // Before the offset, so that a run which ends between the two only repeats.
-                        let mark = at.saturating_add(1);
-                        commit(link, master, READER_GROUP, topic, &mark_queue(queue), mark).await?;
+                        mark.commit(at.saturating_add(1)).await?;
                     }
                     Err(damaged) => {
                         let text = format!("cannot give back {queue}@{offset}: {damaged}");
@@ -194,7 +184,7 @@ impl Run<'_> {
                     }
                 }
                 offset += 1;
-                commit(link, master, READER_GROUP, topic, queue, offset).await?;
+                progress.commit(offset).await?;
             }
             position = Some(header.next_offset);
         }

@@ -13,7 +13,7 @@ use rktmq_protocol::{Queue, ResponseCode, Version};
 
 use super::lag::queues_of;
 use super::reset_check::Owners;
-use super::servers::{Server, Servers, commit, stored_offset};
+use super::servers::{Server, Servers, stored_offset};
 use crate::admin::listing::Listing;
 use crate::admin::read::Reader;
 use crate::error::{Error, ErrorKind};
@@ -77,8 +77,8 @@ pub(super) async fn plan(
     }
     let moves = queues.into_iter().map(|(topic, queue)| async move {
         let from = stored_offset(link, group, &topic, &queue).await?;
-        let held = Reader(link).bounds(&topic, &queue).await?;
-        let to = Reader(link).offset_of(&topic, &queue, held, to).await?;
+        let remote = Reader(link).queue(&topic, &queue).await?;
+        let to = remote.offset_of(remote.bounds().await?, to).await?;
         Ok(OffsetMove { topic, queue, from, to })
     });
     let plan = ResetPlan { moves: Listing::gather(moves.collect()).await.complete()?, to };
@@ -183,8 +183,9 @@ impl<'a> Part<'a> {
         let Self { link, topic, .. } = *self;
         if self.is_5x {
             for OffsetMove { queue, to, .. } in self.planned {
-                let listed = Reader(link).listed(topic, queue).await?.offsets.start;
-                if *to < listed && *to >= Reader(link).bounds(topic, queue).await?.start {
+                let remote = Reader(link).queue(topic, queue).await?;
+                let listed = remote.listed().await?.offsets.start;
+                if *to < listed && *to >= remote.bounds().await?.start {
                     return Ok(Some(format!(
                         "the broker cannot move them to before offset {listed} of the compaction \
                          topic {topic} in {queue}"
@@ -210,7 +211,7 @@ impl<'a> Part<'a> {
     async fn apply(&self) -> Result<Listing<OffsetMove>, Error> {
         let Self { link, group, topic, .. } = *self;
         for OffsetMove { queue, to, .. } in self.planned {
-            commit(link, &self.master.address()?, group, topic, queue, *to).await?;
+            link.queue(self.master.replica()?, group, topic, queue.id).commit(*to).await?;
         }
         self.tell_members(self.planned).await
     }

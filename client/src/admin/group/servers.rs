@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use rktmq_protocol::consumer::{CommitOffset, GroupConfig, QueryOffset};
-use rktmq_protocol::consumer::{Connections, GetAllGroups, GetConnections, GetProgress};
+use rktmq_protocol::consumer::{
+    Connections, GetAllGroups, GetConnections, GetProgress, GroupConfig,
+};
 use rktmq_protocol::heartbeat::MessageModel;
 use rktmq_protocol::{Frame, Queue, Request, ResponseCode, Version};
 use rktmq_remoting::Address;
@@ -11,7 +12,7 @@ use rktmq_remoting::Address;
 use crate::admin::listing::Listing;
 use crate::admin::read::Reader;
 use crate::error::{Error, ErrorKind};
-use crate::link::Link;
+use crate::link::{Capabilities, Link, Replica};
 
 /// A master, or a proxy.
 #[derive(Clone)]
@@ -23,7 +24,7 @@ pub(crate) struct Server {
 impl Server {
     /// Every master of every cluster, or else the proxies.
     pub(super) async fn all(link: &Link) -> Result<Vec<Self>, Error> {
-        if link.is_proxy().await? {
+        if !link.capabilities().await?.shows_brokers() {
             let proxies = link.name_servers.current().await?.into_iter();
             return Ok(proxies.map(|at| Self { name: at.to_string(), address: Ok(at) }).collect());
         }
@@ -33,7 +34,10 @@ impl Server {
 
     /// The master of a queue.
     pub(super) async fn of(link: &Link, topic: &str, queue: &Queue) -> Result<Self, Error> {
-        Ok(Self { name: queue.broker.to_string(), address: Ok(link.master(topic, queue).await?) })
+        Ok(Self {
+            name: queue.broker.to_string(),
+            address: Ok(link.master(topic, queue).await?.address),
+        })
     }
 
     /// The response, whatever its code. `request` has the user's names.
@@ -48,6 +52,10 @@ impl Server {
 
     pub(super) fn address(&self) -> Result<Address, Error> {
         self.address.clone()
+    }
+
+    pub(super) fn replica(&self) -> Result<Replica, Error> {
+        Ok(Replica { broker: self.name.as_str().into(), is_slave: false, address: self.address()? })
     }
 
     /// `request` has the user's names.
@@ -91,7 +99,7 @@ pub(crate) struct GroupRules {
 pub(crate) struct Servers<'a> {
     pub(crate) link: &'a Link,
     pub(crate) group: &'a str,
-    pub(crate) is_proxy: bool,
+    pub(crate) capabilities: Capabilities,
     all: Vec<Server>,
     /// What each server that answered says of the group's members.
     pub(crate) connections: Listing<(Server, Connections)>,
@@ -107,7 +115,7 @@ impl<'a> Servers<'a> {
         if connections.items.is_empty() {
             connections.clone().complete()?;
         }
-        Ok(Self { link, group, is_proxy: link.is_proxy().await?, all, connections })
+        Ok(Self { link, group, capabilities: link.capabilities().await?, all, connections })
     }
 
     /// The same group, a moment later.
@@ -174,7 +182,7 @@ impl<'a> Servers<'a> {
         let mut listing: Listing<String> = Listing::default();
         let mut names: BTreeSet<String> =
             self.online().flat_map(|list| list.subscriptions.keys()).cloned().collect();
-        if !self.is_proxy {
+        if self.capabilities.shows_brokers() {
             let request = GetProgress { consumer_group: self.group.into(), topic: None };
             let questions = self.all.iter().map(|server| server.call(self.link, &request));
             for progress in listing.absorb(Listing::gather(questions.collect()).await) {
@@ -189,48 +197,17 @@ impl<'a> Servers<'a> {
     }
 }
 
-/// A group's offset in a queue, if it has one. A 4.9 broker says 0 for a young queue without one.
+/// A group's offset in a queue, if it has one.
 pub(super) async fn stored_offset(
     link: &Link,
     group: &str,
     topic: &str,
     queue: &Queue,
 ) -> Result<Option<i64>, Error> {
-    let request = QueryOffset {
-        consumer_group: group.into(),
-        topic: topic.into(),
-        queue_id: queue.id,
-        zero_if_not_found: Some(false),
-        broker_name: Some(queue.broker.to_string()),
-    };
-    let replica = Reader(link).replica(topic, queue).await?;
-    let offset = match link.call(&replica.address, &link.renamed(&request)).await {
-        Ok(stored) => Some(stored.offset).filter(|offset| *offset >= 0),
-        Err(error) if error.code() == Some(ResponseCode::QUERY_NOT_FOUND) => None,
-        Err(error) => return Err(error),
-    };
-    // A slave copies its master's offsets only every few seconds, and on 4.9 it may say 0 for none.
-    if replica.is_slave && offset.unwrap_or(0) == 0 {
-        let text = "it has no master, and its slave may not have copied the group's offset";
-        return Err(Error::new(ErrorKind::NoMaster, text));
+    let remote = link.queue(Reader(link).replica(topic, queue).await?, group, topic, queue.id);
+    match remote.stored_offset().await? {
+        // A 4.9 slave may say 0 for none. A consumer then only repeats, but a report would be false.
+        Some(0) if remote.at.is_slave => Err(remote.slave_may_not_know()),
+        offset => Ok(offset),
     }
-    Ok(offset)
-}
-
-pub(super) async fn commit(
-    link: &Link,
-    master: &Address,
-    group: &str,
-    topic: &str,
-    queue: &Queue,
-    offset: i64,
-) -> Result<(), Error> {
-    let request = CommitOffset {
-        consumer_group: group.into(),
-        topic: topic.into(),
-        queue_id: queue.id,
-        offset,
-        broker_name: Some(queue.broker.to_string()),
-    };
-    link.call(master, &link.renamed(&request)).await
 }

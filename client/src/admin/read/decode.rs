@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use rktmq_protocol::header::{PullMessage, PullResponse};
-use rktmq_protocol::{Damage, DamagedRecord, Decompressor, Frame, StoredMessage};
+use rktmq_protocol::header::PullResponse;
+use rktmq_protocol::{DamagedRecord, Decompressor, Frame, StoredMessage};
 
 use crate::error::{Error, ErrorKind};
 
@@ -27,61 +27,35 @@ pub struct Pulled {
     pub offsets: Range<i64>,
 }
 
-/// The messages in the answer to `request`, within the limits of one pull.
+/// Decompresses a pull's records, within the limits of one pull.
 pub(super) fn decode(
-    request: &PullMessage,
+    records: Vec<Result<StoredMessage, DamagedRecord>>,
+    next_offset: i64,
     header: &PullResponse,
-    records: impl IntoIterator<Item = Result<StoredMessage, DamagedRecord>>,
 ) -> Pulled {
     let mut pulled = Pulled {
-        messages: Vec::new(),
+        messages: Vec::with_capacity(records.len()),
         unreadable: Vec::new(),
-        next_offset: header.next_offset,
+        next_offset,
         offsets: header.min_offset..header.max_offset,
     };
-    let delta = header.offset_delta.unwrap_or(0);
     let mut decompressor = Decompressor::new(MAX_PLAIN_BYTES, MAX_WORK_BYTES);
-    let (mut expected, mut plain_bytes) = (request.queue_offset, 0);
+    let mut plain_bytes = 0;
     for found in records {
-        // A batch that was stored whole comes back whole, with members from before the offset.
-        let seen = found.as_ref().map_or_else(|damaged| damaged.salvaged.as_deref(), Some);
-        if seen.is_some_and(|message| {
-            message.batch_index.is_some()
-                && message.queue_offset.saturating_add(delta) < request.queue_offset
-        }) {
-            continue;
-        }
-        let count = pulled.messages.len() + pulled.unreadable.len();
-        if count == request.max_messages as usize
-            || plain_bytes >= MAX_PLAIN_BYTES
-            || decompressor.is_spent()
-        {
-            pulled.next_offset = expected;
+        let offset = match &found {
+            Ok(message) => message.queue_offset,
+            Err(damaged) => damaged.queue_offset.unwrap_or_default(),
+        };
+        if plain_bytes >= MAX_PLAIN_BYTES || decompressor.is_spent() {
+            pulled.next_offset = offset;
             break;
         }
-        // No checksum covers a record's offset, so one that cannot be right is not believed.
-        let place = |stated: Option<i64>| {
-            let stated = stated.map(|offset| offset.saturating_add(delta));
-            stated.filter(|at| (expected..header.next_offset).contains(at)).unwrap_or(expected)
-        };
         match found.and_then(|message| decompressor.decompress(message)) {
-            Ok(mut message) => {
-                message.queue_id = request.queue_id as i32;
-                message.queue_offset = place(Some(message.queue_offset));
-                expected = message.queue_offset.saturating_add(1);
+            Ok(message) => {
                 plain_bytes += message.body.len();
                 pulled.messages.push(message);
             }
-            Err(damaged) => {
-                let (offset, kind) = (place(damaged.queue_offset), damaged.kind);
-                expected = offset.saturating_add(1);
-                pulled.unreadable.push((offset, unreadable(damaged)));
-                // These bytes may span several records, and the broker knows where the next is.
-                if kind == Damage::Layout {
-                    pulled.next_offset = expected;
-                    break;
-                }
-            }
+            Err(damaged) => pulled.unreadable.push((offset, unreadable(damaged))),
         }
     }
     pulled
@@ -99,7 +73,7 @@ pub(super) fn unreadable(damaged: DamagedRecord) -> Error {
 mod tests {
     use std::error::Error as _;
 
-    use rktmq_protocol::{Compression, Records};
+    use rktmq_protocol::{Compression, PulledRecords};
 
     use super::*;
 
@@ -110,6 +84,13 @@ mod tests {
         record
     }
 
+    fn pull(body: Vec<u8>, offsets: Range<i64>) -> Pulled {
+        let header = PullResponse { next_offset: offsets.end, ..PullResponse::default() };
+        let mut records = PulledRecords::new(body.into(), offsets.start, &header);
+        let found = records.by_ref().collect();
+        decode(found, records.next_offset(), &header)
+    }
+
     #[test]
     fn every_offset_of_a_damaged_queue_is_read_or_reported() {
         let mut log: Vec<Vec<u8>> = (0..7).map(record).collect();
@@ -117,15 +98,13 @@ mod tests {
         log[2].fill(0);
         log[4].fill(0);
         log[5] = record(-9);
-        let header = PullResponse { next_offset: 7, ..PullResponse::default() };
-        let mut request = PullMessage { max_messages: 32, ..PullMessage::default() };
         let (mut read, mut reported) = (Vec::new(), Vec::new());
-        while request.queue_offset < 7 {
-            let body = log[request.queue_offset as usize..].concat();
-            let pulled = decode(&request, &header, Records::new(body.into()));
+        let mut offset = 0;
+        while offset < 7 {
+            let pulled = pull(log[offset as usize..].concat(), offset..7);
             read.extend(pulled.messages.iter().map(|message| message.queue_offset));
             reported.extend(pulled.unreadable);
-            request.queue_offset = pulled.next_offset;
+            offset = pulled.next_offset;
         }
         assert_eq!(read, [0, 3, 5, 6]);
         assert!(reported.iter().map(|(offset, _)| *offset).eq([1, 2, 4]));
@@ -139,9 +118,7 @@ mod tests {
         let (mut message, mut record) = (StoredMessage::new("orders", bomb), Vec::new());
         message.sys_flag = Compression::Zlib.sys_flag();
         message.encode(&mut record);
-        let header = PullResponse { next_offset: 256, ..PullResponse::default() };
-        let request = PullMessage { max_messages: 256, ..PullMessage::default() };
-        let pulled = decode(&request, &header, Records::new(record.repeat(256).into()));
+        let pulled = pull(record.repeat(256), 0..256);
         assert_eq!((pulled.unreadable.len(), pulled.next_offset), (4, 4));
     }
 }

@@ -127,15 +127,15 @@ impl Finder {
         queue: Queue,
         wanted: Wanted<'_>,
     ) -> Result<Vec<StoredMessage>, Error> {
-        let reader = Reader(&self.source.link);
-        let listed = match reader.listed(&self.source.topic, &queue).await {
+        let remote = Reader(&self.source.link).queue(&self.source.topic, &queue).await?;
+        let listed = match remote.listed().await {
             // Only 5.x has compaction topics.
             Ok(listed) if !listed.is_5x => return Ok(Vec::new()),
             // An account may have the right to search, and none to ask for offsets.
             Err(error) if error.kind() == ErrorKind::Denied => return Ok(Vec::new()),
             listed => listed?,
         };
-        let first = reader.first_served(&self.source.topic, &queue, &listed).await?;
+        let first = remote.first_served(&listed).await?;
         self.read_range(queue, first..listed.offsets.start, wanted).await
     }
 
@@ -246,8 +246,9 @@ impl Finder {
         let (reader, topic) = (Reader(&self.source.link), &self.source.topic);
         let mut found: Vec<StoredMessage> = Vec::new();
         for queue in self.queues_on(broker)? {
-            let held = reader.bounds(topic, &queue).await?;
-            let after = |time: i64| reader.stored_after(topic, &queue, held.clone(), time);
+            let remote = reader.queue(topic, &queue).await?;
+            let held = remote.bounds().await?;
+            let after = |time: i64| remote.stored_after(held.clone(), time);
             let range = after(time - INDEX_STEP_MS).await?..after(time + INDEX_STEP_MS).await?;
             found.extend(self.read_range(queue, range, wanted).await?);
         }

@@ -1,11 +1,10 @@
 //! Reading messages without being a consumer. No group's offsets move.
 //!
-//! - `bounds` finds where a queue begins and ends, and `pull` asks it for some messages.
+//! - `pull` asks one queue for its offsets or for some messages.
 //! - `cursor` reads a range of one queue, with several pulls in flight.
 //! - `scan` reads a topic through a cursor for each queue, and `newest` finds its last messages.
 //! - `find` asks the brokers' indexes for a key or an id.
 
-mod bounds;
 mod cursor;
 mod decode;
 mod find;

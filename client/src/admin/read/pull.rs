@@ -2,11 +2,9 @@
 
 use std::ops::Range;
 
-use rktmq_protocol::consumer::pull_flag::INLINE_FILTER;
-use rktmq_protocol::header::{PullMessage, PullResponse};
+use rktmq_protocol::header::PullResponse;
 use rktmq_protocol::route::{QueueData, perm};
-use rktmq_protocol::{DamagedRecord, Queue, Records, StoredMessage};
-use rktmq_remoting::Address;
+use rktmq_protocol::{PulledRecords, Queue, Records, StoredMessage};
 
 use super::decode::{Pulled, decode};
 use crate::admin::listing::Listing;
@@ -14,23 +12,13 @@ use crate::error::{Error, ErrorKind};
 use crate::filter::Filter;
 use crate::link::namespace::READER_GROUP;
 use crate::link::routes::Route;
-use crate::link::{Link, first_stored_after, pull_header};
-use crate::start::{Start, epoch_ms};
-
-/// A 4.9 broker allocates lists as long as a pull asks for. By default it returns 32 at most.
-const MAX_PULL_MESSAGES: u32 = 1024;
+use crate::link::{Link, RemoteQueue, Replica, is_of_topic, pull_size};
 
 /// The work behind the client's reading methods, which are documented there.
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a>(pub(crate) &'a Link);
 
-/// The server that answers for a queue.
-pub(crate) struct Replica {
-    pub(crate) address: Address,
-    pub(crate) is_slave: bool,
-}
-
-impl Reader<'_> {
+impl<'a> Reader<'a> {
     /// The queues that may be read, and an error for each broker with others, which may hold
     /// messages too.
     pub(crate) async fn readable_queues(self, topic: &str) -> Result<Listing<Queue>, Error> {
@@ -69,29 +57,37 @@ impl Reader<'_> {
         Ok(listing)
     }
 
-    /// The offset among those `held` that a start point stands for.
-    pub(crate) async fn offset_of(
-        self,
-        topic: &str,
-        queue: &Queue,
-        held: Range<i64>,
-        start: Start,
-    ) -> Result<i64, Error> {
-        match start {
-            Start::Earliest => Ok(held.start),
-            Start::Latest => Ok(held.end),
-            Start::At(time) => self.stored_after(topic, queue, held, epoch_ms(time) - 1).await,
+    /// The offsets that a queue holds, which need not exist.
+    pub(crate) async fn offsets(self, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
+        let offsets = self.bounds(topic, queue).await?;
+        if offsets.end == 0 {
+            self.check_queue_exists(topic, queue).await?;
         }
+        Ok(offsets)
     }
 
-    pub(crate) async fn stored_after(
-        self,
-        topic: &str,
-        queue: &Queue,
-        offsets: Range<i64>,
-        time: i64,
-    ) -> Result<i64, Error> {
-        first_stored_after(offsets, time, |offset| self.records(topic, queue, offset, 1)).await
+    /// The same, for a queue that a route lists.
+    pub(crate) async fn bounds(self, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
+        self.queue(topic, queue).await?.bounds().await.inspect_err(|_| self.suspect(topic))
+    }
+
+    /// Brokers give the offsets 0 and 0 for whatever they do not have, but they refuse a pull.
+    async fn check_queue_exists(self, topic: &str, queue: &Queue) -> Result<(), Error> {
+        match self.records(topic, queue, 0, 1).await {
+            Ok(_) => return Ok(()),
+            Err(error) if error.kind() == ErrorKind::TopicNotFound => return Err(error),
+            // A queue that exists may be closed to readers, so the route decides.
+            Err(_) => {}
+        }
+        let route = self.0.fetch_route(topic).await?;
+        let mut listed =
+            route.data().queues.iter().filter(|data| data.broker_name == *queue.broker);
+        if route.data().is_static()
+            || listed.any(|data| queue.id < data.read_queues.max(data.write_queues))
+        {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::Invalid, format!("topic {topic} has no queue {queue}")))
     }
 
     pub(crate) async fn pull(
@@ -102,25 +98,25 @@ impl Reader<'_> {
         max_messages: u32,
         filter: &Filter,
     ) -> Result<Pulled, Error> {
-        let request = self.request(topic, queue, offset, max_messages, filter)?;
-        let (header, mut records) = self.send(topic, queue, &request).await?;
-        // A batch that was stored whole may hold more, and `decode` takes those as it goes.
-        let first: Vec<Result<StoredMessage, DamagedRecord>> =
-            records.by_ref().take(request.max_messages as usize).collect();
-        let has_compressed = first.iter().flatten().any(StoredMessage::is_compressed);
-        let records = first.into_iter().chain(records);
-        let mut pulled = if has_compressed {
+        let pulled = self.queue(topic, queue).await?.pull(offset, max_messages, filter).await;
+        let (header, response) = pulled.inspect_err(|_| self.suspect(topic))?;
+        let mut records = PulledRecords::new(response.body, offset, &header);
+        // A batch that was stored whole may hold more than was asked for.
+        let found = Vec::from_iter(records.by_ref().take(pull_size(max_messages) as usize));
+        let next_offset = records.next_offset();
+        let mut pulled = if found.iter().flatten().any(StoredMessage::is_compressed) {
             // Off the runtime's threads, since a small body may grow to megabytes.
-            let decoding = tokio::task::spawn_blocking(move || decode(&request, &header, records));
+            let decoding = tokio::task::spawn_blocking(move || decode(found, next_offset, &header));
             decoding.await.map_err(|error| {
                 Error::new(ErrorKind::Closed, "decoding a pull was cut short").with_source(error)
             })?
         } else {
-            decode(&request, &header, records)
+            decode(found, next_offset, &header)
         };
         let wire_topic = self.0.namespace().wrap(topic);
         pulled.messages.retain(|message| is_of_topic(message, &wire_topic));
         for message in &mut pulled.messages {
+            message.queue_id = queue.id as i32;
             self.0.namespace().strip_message(message);
         }
         Ok(pulled)
@@ -134,43 +130,10 @@ impl Reader<'_> {
         offset: i64,
         max_messages: u32,
     ) -> Result<(PullResponse, Records), Error> {
-        let request = self.request(topic, queue, offset, max_messages, &Filter::all())?;
-        self.send(topic, queue, &request).await
-    }
-
-    fn request(
-        self,
-        topic: &str,
-        queue: &Queue,
-        offset: i64,
-        max_messages: u32,
-        filter: &Filter,
-    ) -> Result<PullMessage, Error> {
-        let subscription = filter.subscription(topic, 0);
-        Ok(PullMessage {
-            consumer_group: READER_GROUP.into(),
-            topic: self.0.namespace().topic(topic)?,
-            queue_id: queue.id,
-            queue_offset: offset,
-            max_messages: max_messages.clamp(1, MAX_PULL_MESSAGES),
-            // The filter travels with the pull, so the group needs no heartbeat.
-            sys_flag: INLINE_FILTER,
-            subscription: Some(subscription.expression),
-            expression_type: Some(subscription.expression_type),
-            broker_name: Some(queue.broker.to_string()),
-            ..PullMessage::default()
-        })
-    }
-
-    async fn send(
-        self,
-        topic: &str,
-        queue: &Queue,
-        request: &PullMessage,
-    ) -> Result<(PullResponse, Records), Error> {
-        let broker = self.replica(topic, queue).await?.address;
-        let response = self.0.pull(&broker, request).await.inspect_err(|_| self.suspect(topic))?;
-        Ok((pull_header(&broker, &response)?, Records::new(response.body)))
+        let pulled =
+            self.queue(topic, queue).await?.pull(offset, max_messages, &Filter::all()).await;
+        let (header, response) = pulled.inspect_err(|_| self.suspect(topic))?;
+        Ok((header, Records::new(response.body)))
     }
 
     /// A broker that fails may have been replaced, so the route is read again soon.
@@ -178,16 +141,15 @@ impl Reader<'_> {
         self.0.watch_route(&self.0.namespace().wrap(topic)).suspect();
     }
 
+    /// The queue as the group of the operators' tools sees it.
+    pub(crate) async fn queue(self, topic: &str, queue: &Queue) -> Result<RemoteQueue<'a>, Error> {
+        Ok(self.0.queue(self.replica(topic, queue).await?, READER_GROUP, topic, queue.id))
+    }
+
     /// The master, or else a slave.
     pub(crate) async fn replica(self, topic: &str, queue: &Queue) -> Result<Replica, Error> {
         let watch = self.0.watch_route(&self.0.namespace().topic(topic)?);
-        let find = |route: &Route| {
-            // A static queue may have moved. Its current broker serves all of its history.
-            let logical = route.data().is_static().then(|| route.write_queues());
-            let queue = logical.and_then(|queues| queues.get(queue.id as usize)).unwrap_or(queue);
-            let (id, address) = route.replicas(&queue.broker).next()?;
-            Some(Replica { address: address.clone(), is_slave: id != 0 })
-        };
+        let find = |route: &Route| Replica::of_queue(route, &queue.broker, queue.id);
         let replica = match find(&*watch.get().await?) {
             Some(replica) => Some(replica),
             None => find(&*watch.refresh().await?),
@@ -197,14 +159,4 @@ impl Reader<'_> {
             Error::new(ErrorKind::NoMaster, text)
         })
     }
-}
-
-/// Asked for the expired first record of its log, a 4.9 broker gives whatever is first there now.
-pub(super) fn is_of_topic(message: &StoredMessage, wire_topic: &str) -> bool {
-    message.topic == wire_topic || is_light(wire_topic)
-}
-
-/// A light queue lists messages of other topics, which carry their offsets in those.
-pub(super) fn is_light(wire_topic: &str) -> bool {
-    wire_topic.starts_with("%LMQ%")
 }

@@ -219,18 +219,19 @@ impl Scan {
     /// What this round is to read of a queue.
     async fn range(&self, queue: &Queue) -> Result<Range<i64>, Error> {
         let (reader, topic) = (Reader(&self.source.link), &self.source.topic);
+        let remote = reader.queue(topic, queue).await?;
         let start = match self.resume.get(queue).unwrap_or(&Resume::At(self.selection.since)) {
             // A scan that follows has no `until`.
             Resume::Offset(offset) => {
-                return Ok(*offset..reader.listed(topic, queue).await?.offsets.end);
+                return Ok(*offset..remote.end().await.inspect_err(|_| reader.suspect(topic))?);
             }
             Resume::At(start) => *start,
         };
         let mut held = reader.bounds(topic, queue).await?;
         if let Some(until) = self.selection.until {
-            held.end = reader.stored_after(topic, queue, held.clone(), epoch_ms(until)).await?;
+            held.end = remote.stored_after(held.clone(), epoch_ms(until)).await?;
         }
-        Ok(reader.offset_of(topic, queue, held.clone(), start).await?..held.end)
+        Ok(remote.offset_of(held.clone(), start).await?..held.end)
     }
 }
 

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use rktmq_protocol::heartbeat::ConsumerData;
 use rktmq_protocol::property::PGROUP;
 use rktmq_protocol::{Frame, InvalidInput, RequestCode, StoredMessage};
-use rktmq_remoting::{Address, ServerRequest};
+
+use super::events::GroupEvent;
 
 /// How the client takes part in a group. Names are wire names.
 #[derive(Clone, Debug)]
@@ -20,16 +21,6 @@ pub enum Role {
     Consumer(ConsumerData),
     /// The receiver of replies to this client's request messages.
     Replies,
-}
-
-/// What a member of a group is told.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum GroupEvent {
-    /// A broker has sent the group a request.
-    Request(ServerRequest),
-    /// This broker has accepted the group on a new connection, or after refusing it.
-    Joined(Address),
 }
 
 pub(super) type Listener = Arc<dyn Fn(GroupEvent) + Send + Sync>;

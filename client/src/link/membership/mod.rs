@@ -3,6 +3,7 @@
 //! Brokers learn of a client's groups only from heartbeats. Every broker in a route that is in
 //! use has a [session](session) that sends them, on the client's control connection to it.
 
+mod events;
 mod groups;
 mod reply_path;
 mod session;
@@ -20,8 +21,9 @@ use rktmq_remoting::{Address, Handler, ServerRequest};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{timeout, timeout_at};
 
+pub use self::events::{Answer, Check, GroupEvent, Question};
+pub use self::groups::Role;
 use self::groups::{Group, Groups};
-pub use self::groups::{GroupEvent, Role};
 pub(crate) use self::reply_path::reply_id;
 use self::session::{Command, Session, Status};
 use crate::error::{Error, ErrorKind};
@@ -59,7 +61,7 @@ impl Handler for Tables {
     fn request(&self, request: ServerRequest) {
         let group = Group::of_request(&request.frame);
         match group.and_then(|group| lock(&self.groups).listener(&group)) {
-            Some(listener) => listener(GroupEvent::Request(request)),
+            Some(listener) => GroupEvent::of_request(request).into_iter().for_each(&*listener),
             // Silence means "unknown", and the broker asks again.
             None if request.frame.request_code() == RequestCode::CHECK_TRANSACTION_STATE => {
                 tracing::warn!(broker = %request.from, "a broker asked about a transaction of a group that this client does not run");

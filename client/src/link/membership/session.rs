@@ -16,7 +16,8 @@ use rktmq_remoting::Address;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
-use super::groups::{Group, GroupEvent, Groups, Role};
+use super::events::GroupEvent;
+use super::groups::{Group, Groups, Role};
 use super::reply_path::ReplyPath;
 use crate::error::Error;
 use crate::link::requester::{Requester, parse};

@@ -76,7 +76,7 @@ impl SenderView {
         self.absences.has_new = false;
         // The proxy lists no brokers, so behind it every absence has to last.
         if !self.absences.since.is_empty()
-            && sources.name_servers.is_proxy().await.is_ok_and(|is_proxy| !is_proxy)
+            && sources.name_servers.capabilities().await.is_ok_and(|it| it.shows_brokers())
             && let Ok((server, cluster)) = sources.name_servers.cluster_info_and_server().await
         {
             self.absences.registered_with = Some(server);
@@ -188,8 +188,7 @@ async fn fetch_template(
         data.write_queues = data.write_queues.min(SendRequest::AUTO_CREATE_QUEUES);
         data.read_queues = data.write_queues;
     }
-    // The proxy lends the route too, but passes on no send to a missing topic.
-    if template.queues.is_empty() || sources.name_servers.is_proxy().await? {
+    if template.queues.is_empty() || !sources.name_servers.capabilities().await?.creates_topics() {
         return Ok(None);
     }
     Ok(Some((server, template)))

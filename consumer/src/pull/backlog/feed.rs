@@ -10,12 +10,14 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::rules::{Backlog, Rules};
+use super::queue::{Backlog, Taken, Ticket};
 use super::strays::Strays;
 use crate::budget::Account;
 use crate::event::ResetCause;
 use crate::lock;
+use crate::outcome::Outcome;
 use crate::pull::progress::{Bookmark, Mark};
+use crate::retry::Rules;
 use crate::status::QueueStatus;
 
 /// What others can ask of the owner of a queue.
@@ -57,7 +59,7 @@ pub(crate) struct Feed {
 
 pub(crate) struct FeedState {
     pub(crate) backlog: Backlog,
-    pub(crate) strays: Strays,
+    pub(super) strays: Strays,
     pub(crate) paused: bool,
     /// Delivery stops at this time, such as when the broker's lock can no longer be relied on.
     pub(crate) deliver_until: Option<Instant>,
@@ -75,11 +77,18 @@ pub(crate) struct FeedState {
     pub(crate) queue_end: i64,
     pub(crate) is_on_5x: bool,
     /// The feed is in the dispatcher's list of turns.
-    pub(crate) has_turn: bool,
+    has_turn: bool,
 }
 
 impl FeedState {
-    pub(crate) fn may_deliver(&self) -> bool {
+    /// Whether the feed must now be put into the dispatcher's list, in which it is at most once.
+    pub(crate) fn claim_turn(&mut self) -> bool {
+        let needs_turn = !self.has_turn && self.may_deliver();
+        self.has_turn |= needs_turn;
+        needs_turn
+    }
+
+    fn may_deliver(&self) -> bool {
         !self.paused
             && self.backlog.may_deliver()
             && self.deliver_until.is_none_or(|until| Instant::now() < until)
@@ -139,9 +148,40 @@ impl Feed {
         })
     }
 
-    /// A change that can make a message deliverable must go through the dispatcher's `update`.
+    /// A change that can make a message deliverable must go through the context's `update`.
     pub(crate) fn state(&self) -> MutexGuard<'_, FeedState> {
         lock(&self.state)
+    }
+
+    /// Uses the feed's turn. Returns its next message, and whether it needs another turn.
+    #[inline]
+    pub(crate) fn take(&self) -> (Option<Taken>, bool) {
+        let mut state = self.state();
+        let taken = if state.may_deliver() { state.backlog.take() } else { None };
+        self.note_activity(&mut state);
+        state.has_turn = taken.is_some() && state.backlog.may_deliver();
+        (taken, state.has_turn)
+    }
+
+    /// Returns whether the feed needs a turn.
+    #[inline]
+    pub(crate) fn settle(&self, ticket: Ticket, outcome: Outcome) -> bool {
+        let mut state = self.state();
+        state.backlog.settle(ticket, outcome, Instant::now);
+        state.strays.remove(&ticket);
+        self.note_progress(&mut state);
+        if outcome != Outcome::Ack {
+            self.changed.notify_one();
+        }
+        state.claim_turn()
+    }
+
+    /// Returns whether the feed needs a turn.
+    pub(crate) fn set_paused(&self, paused: bool) -> bool {
+        let mut state = self.state();
+        state.paused = paused;
+        self.note_activity(&mut state);
+        state.claim_turn()
     }
 
     /// Wakes the owner once for each sweep, and at once if it has urgent work.

@@ -6,10 +6,10 @@
 
 mod feed;
 mod keys;
-mod rules;
+mod queue;
 mod strays;
 mod window;
 
 pub(crate) use feed::{Command, Feed, FeedState};
-pub(crate) use rules::{Rules, SendBack, Target, Ticket};
+pub(crate) use queue::{SendBack, Ticket};
 pub(crate) use strays::EndedFeeds;

@@ -1,12 +1,15 @@
 //! The rules of delivery for one queue: what comes next, what a failure leads to, and when the
 //! queue can be handed over. There is no I/O here, and the caller supplies the time.
+//!
+//! Each unfinished message of the window is in exactly one place: unseen, waiting behind its key in
+//! `keys`, `ready`, `delayed`, with the application, or being sent back. The last two are counted.
+//! In an ordered queue, a message holds its key from its claim until it is finished, through all
+//! its attempts. The offset to commit never passes an unfinished message.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
-use rktmq_protocol::DelayLevel;
 use tokio::time::Instant;
 
 use super::keys::Keys;
@@ -14,18 +17,7 @@ use super::strays::{Stray, Strays};
 use super::window::{Place, Slot, State, Window};
 use crate::batch::{Batch, Record};
 use crate::outcome::Outcome;
-
-/// The pause before a message is delivered again in place, as in the Java client.
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Rules {
-    pub(crate) ordered: bool,
-    /// A failed message stays here, and does not go to the retry topic.
-    pub(crate) retry_in_place: bool,
-    pub(crate) max_attempts: Option<u32>,
-    pub(crate) ack_timeout: Duration,
-}
+use crate::retry::{Rules, Step, Target};
 
 /// Proves which delivery of which message is being settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,13 +61,6 @@ impl SendBack {
             None => repeat,
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Target {
-    /// The retry topic, after this delay or else the broker's own.
-    Retry(Option<Duration>),
-    DeadLetters,
 }
 
 /// What [`Backlog::sweep`] found.
@@ -185,6 +170,7 @@ impl Backlog {
         loop {
             let place = self.next_place()?;
             let Slot { batch, index, entry } = self.window.get(place)?;
+            // Delivering anything newer would make new gaps, and the drain might never end.
             if self.phase == Phase::Draining && entry.offset >= self.highest {
                 continue;
             }
@@ -193,6 +179,7 @@ impl Backlog {
                 self.send_back(place, Target::DeadLetters, None);
                 continue;
             }
+            // The next sweep starts its clock, so a quick handler costs no look at the time.
             entry.state = State::Unsettled { since: None };
             entry.attempts = entry.attempts.saturating_add(1);
             self.unsettled += 1;
@@ -212,6 +199,7 @@ impl Backlog {
                 return Some(place);
             }
             let key = self.window.get(place)?.entry.key;
+            // If the key is busy, the message waits there, and becomes ready in its turn.
             if self.keys.claim(key, place) {
                 return Some(place);
             }
@@ -223,24 +211,21 @@ impl Backlog {
     pub(crate) fn settle(&mut self, ticket: Ticket, outcome: Outcome, now: impl Fn() -> Instant) {
         let place = ticket.place;
         let Some(Slot { entry, .. }) = self.window.get(place) else { return };
+        // After a timeout the message may be with the application again, under another ticket.
         if !matches!(entry.state, State::Unsettled { .. }) || entry.attempts != ticket.attempt {
             return;
         }
         self.unsettled -= 1;
-        let delay = match outcome {
-            Outcome::Ack => return self.finish(place),
-            Outcome::DeadLetter => return self.send_back(place, Target::DeadLetters, None),
-            Outcome::Retry => None,
-            Outcome::RetryAfter(delay) => Some(delay),
-        };
-        if self.rules.max_attempts.is_some_and(|limit| ticket.attempt >= limit) {
-            self.send_back(place, Target::DeadLetters, None);
-        } else if self.rules.retry_in_place {
-            entry.state = State::Waiting;
-            self.delayed.insert((now() + delay.unwrap_or(RETRY_PAUSE), place));
-        } else {
-            let due = now() + delay.unwrap_or_else(|| brokers_delay(ticket.attempt));
-            self.send_back(place, Target::Retry(delay), Some(due));
+        match self.rules.next_step(outcome, ticket.attempt) {
+            Step::Finish => self.finish(place),
+            // Its key stays claimed during the pause, so no later message overtakes it.
+            Step::InPlace(pause) => {
+                entry.state = State::Waiting;
+                self.delayed.insert((now() + pause, place));
+            }
+            Step::SendBack(target, due_in) => {
+                self.send_back(place, target, due_in.map(|time| now() + time));
+            }
         }
     }
 
@@ -338,6 +323,9 @@ impl Backlog {
 
         sweep.has_freed = self.window.compact();
 
+        // `keys` limits how many messages may overtake, which keeps a hand-over short. One stuck
+        // message must not stop the other keys for that, so the limit is lifted while the offset
+        // stands still from one sweep to the next.
         let offset = self.offset();
         let has_moved = self.swept_offset.replace(offset) != Some(offset);
         if has_moved {
@@ -401,12 +389,6 @@ impl Backlog {
     }
 }
 
-/// How long a broker would keep a message whose attempt has failed: 10 s, 30 s and so on.
-fn brokers_delay(attempt: u32) -> Duration {
-    let level = DelayLevel(attempt.saturating_add(2).min(DelayLevel::HOURS_2.0));
-    level.default_duration().unwrap_or_default()
-}
-
 #[cfg(test)]
-#[path = "rules_tests.rs"]
+#[path = "queue_tests.rs"]
 mod tests;

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use rktmq_client::{Error, ErrorKind};
 
 use super::*;

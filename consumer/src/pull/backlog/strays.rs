@@ -9,9 +9,9 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::feed::Feed;
-use super::rules::Ticket;
+use super::queue::Ticket;
 
-pub(crate) struct Stray {
+pub(super) struct Stray {
     pub(super) key: u64,
     pub(super) offset: i64,
     /// When it is overdue.

@@ -3,16 +3,14 @@
 //! Every record of the answer is kept, as a message or as a damaged record, unless the answer is
 //! cut short. Then `next` says so, and the rest is pulled again.
 
-use std::ops::Range;
-
 use bytes::Bytes;
-use rktmq_client::{Error, ErrorKind, Filter};
-use rktmq_protocol::{Compression, DamagedRecord, Decompressor, Frame, Records, StoredMessage};
+use rktmq_client::Filter;
+use rktmq_protocol::header::PullResponse;
+use rktmq_protocol::{Compression, DamagedRecord, PulledRecords, Records, StoredMessage};
 
 use crate::batch::{BATCH_OVERHEAD, RECORD_OVERHEAD, Record};
-use crate::order::{NO_KEY, Order};
+use crate::prepare;
 use crate::pull::progress::Source;
-use crate::shielded;
 
 /// One record of a batch topic can hold far more messages than were asked for.
 const MAX_RECORDS: usize = 4096;
@@ -30,61 +28,51 @@ pub(crate) struct Decoded {
 }
 
 impl Decoded {
-    /// Splits an answer that covers `offsets`. It is cut before a message whose compression is
+    /// Splits the answer to a pull from `asked`. It is cut before a message whose compression is
     /// unknown, even if that leaves nothing: such a message is not damaged, and must not be passed.
-    pub(crate) fn split(body: Bytes, offsets: Range<i64>, source: Source, filter: &Filter) -> Self {
+    pub(crate) fn split(
+        body: Bytes,
+        asked: i64,
+        header: &PullResponse,
+        source: Source,
+        filter: &Filter,
+    ) -> Self {
         let mut decoded = Self {
-            records: Vec::with_capacity((body.len() / 128).min(32)),
-            next: offsets.end,
-            expired_to: offsets.start,
+            records: Vec::new(),
+            next: 1,
+            expired_to: asked,
             filtered: 0,
             payload_bytes: body.len(),
         };
-        // The lowest offset that the next record can have.
-        let mut floor: i64 = offsets.start;
-        for found in Records::new(body) {
-            if floor == 0 && is_stand_in(&found, source) {
-                decoded.expired_to = 1;
-                decoded.next = 1;
-                break;
-            }
-            let is_unbounded = found.as_ref().is_err_and(|damaged| damaged.salvaged.is_none());
-            if floor > offsets.start && (is_unbounded || decoded.records.len() == MAX_RECORDS) {
-                decoded.next = floor;
-                break;
-            }
+        if asked == 0
+            && Records::new(body.clone()).next().is_some_and(|it| is_stand_in(&it, source))
+        {
+            decoded.expired_to = 1;
+            return decoded;
+        }
+        decoded.records.reserve((body.len() / 128).min(32));
+        let mut pulled = PulledRecords::new(body, asked, header);
+        let mut unreadable_at: Option<i64> = None;
+        while decoded.records.len() < MAX_RECORDS
+            && let Some(found) = pulled.next()
+        {
             // A record is large, so it goes to its place first and is examined there.
-            let record: &mut Record = decoded.records.push_mut(match found {
+            let record = decoded.records.push_mut(match found {
                 Ok(message) if source.holds(&message) => Record::intact(message),
                 Ok(message) => Record::misplaced(message),
                 Err(damaged) => Record::damaged(damaged),
             });
-            let message: &mut StoredMessage = &mut record.message;
-            let stated = message.queue_offset.saturating_add(source.delta);
-            if message.batch_index.is_some() && stated < offsets.start {
-                // A batch that was stored whole comes back whole.
-                decoded.records.pop();
-                continue;
-            }
-            // No checksum covers the offset, and a wrong one must not make the message vanish.
-            let is_possible = (floor..offsets.end).contains(&stated);
-            message.queue_offset = if is_possible { stated } else { floor.min(offsets.end - 1) };
-            floor = message.queue_offset + 1;
-
+            let message = &record.message;
             if record.damage.is_none() && !filter.accepts(|| message.properties().tag()) {
                 decoded.records.pop();
                 decoded.filtered += 1;
             } else if record.damage.is_none() && !Compression::can_read(message.sys_flag) {
-                decoded.next = message.queue_offset;
+                unreadable_at = Some(message.queue_offset);
                 decoded.records.pop();
                 break;
             }
-            if is_unbounded {
-                // Nobody can tell from the bytes where this record ends, but the broker's index can.
-                decoded.next = floor;
-                break;
-            }
         }
+        decoded.next = unreadable_at.unwrap_or(pulled.next_offset());
         decoded.records.shrink_to_fit();
         decoded
     }
@@ -100,72 +88,17 @@ impl Decoded {
     }
 
     pub(crate) fn is_compressed(&self) -> bool {
-        self.records.iter().any(|record| record.damage.is_none() && record.message.is_compressed())
+        self.records.iter().any(Record::is_compressed)
     }
 
     /// Decompresses bodies until they amount to `max_bytes`, and cuts the answer there.
     pub(crate) fn decompress(&mut self, max_bytes: usize) {
-        let mut decompressor = Decompressor::new(Frame::MAX_BYTES, max_bytes.max(1));
-        for index in 0..self.records.len() {
-            let record = &mut self.records[index];
-            if record.damage.is_some() || !record.message.is_compressed() {
-                continue;
-            }
-            if decompressor.is_spent() {
-                self.next = record.message.queue_offset;
-                self.records.truncate(index);
-                self.records.shrink_to_fit();
-                return;
-            }
-            match decompressor.decompress(record.message.clone()) {
-                Ok(plain) => {
-                    self.payload_bytes += plain.body.len();
-                    record.message = plain;
-                }
-                Err(damaged) => record.damage = Some(damage(&damaged)),
-            }
-        }
-    }
-}
-
-impl Record {
-    pub(crate) fn intact(message: StoredMessage) -> Self {
-        let is_addressable = message.batch_index.is_none();
-        Self { message, key: NO_KEY, damage: None, is_addressable }
-    }
-
-    /// A record of another queue, which a broken index has listed in this one.
-    fn misplaced(message: StoredMessage) -> Self {
-        let text = format!(
-            "the broker gave a record of queue {} of topic {:?} for it",
-            message.queue_id, &*message.topic
-        );
-        let damage = Some(Box::new(Error::new(ErrorKind::BrokenResponse, text)));
-        Self { damage, ..Self::intact(message) }
-    }
-
-    /// A record whose fields cannot be found is kept as a message with its raw bytes as the body.
-    fn damaged(damaged: DamagedRecord) -> Self {
-        let damage = Some(damage(&damaged));
-        if let Some(message) = damaged.salvaged {
-            return Self { damage, ..Self::intact(*message) };
-        }
-        let mut message = StoredMessage::new("", damaged.raw);
-        message.queue_offset = damaged.queue_offset.unwrap_or(-1);
-        Self { message, key: NO_KEY, damage, is_addressable: false }
-    }
-
-    pub(crate) fn find_key(&mut self, order: &Order) {
-        // The user's function must not see a body that is broken or still compressed.
-        if self.damage.is_some() && matches!(order, Order::Custom(_)) {
-            return;
-        }
-        match shielded(|| order.key(&self.message)) {
-            Some(key) => self.key = key,
-            None => {
-                let text = "the function that was given to Order::by_key panicked";
-                self.damage = Some(Box::new(Error::new(ErrorKind::Invalid, text)));
-            }
+        let (done, added) = prepare::decompress(&mut self.records, max_bytes);
+        self.payload_bytes += added;
+        if let Some(first_left) = self.records.get(done) {
+            self.next = first_left.message.queue_offset;
+            self.records.truncate(done);
+            self.records.shrink_to_fit();
         }
     }
 }
@@ -183,15 +116,9 @@ fn is_stand_in(found: &Result<StoredMessage, DamagedRecord>, source: Source) -> 
     }
 }
 
-fn damage(damaged: &DamagedRecord) -> Box<Error> {
-    // The record itself would keep its bytes alive for as long as anyone keeps the error.
-    let cause = rktmq_protocol::DecodeError::from(damaged.clone());
-    Box::new(Error::new(ErrorKind::BrokenResponse, &cause).with_source(cause))
-}
-
 #[cfg(test)]
 mod tests {
-    use rktmq_protocol::header::PullResponse;
+    use std::ops::Range;
 
     use super::*;
 
@@ -209,8 +136,9 @@ mod tests {
     }
 
     fn split(records: &[Vec<u8>], offsets: Range<i64>) -> Decoded {
-        let source = Source::new("t", 0, &PullResponse::default());
-        Decoded::split(records.concat().into(), offsets, source, &Filter::all())
+        let header = PullResponse { next_offset: offsets.end, ..PullResponse::default() };
+        let source = Source::new("t", 0, &header);
+        Decoded::split(records.concat().into(), offsets.start, &header, source, &Filter::all())
     }
 
     /// Each record's offset, and whether it is intact.

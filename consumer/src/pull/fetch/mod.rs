@@ -17,7 +17,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rktmq_client::Error;
-use rktmq_client::link::{Connection, Event};
+use rktmq_client::link::{Capabilities, Connection, Event};
 use rktmq_protocol::Frame;
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::mpsc;
@@ -25,21 +25,17 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use self::planner::Pull;
 use self::reader::{Answer, Next, Reader};
-pub(crate) use self::verdict::{Reply, Verdict};
-use crate::brokers::Location;
+use self::verdict::{Reply, Verdict};
 use crate::budget::{Charge, Room};
-use crate::context::Context;
 use crate::pull::backlog::Feed;
+use crate::pull::context::Context;
+use rktmq_client::link::Replica;
 
 /// Longer than a long poll can take, through the proxy too.
 const PULL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The most pulls on one connection beyond the first of each queue. More would only wait in the
 /// broker, in front of other clients' pulls.
 const MAX_AHEAD: usize = 64;
-/// The proxy discards an answer while a large one is waiting on the same connection; see
-/// `Link::may_be_proxy`. So behind it, each of a broker's queues gets a connection of its own, up to
-/// this many. Queues that share one take turns, except for their long polls.
-const MAX_PROXY_CONNECTIONS: usize = 32;
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 /// How many answers are decompressed at once. Their output is not charged until they are done.
 const MAX_DECOMPRESSIONS: usize = 2;
@@ -66,7 +62,7 @@ struct Token {
 }
 
 /// A server, and which of the connections to it.
-type Line = (Location, usize);
+type Line = (Replica, usize);
 
 struct Server {
     connection: Connection<Token>,
@@ -156,21 +152,24 @@ impl Fetcher {
         }
     }
 
-    /// Which of the connections to its broker a new queue gets.
+    /// Which of the connections to its broker a new queue gets. Where answers may be discarded,
+    /// queues that must share one take turns, except for their long polls.
     fn choose_line(&self, queue: &TopicQueue) -> usize {
-        if !self.context.brokers.link().may_be_proxy() {
+        if !self.context.brokers.capabilities().may_discard_answers() {
             return 0;
         }
-        let mut users = [0_usize; MAX_PROXY_CONNECTIONS];
+        let mut users = [0_usize; Capabilities::MAX_PULL_CONNECTIONS];
         for reader in self.readers.values() {
             users[reader.line] += usize::from(reader.feed.queue.broker_name == queue.broker_name);
         }
         // A feed that has ended may have left a long poll behind.
-        let mut pulls = [0_usize; MAX_PROXY_CONNECTIONS];
+        let mut pulls = [0_usize; Capabilities::MAX_PULL_CONNECTIONS];
         for ((_, line), server) in &self.servers {
             pulls[*line] += server.pulls;
         }
-        (0..MAX_PROXY_CONNECTIONS).min_by_key(|line| (users[*line], pulls[*line])).unwrap_or(0)
+        (0..Capabilities::MAX_PULL_CONNECTIONS)
+            .min_by_key(|line| (users[*line], pulls[*line]))
+            .unwrap_or(0)
     }
 
     /// Notes that the reader may want to pull, if it still exists.
@@ -184,20 +183,29 @@ impl Fetcher {
 
     /// Gives the readers one pull each, round after round, until none can pull. Returns whether
     /// a connection has new work.
+    ///
+    /// At its end, every reader that still wants to pull is listed, and something will wake this task
+    /// for it: the budget, the timer, or its connection.
     fn start_pulls(&mut self, cx: &mut task::Context<'_>) -> bool {
         // Before the budget is looked at, so that no freed byte is missed.
         self.context.budget.watch(cx.waker());
-        let (queues, now) = (self.readers.len(), Instant::now());
+        let queues = self.readers.len();
+        let now = Instant::now();
+        // They keep their order, so whoever has waited longest is asked first next time.
         let mut blocked: VecDeque<u64> = VecDeque::new();
-        let (mut has_work, mut is_one_starved) = (false, false);
+        let mut has_work = false;
+        let mut is_one_starved = false;
         let mut wake_at: Option<Instant> = None;
         while let Some(id) = self.listed.pop_front() {
             let Some(reader) = self.readers.get_mut(&id) else { continue };
             let pull = match reader.next(queues, now) {
+                // The answer that it waits for will list it again.
                 Next::Nothing => {
                     reader.is_listed = false;
                     continue;
                 }
+                // Once a reader that holds nothing finds no room, those behind it may use only their
+                // own shares. Otherwise busy queues would borrow each byte as soon as it is freed.
                 Next::Pull(pull, room) if room == Room::Own || !is_one_starved => pull,
                 next => {
                     is_one_starved |= matches!(next, Next::Blocked(Some(Room::Starved)));
@@ -212,8 +220,11 @@ impl Fetcher {
             let server = self.servers.entry((location.clone(), reader.line)).or_insert_with(|| {
                 Server { connection: link.connection(&location.address), pulls: 0, limited: 0 }
             });
+            // Even if no pull starts, since a connection dials only while it is polled.
             has_work = true;
-            let (is_limited, limit) = if link.may_be_proxy() {
+            // The pulls that a queue cannot do without are never counted, so no limit stalls it.
+            // Where answers may be discarded, only a long poll is that, and the others go singly.
+            let (is_limited, limit) = if link.assumed_capabilities().may_discard_answers() {
                 (!pull.long_poll, 1)
             } else {
                 (!pull.is_first, MAX_AHEAD)
@@ -233,6 +244,7 @@ impl Fetcher {
                 }
                 Err((_, error)) => reader.fail(Error::from_broker(error)),
             }
+            // To the back, so that every other reader gets a pull before this one's next.
             self.listed.push_back(id);
         }
         self.listed = blocked;
@@ -291,7 +303,7 @@ impl Fetcher {
         }
     }
 
-    fn on_result(&mut self, from: &Location, token: Token, result: Result<&mut Frame, Error>) {
+    fn on_result(&mut self, from: &Replica, token: Token, result: Result<&mut Frame, Error>) {
         let Token { reader: id, queue, pull, charge, .. } = token;
         let result = result.and_then(|frame| Reply::take(&from.address, pull.offset, frame));
         // The broker tells of a reset once, so it counts even on a pull that is out of date.

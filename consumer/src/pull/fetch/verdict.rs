@@ -1,9 +1,9 @@
 //! What the answer to a pull means.
 
 use bytes::Bytes;
-use rktmq_client::link::pull_header;
+use rktmq_client::link::{pull_header, reset_in};
 use rktmq_client::{Address, Error};
-use rktmq_protocol::consumer::pull_status::{MESSAGE_WAS_REMOVING, OFFSET_RESET};
+use rktmq_protocol::consumer::pull_status::MESSAGE_WAS_REMOVING;
 use rktmq_protocol::header::PullResponse;
 use rktmq_protocol::{Frame, ResponseCode, Version};
 
@@ -44,9 +44,8 @@ pub(crate) enum Verdict {
 
 fn judge(code: ResponseCode, remark: &str, asked: i64, header: &PullResponse) -> Verdict {
     let has_moved = code == ResponseCode::PULL_OFFSET_MOVED;
-    if has_moved && remark == OFFSET_RESET {
-        // An offset past the end would be taken for a sign that the queue is another one.
-        Verdict::Reset(header.next_offset.min(header.max_offset))
+    if let Some(offset) = reset_in(code, remark, header) {
+        Verdict::Reset(offset)
     } else if header.next_offset > asked {
         if has_moved || remark == MESSAGE_WAS_REMOVING {
             Verdict::Expired
@@ -63,6 +62,8 @@ fn judge(code: ResponseCode, remark: &str, asked: i64, header: &PullResponse) ->
 
 #[cfg(test)]
 mod tests {
+    use rktmq_protocol::consumer::pull_status::OFFSET_RESET;
+
     use super::*;
 
     fn at_100(code: i32, remark: &str, next_offset: i64, max_offset: i64) -> Verdict {

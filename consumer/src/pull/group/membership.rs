@@ -13,10 +13,10 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::queue_lock::handover_group;
 use super::share::{Members, Share};
-use crate::brokers::Location;
-use crate::context::Context;
 use crate::lock;
+use crate::pull::context::Context;
 use crate::roster::{Roster, subscriptions};
+use rktmq_client::link::Replica;
 
 /// Brokers give notice of a change, but only as a best effort.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
@@ -57,7 +57,7 @@ pub(super) struct Membership<'a> {
     hints: Arc<Hints>,
     members: Members,
     /// When each server last failed to list the members.
-    failed_at: BTreeMap<Location, Instant>,
+    failed_at: BTreeMap<Replica, Instant>,
     failures: u32,
     retry_route_due: Instant,
     /// When this member may next put its filters back, unless another has just left.
@@ -113,7 +113,7 @@ impl<'a> Membership<'a> {
             self.look_for_retry_queues();
 
             let gets_notices = listing.is_some()
-                && matches!(timeout(PATIENCE, link.is_proxy()).await, Ok(Ok(false)));
+                && matches!(timeout(PATIENCE, link.capabilities()).await, Ok(Ok(it)) if it.notifies_members());
             tokio::select! {
                 biased;
                 () = self.hints.notice.notified() => {}
@@ -133,9 +133,9 @@ impl<'a> Membership<'a> {
 
     /// The members' ids, and a server that knows more of them. `None` if no broker gives a list
     /// that can be trusted. The last one then stays in force.
-    async fn ask_for_members(&mut self) -> Option<(Option<Location>, Vec<String>)> {
+    async fn ask_for_members(&mut self) -> Option<(Option<Replica>, Vec<String>)> {
         let context = self.context;
-        let mut servers: Vec<Location> = context.brokers.all().into_iter().collect();
+        let mut servers: Vec<Replica> = context.brokers.all().into_iter().collect();
         if context.settings.is_broadcast {
             return Some((servers.pop(), vec![context.brokers.client().id().into()]));
         }
@@ -168,7 +168,7 @@ impl<'a> Membership<'a> {
         None
     }
 
-    async fn ask(&self, to: &Location) -> Result<Vec<String>, Error> {
+    async fn ask(&self, to: &Replica) -> Result<Vec<String>, Error> {
         let (brokers, group) = (&self.context.brokers, &self.context.settings.group);
         let request = GetMembers { consumer_group: group.clone(), broker_name: to.name() };
         match brokers.call(to, request).await {
@@ -191,11 +191,12 @@ impl<'a> Membership<'a> {
     /// Frees the hand-over locks of those who have left, in case they crashed. An ordered group's
     /// locks must run out instead: their holder may only be cut off, and still be at work.
     async fn unlock_for(&self, gone: &[String]) {
-        let Context { settings, brokers, .. } = self.context;
+        let settings = &self.context.settings;
+        let brokers = &self.context.brokers;
         if gone.is_empty() || settings.order.is_ordered() {
             return;
         }
-        let mut by_master: BTreeMap<Location, Vec<TopicQueue>> = BTreeMap::new();
+        let mut by_master: BTreeMap<Replica, Vec<TopicQueue>> = BTreeMap::new();
         for queue in
             settings.filters.keys().flat_map(|topic| brokers.queues(topic).unwrap_or_default())
         {
@@ -204,12 +205,13 @@ impl<'a> Membership<'a> {
             }
         }
         let group = handover_group(&settings.group);
-        let unlock_at = async |master: &Location, queues: &Vec<TopicQueue>| {
+        let unlock_at = async |master: &Replica, queues: &Vec<TopicQueue>| {
             // A member that one broker does not list may yet be reading at another.
             let Ok(listed) = self.ask(master).await else { return };
             let gone = gone.iter().filter(|id| !listed.contains(id));
             // After a failure, the next owner stops waiting for the lock by itself.
-            join_all(gone.map(|id| brokers.unlock(master, &group, id, queues.clone()))).await;
+            join_all(gone.map(|id| brokers.link().unlock(master, &group, id, queues.clone())))
+                .await;
         };
         let unlocks: Vec<_> = by_master.iter().map(|(to, queues)| unlock_at(to, queues)).collect();
         join_all(unlocks).await;
@@ -266,7 +268,7 @@ impl<'a> Membership<'a> {
         let (brokers, topic) = (&self.context.brokers, self.context.settings.retry_topic());
         let route = brokers.route(&topic).ok();
         let has_queues =
-            |to: &Location| route.as_ref().is_some_and(|r| r.data().broker(&to.broker).is_some());
+            |to: &Replica| route.as_ref().is_some_and(|r| r.data().broker(&to.broker).is_some());
         if self.retry_route_due <= Instant::now() && !brokers.all().iter().all(has_queues) {
             brokers.suspect(&topic);
             self.retry_route_due = Instant::now() + POLL_INTERVAL;

@@ -18,9 +18,9 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rktmq_client::link::{GroupEvent, Registration, epoch_ms};
-use rktmq_client::{Error, ErrorKind};
+use rktmq_client::{Error, ErrorKind, Start};
 use rktmq_protocol::consumer::TopicQueue;
-use rktmq_protocol::{Frame, RequestCode};
+use rktmq_protocol::operator::NewOffsets;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
@@ -28,11 +28,13 @@ use tokio_util::task::AbortOnDropHandle;
 use self::membership::{Hints, Membership};
 use self::owner::{Owner, Parting};
 use self::share::Share;
-use crate::context::Context;
+use crate::crashed;
 use crate::event::ResetCause;
+use crate::join::{check_subscriptions, register};
 use crate::pull::backlog::Command;
+use crate::pull::context::Context;
 use crate::pull::fetch::{Change, Fetcher};
-use crate::pull::progress::Bookmark;
+use crate::pull::progress::{Bookmark, start};
 
 /// What a close allows, beyond the drain, for the last commits and unlocks.
 const CLOSING_TIME: Duration = Duration::from_secs(10);
@@ -67,21 +69,38 @@ pub(crate) struct Joined {
 }
 
 pub(crate) async fn join(context: &Context) -> Result<Joined, Error> {
-    let (hints, (sender, events)) = (Arc::<Hints>::default(), mpsc::channel(MAX_REQUESTS));
-    let heard = hints.clone();
-    let on_event = move |event: GroupEvent| match &event {
-        GroupEvent::Request(request)
-            if request.frame.request_code() == RequestCode::NOTIFY_CONSUMER_IDS_CHANGED =>
-        {
-            heard.notice.notify_one();
+    check_subscriptions(context).await?;
+    check_offset_store(context).await?;
+    if context.settings.start != Start::Earliest {
+        for (topic, _) in context.settings.subscriptions() {
+            start::begin(context, topic).await?;
         }
+    }
+
+    let hints = Arc::<Hints>::default();
+    let heard = hints.clone();
+    let (sender, events) = mpsc::channel(MAX_REQUESTS);
+    let on_event = move |event: GroupEvent| match &event {
+        GroupEvent::MembersChanged => heard.notice.notify_one(),
         GroupEvent::Joined(server) if !heard.note_joined(server.clone()) => {}
         _ => drop(sender.try_send(event)),
     };
-    let registration = crate::join::join(context, on_event).await?;
+    let registration = register(context, on_event).await?;
     // Until this is known, the fetcher must act as it does behind the proxy.
-    let _ = context.brokers.link().is_proxy().await;
+    let _ = context.brokers.link().capabilities().await;
     Ok(Joined { registration, hints, events })
+}
+
+/// A store that cannot be opened would otherwise leave the consumer running with nothing to read.
+async fn check_offset_store(context: &Context) -> Result<(), Error> {
+    let topics = context.settings.filters.keys();
+    let mut queues = topics.flat_map(|topic| context.brokers.queues(topic).unwrap_or_default());
+    if context.settings.is_broadcast
+        && let Some(queue) = queues.next()
+    {
+        context.load_offset(&queue).await?;
+    }
+    Ok(())
 }
 
 impl Group {
@@ -193,28 +212,23 @@ impl Group {
                     }
                 }
             }
-            GroupEvent::Request(request) => match request.frame.request_code() {
-                RequestCode::RESET_CONSUMER_CLIENT_OFFSET => self.reset(&request.frame),
-                _ if self.answering.len() == MAX_REQUESTS => {}
-                _ => {
-                    let answer = operator::answer(self.context.clone(), self.started_ms, request);
-                    self.answering.push(Box::pin(answer));
-                }
-            },
+            GroupEvent::Reset(Ok(reset)) => self.reset(reset),
+            GroupEvent::Reset(Err(error)) => {
+                let text = format!("cannot read an operator's reset: {error}");
+                self.context.events.error(Error::new(ErrorKind::BrokenResponse, text));
+            }
+            GroupEvent::Question(question) if self.answering.len() < MAX_REQUESTS => {
+                let answer = operator::answer(self.context.clone(), self.started_ms, question);
+                self.answering.push(Box::pin(answer));
+            }
             _ => {}
         }
     }
 
     /// A 4.9 broker stores nothing for a reset. It tells all members, and each moves its queues.
-    fn reset(&mut self, request: &Frame) {
-        let offsets = operator::new_offsets(&self.context, request).unwrap_or_else(|error| {
-            let text = format!("cannot read an operator's reset: {error}");
-            self.context
-                .events
-                .error(Error::new(ErrorKind::BrokenResponse, text).with_source(error));
-            Vec::new()
-        });
-        for (queue, offset) in offsets {
+    fn reset(&mut self, reset: NewOffsets) {
+        for (mut queue, offset) in reset.offsets.into_iter().filter(|(_, offset)| *offset >= 0) {
+            queue.topic = self.context.brokers.link().namespace().bare(&queue.topic);
             self.bookmarks.remove(&queue);
             if let Some(owner) = self.owners.get(&queue) {
                 let cause = ResetCause::Operator;
@@ -262,8 +276,4 @@ impl Group {
             let _ = owner.commands.send(Command::Close { by });
         }
     }
-}
-
-pub(crate) fn crashed() -> Error {
-    Error::new(ErrorKind::Closed, "the consumer's task has panicked, or its runtime has shut down")
 }

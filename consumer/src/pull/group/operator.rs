@@ -3,56 +3,31 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rktmq_client::link::{ServerRequest, epoch_ms};
+use rktmq_client::link::{Question, epoch_ms};
 use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::heartbeat::ConsumeType;
 use rktmq_protocol::operator::{ConsumeDirectly, ConsumeReport, ConsumeResult, GetMemberOffsets};
-use rktmq_protocol::operator::{MemberOffsets, NewOffsets, QueueInfo, RunningInfo};
-use rktmq_protocol::{DecodeError, Frame, RequestCode, ResponseCode, StoredMessage};
+use rktmq_protocol::operator::{MemberOffsets, QueueInfo, RunningInfo};
+use rktmq_protocol::{DecodeError, Frame, StoredMessage};
 use tokio::time::{Instant, timeout};
 
 use crate::batch::{Batch, Record};
-use crate::context::Context;
 use crate::outcome::Outcome;
+use crate::prepare;
+use crate::pull::context::Context;
 use crate::roster::{LOWEST_VERSION, subscriptions};
 
 /// A broker waits 10 s for the result of a message that it asked a member to handle.
 const HANDLE_TIMEOUT: Duration = Duration::from_secs(9);
 
-/// The new offsets in a reset request, under the user's names.
-pub(super) fn new_offsets(
-    context: &Context,
-    frame: &Frame,
-) -> Result<Vec<(TopicQueue, i64)>, DecodeError> {
-    let namespace = context.brokers.link().namespace();
-    let mut offsets: Vec<(TopicQueue, i64)> =
-        frame.parse::<NewOffsets>()?.offsets.into_iter().collect();
-    for (queue, _) in &mut offsets {
-        queue.topic = namespace.bare(&queue.topic);
+pub(super) async fn answer(context: Arc<Context>, started_ms: i64, question: Question) {
+    match question {
+        Question::Offsets(asked, answer) => answer.give(Ok(member_offsets(&context, asked))),
+        Question::RunningInfo(answer) => answer.give(Ok(running_info(&context, started_ms))),
+        Question::Handle(asked, message, answer) => {
+            answer.give(handle_directly(&context, asked, *message).await);
+        }
     }
-    offsets.retain(|(_, offset)| *offset >= 0);
-    Ok(offsets)
-}
-
-pub(super) async fn answer(context: Arc<Context>, started_ms: i64, request: ServerRequest) {
-    let (frame, ok) = (&request.frame, ResponseCode::SUCCESS);
-    let response: Result<Frame, DecodeError> = match frame.request_code() {
-        RequestCode::GET_CONSUMER_STATUS_FROM_CLIENT => {
-            frame.parse().map(|asked| frame.response(ok, &member_offsets(&context, asked)))
-        }
-        RequestCode::GET_CONSUMER_RUNNING_INFO => {
-            Ok(frame.response(ok, &running_info(&context, started_ms)))
-        }
-        RequestCode::CONSUME_MESSAGE_DIRECTLY => {
-            handle_directly(&context, frame).await.map(|report| frame.response(ok, &report))
-        }
-        _ => Ok(frame.response(ResponseCode::REQUEST_CODE_NOT_SUPPORTED, &())),
-    };
-    request.respond(response.unwrap_or_else(|error| {
-        let mut refusal = frame.response(ResponseCode::SYSTEM_ERROR, &());
-        refusal.remark = error.to_string();
-        refusal
-    }));
 }
 
 fn wire_queue(context: &Context, queue: &TopicQueue) -> TopicQueue {
@@ -97,24 +72,24 @@ fn running_info(context: &Context, started_ms: i64) -> RunningInfo {
 }
 
 /// Gives the application a message that an operator chose. No offset moves, and nothing is retried.
-async fn handle_directly(context: &Context, frame: &Frame) -> Result<ConsumeReport, DecodeError> {
-    let (asked, started) = (frame.parse::<ConsumeDirectly>()?, Instant::now());
-    let mut messages: Vec<StoredMessage> = frame.parse()?;
-    let (Some(mut message), true) = (messages.pop(), messages.is_empty()) else {
-        return Err(DecodeError::new("the request does not hold exactly one message"));
-    };
+async fn handle_directly(
+    context: &Context,
+    asked: ConsumeDirectly,
+    mut message: StoredMessage,
+) -> Result<ConsumeReport, DecodeError> {
+    let started = Instant::now();
     let decompress = move || message.decompress(Frame::MAX_BYTES).map(|()| message);
-    let mut message = tokio::task::spawn_blocking(decompress).await.map_err(DecodeError::new)??;
+    let message = tokio::task::spawn_blocking(decompress).await.map_err(DecodeError::new)??;
     let namespace = context.brokers.link().namespace();
     let queue = TopicQueue {
         topic: namespace.bare(&message.topic),
         broker_name: asked.broker_name.unwrap_or_default(),
         queue_id: message.queue_id as u32,
     };
-    context.restore_names(&queue, &mut message);
+    let mut records = vec![Record::intact(message)];
+    prepare::finish(context, &queue, &mut records);
 
-    let batch =
-        Batch { queue: Arc::new(queue), records: vec![Record::intact(message)], charge: None };
+    let batch = Batch { queue: Arc::new(queue), records, charge: None };
     let (result, remark) =
         match timeout(HANDLE_TIMEOUT, context.dispatcher.deliver_directly(batch)).await {
             Ok(Ok(Outcome::Ack)) => (ConsumeResult::Success, None),

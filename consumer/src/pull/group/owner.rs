@@ -20,11 +20,12 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::queue_lock::QueueLock;
 use super::reading::Reading;
 use crate::budget::Account;
-use crate::context::Context;
 use crate::event::{Event, ResetCause};
-use crate::pull::backlog::{Command, EndedFeeds, Feed, Rules};
+use crate::pull::backlog::{Command, EndedFeeds, Feed};
+use crate::pull::context::Context;
 use crate::pull::fetch::Change;
 use crate::pull::progress::{Bookmark, Commits, offset_after_loss};
+use crate::retry::Rules;
 use crate::{MAX_WAIT, backoff, earliest};
 
 /// The pause after a failure to find out where a truncated queue goes on, and between two looks at
@@ -269,7 +270,7 @@ impl Owner {
             earliest([self.lock.lease.trusted_until(), self.hand_over_by])
         };
         let busy_keys = self.ended.keys();
-        self.context.dispatcher.update(feed, |state| {
+        self.context.update(feed, |state| {
             state.deliver_until = until;
             state.backlog.hold_keys(busy_keys);
             if self.is_leaving() {

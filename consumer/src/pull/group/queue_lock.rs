@@ -8,9 +8,9 @@ use rktmq_protocol::consumer::TopicQueue;
 use tokio::time::Instant;
 
 use super::lease::{Answer, Lease, Locking};
-use crate::context::Context;
 use crate::event::Event;
 use crate::lock;
+use crate::pull::context::Context;
 
 /// What the previous owner needs besides its drain: to notice the change, and to commit.
 const HANDOVER_MARGIN: Duration = Duration::from_secs(5);
@@ -83,10 +83,12 @@ impl QueueLock {
         if self.lease.ask_at().is_none_or(|due| asked_at < due) {
             return;
         }
-        let answer = match self.context.brokers.lock(&self.group, &self.queue).await {
-            Ok(true) if lock(&self.context.brokers.late_unlocks).remove(&self.queue) => {
-                Answer::Revocable
-            }
+        let brokers = &self.context.brokers;
+        let queue = TopicQueue::clone(&self.queue);
+        let locking =
+            async { brokers.link().lock(&brokers.master(&self.queue)?, &self.group, queue).await };
+        let answer = match locking.await {
+            Ok(true) if lock(&self.context.late_unlocks).remove(&self.queue) => Answer::Revocable,
             Ok(true) => Answer::Granted,
             Ok(false) => Answer::Refused,
             Err(error) => self.on_error(error),
@@ -128,10 +130,10 @@ impl QueueLock {
             return;
         };
         let me: &str = brokers.client().id();
-        let unlock = || brokers.unlock(&to, &self.group, me, vec![(*self.queue).clone()]);
+        let unlock = || brokers.link().unlock(&to, &self.group, me, vec![(*self.queue).clone()]);
         let Err(error) = unlock().await else { return };
         if self.locking == Locking::Required && error.kind() == ErrorKind::Timeout {
-            lock(&brokers.late_unlocks).insert((*self.queue).clone());
+            lock(&self.context.late_unlocks).insert((*self.queue).clone());
         }
         if let Err(error) = unlock().await {
             let topic: &str = &self.queue.topic;

@@ -11,10 +11,10 @@ use tokio::time::Instant;
 
 use super::copies::RecentCopies;
 use super::send_back::{Sent, send_back};
-use crate::context::Context;
 use crate::earliest;
 use crate::event::Event;
 use crate::pull::backlog::Feed;
+use crate::pull::context::Context;
 use crate::pull::fetch::Change;
 
 /// How exactly unsettled messages are timed.
@@ -70,6 +70,7 @@ impl Reading {
     /// Nothing is pulled, delivered or sent back after this. The offset can still be committed.
     pub(super) fn end(&mut self) {
         self.send_backs.clear();
+        self.feed.end();
         self.context.dispatcher.remove(&self.feed);
         let _ = self.fetcher.send(Change::Remove(self.feed.clone()));
         self.context.meters.lag(&self.feed.queue, 0);
@@ -82,7 +83,7 @@ impl Reading {
             self.sweep().await;
         }
         let now = Instant::now();
-        let pause_ends = self.context.dispatcher.update(&self.feed, |state| {
+        let pause_ends = self.context.update(&self.feed, |state| {
             if state.is_active {
                 self.sweep_at = earliest([self.sweep_at, Some(now + SWEEP_INTERVAL)]);
             }
@@ -106,7 +107,7 @@ impl Reading {
     }
 
     fn on_sent(&mut self, sent: Sent) {
-        self.context.dispatcher.update(&self.feed, |state| {
+        self.context.update(&self.feed, |state| {
             match &sent {
                 Sent::Stored(item) => state.backlog.stored(item),
                 Sent::GivenUp(item) => state.backlog.not_stored(item),
@@ -121,7 +122,7 @@ impl Reading {
     /// Retries overdue messages, and frees memory.
     async fn sweep(&mut self) {
         let (context, now) = (self.context.clone(), Instant::now());
-        let (sweep, was_active) = context.dispatcher.update(&self.feed, |state| {
+        let (sweep, was_active) = context.update(&self.feed, |state| {
             let was_active = std::mem::take(&mut state.is_active);
             (state.backlog.sweep(now), was_active)
         });
@@ -130,7 +131,7 @@ impl Reading {
         }
         // Any answer shows that the broker is running.
         if self.recent_copies.next_safe().is_some_and(|time| time <= now)
-            && context.brokers.stored_offset(&self.feed.queue).await.is_ok()
+            && context.stored_offset(&self.feed.queue).await.is_ok()
         {
             self.recent_copies.forget_safe(now);
         }
@@ -148,7 +149,7 @@ impl Reading {
     /// Returns whether the lag can grow without any activity here.
     async fn update_gauges(&mut self, was_active: bool) -> bool {
         let (context, feed) = (&self.context, &self.feed);
-        if !was_active && let Ok(end) = context.brokers.find(&feed.queue, Start::Latest).await {
+        if !was_active && let Ok(end) = context.find(&feed.queue, Start::Latest).await {
             feed.state().queue_end = end;
         }
         let held = feed.account.held() as isize;

@@ -8,9 +8,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::checked_offset;
 use super::start::is_provisional;
-use crate::context::Context;
 use crate::earliest;
 use crate::pull::backlog::Feed;
+use crate::pull::context::Context;
 use crate::roster::Roster;
 
 /// A crash repeats what was not committed, so commits follow progress closely. Each queue of the
@@ -198,7 +198,7 @@ impl Commits {
         if brokers.route(&feed.queue.topic).ok()?.data().is_static() {
             return None;
         }
-        let stored = brokers.stored_offset(&feed.queue).await.ok()??;
+        let stored = self.context.stored_offset(&feed.queue).await.ok()??;
         if stored == known || is_provisional(stored) {
             return None;
         }

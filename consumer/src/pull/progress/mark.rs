@@ -5,6 +5,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use rktmq_protocol::header::PullResponse;
 use rktmq_protocol::{Records, StoredMessage};
 
+use crate::batch::Record;
+
 /// No message takes less room in a log than this, not even the member of a batch.
 const MIN_STORED_BYTES: i64 = 64;
 /// A check fetches the marked record again, which doubles the cost of reading one as large as this.
@@ -73,6 +75,16 @@ impl Mark {
     }
 }
 
+impl Record {
+    pub(crate) fn mark(&self) -> Mark {
+        // A record whose fields could not be found has no topic.
+        if self.message.topic.is_empty() {
+            return Mark::blank(self.message.queue_offset);
+        }
+        Mark::of(&self.message)
+    }
+}
+
 /// The queue that a pull's answer is about.
 #[derive(Clone, Copy)]
 pub(crate) struct Source<'a> {
@@ -81,7 +93,7 @@ pub(crate) struct Source<'a> {
     /// `None` in a static topic, whose records have their broker's own queue numbers.
     queue_id: Option<i32>,
     /// What to add to a record's queue offset.
-    pub(crate) delta: i64,
+    delta: i64,
     end: i64,
 }
 

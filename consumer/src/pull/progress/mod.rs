@@ -29,8 +29,8 @@ use rktmq_protocol::header::PullResponse;
 
 pub(crate) use self::commits::Commits;
 pub(crate) use self::mark::{Mark, Source};
-use crate::context::Context;
 use crate::pull::backlog::Feed;
+use crate::pull::context::Context;
 
 /// A position, as a member keeps it between two feeds of a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,5 +83,5 @@ async fn peek(
     feed: &Feed,
     offset: i64,
 ) -> Result<(PullResponse, Records), Error> {
-    context.brokers.peek(&feed.queue, offset, |to| feed.report_reset(to)).await
+    context.brokers.queue(&feed.queue)?.peek(offset, |to| feed.report_reset(to)).await
 }

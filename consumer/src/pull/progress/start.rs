@@ -15,7 +15,7 @@ use futures_util::stream::{self, StreamExt};
 use rktmq_client::Error;
 use rktmq_protocol::consumer::TopicQueue;
 
-use crate::context::Context;
+use crate::pull::context::Context;
 
 /// Added to an offset to make it provisional. No queue is this long, so a client that knows nothing
 /// of it is sent to the queue's end.
@@ -57,9 +57,9 @@ pub(crate) async fn begin(context: &Context, topic: &str) -> Result<(), Error> {
 }
 
 async fn find_point(context: &Context, queue: &TopicQueue) -> Result<i64, Error> {
-    let offset = context.brokers.find(queue, context.settings.start).await?;
+    let offset = context.find(queue, context.settings.start).await?;
     // A 5.x broker accepts no commit for a group that it has not yet created.
-    context.brokers.peek(queue, offset, drop).await?;
+    context.brokers.queue(queue)?.peek(offset, drop).await?;
     Ok(offset)
 }
 
@@ -96,8 +96,7 @@ impl Stored {
         // the group before we asked, and not merely from provisional offsets.
         let firsts = queues.iter().filter(|queue| queue.queue_id == 0);
         let ask = async |queue: &TopicQueue| {
-            let knows =
-                context.settings.is_broadcast || context.brokers.may_have_offsets(queue).await?;
+            let knows = context.settings.is_broadcast || context.may_have_offsets(queue).await?;
             Ok(knows.then(|| queue.broker_name.clone()))
         };
         let mut failure: Option<Error> = None;

@@ -11,6 +11,7 @@ use super::{EMPTY_PAUSE, Reader};
 use crate::batch::{Batch, Record};
 use crate::budget::Charge;
 use crate::event::Event;
+use crate::prepare;
 use crate::pull::fetch::decode::Decoded;
 use crate::pull::fetch::planner::{Extent, Pull};
 use crate::pull::fetch::probes::{Doubt, Probe};
@@ -182,10 +183,10 @@ impl Reader {
     }
 
     fn decode(&self, pull: &Pull, reply: &Reply) -> Result<Decoded, Error> {
-        let offsets = pull.offset..reply.header.next_offset;
         // A slice of the connection's buffer would keep memory alive that the budget cannot see.
         let body = Bytes::copy_from_slice(&reply.body);
-        let mut decoded = Decoded::split(body, offsets, self.source(reply), &self.filter);
+        let mut decoded =
+            Decoded::split(body, pull.offset, &reply.header, self.source(reply), &self.filter);
         if decoded.next == pull.offset {
             let text = format!(
                 "offset {} of {} is compressed in a format that this version of rktmq does not \
@@ -272,15 +273,8 @@ impl Reader {
     pub(in crate::pull::fetch) fn deliver(&mut self, answer: Answer) {
         let Answer { pull, charge, queue_end, decoded } = answer;
         let Decoded { mut records, next, expired_to, .. } = decoded;
-        let (context, feed) = (&self.context, &self.feed);
-        for record in &mut records {
-            record.message.queue_id = feed.queue.queue_id as i32;
-            context.restore_names(&feed.queue, &mut record.message);
-            if context.settings.order.is_ordered() {
-                record.find_key(&context.settings.order);
-            }
-        }
-        let batch = Batch { queue: feed.queue.clone(), records, charge: Some(charge) };
+        prepare::finish(&self.context, &self.feed.queue, &mut records);
+        let batch = Batch { queue: self.feed.queue.clone(), records, charge: Some(charge) };
         self.planner.answered(&pull, next, Pulled { batch, queue_end, expired_to });
         self.release();
     }
@@ -300,7 +294,7 @@ impl Reader {
             if let Some(last) = pulled.batch.records.last() {
                 self.probes.set_mark(last.mark());
             }
-            self.context.dispatcher.update(&self.feed, |state| {
+            self.context.update(&self.feed, |state| {
                 // Offsets without a message are finished at once.
                 if pulled.batch.records.is_empty() {
                     self.feed.note_progress(state);

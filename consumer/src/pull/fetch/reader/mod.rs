@@ -18,12 +18,12 @@ use super::Line;
 use super::planner::{Planner, Pull};
 use super::probes::{Doubt, Probe, Probes};
 use crate::backoff;
-use crate::brokers::Location;
 use crate::budget::Room;
-use crate::context::Context;
 use crate::event::Event;
 use crate::pull::backlog::{Command, Feed};
+use crate::pull::context::Context;
 use crate::pull::progress::Mark;
+use rktmq_client::link::Replica;
 
 /// How long a broker holds a long poll. It may answer up to 5 s later than this.
 const HOLD: Duration = Duration::from_secs(15);
@@ -60,7 +60,7 @@ pub(super) struct Reader {
     /// Kept, so that a pull need only fill in its numbers.
     request: PullMessage,
     /// `None` until the route has been consulted.
-    pub(super) location: Option<Location>,
+    pub(super) location: Option<Replica>,
     /// Which of the connections to that location it uses.
     pub(super) line: usize,
     failures: u32,
@@ -265,8 +265,8 @@ impl Reader {
         self.planner.rewind();
         self.probes.stop_waiting();
         self.doubt_position();
-        // The proxy adds a filter to every pull, and nobody forbids a group its own retry topic.
-        let can_be_forbidden = !self.context.brokers.link().may_be_proxy()
+        // The probe is a pull without a filter, and nobody forbids a group its own retry topic.
+        let can_be_forbidden = self.context.brokers.capabilities().passes_pulls_unchanged()
             && !self.context.settings.is_retry_topic(&self.feed.queue.topic);
         self.probes.forget_access(can_be_forbidden);
     }
@@ -278,10 +278,11 @@ impl Reader {
     }
 
     /// If the topic is deleted before a mark could be taken, any record that appears before the
-    /// position is of a new one. The proxy says the same of a topic that name servers have forgotten.
+    /// position is of a new one.
     fn mark_as_gone(&mut self) {
         let position = self.planner.position();
-        let is_certain = self.is_at_master() && !self.context.brokers.link().may_be_proxy();
+        let is_certain =
+            self.is_at_master() && self.context.brokers.capabilities().passes_pulls_unchanged();
         if is_certain && position > 0 && self.probes.mark().is_none() {
             self.set_mark(Mark::blank(position - 1));
         }

@@ -1,0 +1,99 @@
+//! From records as a broker sends them to messages that can be delivered.
+
+use rktmq_client::{Error, ErrorKind};
+use rktmq_protocol::consumer::TopicQueue;
+use rktmq_protocol::property::RETRY_TOPIC;
+use rktmq_protocol::{DamagedRecord, Decompressor, Frame, StoredMessage};
+
+use crate::batch::Record;
+use crate::context::Context;
+use crate::order::{NO_KEY, Order};
+use crate::shielded;
+
+/// Decompresses bodies until they amount to `max_bytes`. Returns how many of the records are done,
+/// and the bytes that this has added. It blocks.
+pub(crate) fn decompress(records: &mut [Record], max_bytes: usize) -> (usize, usize) {
+    let mut decompressor = Decompressor::new(Frame::MAX_BYTES, max_bytes.max(1));
+    let mut added = 0;
+    for (index, record) in records.iter_mut().enumerate().filter(|(_, it)| it.is_compressed()) {
+        if decompressor.is_spent() {
+            return (index, added);
+        }
+        match decompressor.decompress(record.message.clone()) {
+            Ok(plain) => {
+                added += plain.body.len();
+                record.message = plain;
+            }
+            Err(damaged) => record.damage = Some(damage(&damaged)),
+        }
+    }
+    (records.len(), added)
+}
+
+/// Gives a queue's decompressed records the names that their senders used, and their order keys.
+pub(crate) fn finish(context: &Context, queue: &TopicQueue, records: &mut [Record]) {
+    let is_retry = context.settings.is_retry_topic(&queue.topic);
+    for record in records {
+        let message = &mut record.message;
+        message.queue_id = queue.queue_id as i32;
+        if is_retry && let Some(first_topic) = message.properties().get(RETRY_TOPIC) {
+            message.topic = first_topic.into();
+        }
+        context.brokers.link().namespace().strip_message(message);
+        if context.settings.order.is_ordered() {
+            record.find_key(&context.settings.order);
+        }
+    }
+}
+
+impl Record {
+    pub(crate) fn intact(message: StoredMessage) -> Self {
+        let is_addressable = message.batch_index.is_none();
+        Self { message, key: NO_KEY, damage: None, is_addressable }
+    }
+
+    /// A record of another queue, which a broken index has listed in this one.
+    pub(crate) fn misplaced(message: StoredMessage) -> Self {
+        let text = format!(
+            "the broker gave a record of queue {} of topic {:?} for it",
+            message.queue_id, &*message.topic
+        );
+        let damage = Some(Box::new(Error::new(ErrorKind::BrokenResponse, text)));
+        Self { damage, ..Self::intact(message) }
+    }
+
+    /// A record whose fields cannot be found is kept as a message with its raw bytes as the body.
+    pub(crate) fn damaged(damaged: DamagedRecord) -> Self {
+        let damage = Some(damage(&damaged));
+        if let Some(message) = damaged.salvaged {
+            return Self { damage, ..Self::intact(*message) };
+        }
+        let mut message = StoredMessage::new("", damaged.raw);
+        message.queue_offset = damaged.queue_offset.unwrap_or(-1);
+        Self { message, key: NO_KEY, damage, is_addressable: false }
+    }
+
+    pub(crate) fn is_compressed(&self) -> bool {
+        self.damage.is_none() && self.message.is_compressed()
+    }
+
+    fn find_key(&mut self, order: &Order) {
+        // The user's function must not see a body that is broken or still compressed.
+        if self.damage.is_some() && matches!(order, Order::Custom(_)) {
+            return;
+        }
+        match shielded(|| order.key(&self.message)) {
+            Some(key) => self.key = key,
+            None => {
+                let text = "the function that was given to Order::by_key panicked";
+                self.damage = Some(Box::new(Error::new(ErrorKind::Invalid, text)));
+            }
+        }
+    }
+}
+
+fn damage(damaged: &DamagedRecord) -> Box<Error> {
+    // The record itself would keep its bytes alive for as long as anyone keeps the error.
+    let cause = rktmq_protocol::DecodeError::from(damaged.clone());
+    Box::new(Error::new(ErrorKind::BrokenResponse, &cause).with_source(cause))
+}

@@ -1,0 +1,125 @@
+//! What the tasks of a pulling consumer share: the consumer's context, and where offsets are kept.
+
+use std::collections::BTreeSet;
+use std::ops::Deref;
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use rktmq_client::{Error, ErrorKind, Start};
+use rktmq_protocol::consumer::{GetTopicGroups, TopicQueue};
+use tokio::time::timeout;
+
+use super::backlog::{Feed, FeedState};
+use super::offset_store::OffsetStore;
+use crate::{BoxError, context, lock};
+
+const STORE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) struct Context {
+    pub(super) shared: Arc<context::Context>,
+    /// Only a broadcasting consumer has one, and only until it has closed.
+    pub(super) offset_store: Mutex<Option<Arc<dyn OffsetStore>>>,
+    /// The queues whose last unlock was not answered, and may still be carried out.
+    pub(super) late_unlocks: Mutex<BTreeSet<TopicQueue>>,
+}
+
+impl Deref for Context {
+    type Target = context::Context;
+
+    fn deref(&self) -> &Self::Target {
+        &self.shared
+    }
+}
+
+impl Context {
+    /// Changes a feed, and gives it a turn if it then has something to deliver.
+    pub(super) fn update<T>(
+        &self,
+        feed: &Arc<Feed>,
+        change: impl FnOnce(&mut FeedState) -> T,
+    ) -> T {
+        let mut state = feed.state();
+        let result = change(&mut state);
+        let needs_turn = state.claim_turn();
+        drop(state);
+        if needs_turn {
+            self.dispatcher.give_turn(feed.clone());
+        }
+        result
+    }
+
+    fn store(&self) -> Option<Arc<dyn OffsetStore>> {
+        lock(&self.offset_store).clone()
+    }
+
+    /// The stored offset: the group's, or this member's if it is broadcasting.
+    pub(super) async fn load_offset(&self, queue: &TopicQueue) -> Result<Option<i64>, Error> {
+        let loaded = match self.store() {
+            Some(store) => call_store(async { store.load(queue).await }).await,
+            None => self.stored_offset(queue).await,
+        };
+        loaded.map_err(|error| error.context(format!("cannot read an offset of {}", queue.topic)))
+    }
+
+    pub(super) async fn store_offset(&self, queue: &TopicQueue, offset: i64) -> Result<(), Error> {
+        let stored = match self.store() {
+            Some(store) => call_store(async { store.save(queue, offset).await }).await,
+            None => self.commit(queue, offset).await,
+        };
+        stored.map_err(|error| error.context(format!("cannot commit an offset of {}", queue.topic)))
+    }
+
+    /// The group's offset on the broker.
+    pub(super) async fn stored_offset(&self, queue: &TopicQueue) -> Result<Option<i64>, Error> {
+        self.brokers.queue(queue)?.stored_offset().await
+    }
+
+    async fn commit(&self, queue: &TopicQueue, offset: i64) -> Result<(), Error> {
+        let brokers = &self.brokers;
+        let committed = brokers.queue_at(brokers.last_master(queue)?, queue).commit(offset).await;
+        committed.map_err(|error| brokers.master(queue).err().unwrap_or(error))
+    }
+
+    /// A 4.9 broker that has no offset for a young or empty queue claims that it has offset 0.
+    /// This tells whether such an answer can be true. If the broker will not say, it may be.
+    pub(super) async fn may_have_offsets(&self, queue: &TopicQueue) -> Result<bool, Error> {
+        let request = GetTopicGroups { topic: queue.topic.clone() };
+        match self.brokers.call(&self.brokers.master(queue)?, request).await {
+            Ok(groups) => Ok(groups.names.contains(&self.brokers.wire_name(&self.settings.group))),
+            Err(error) if matches!(error.kind(), ErrorKind::Denied | ErrorKind::Unsupported) => {
+                Ok(true)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The offset that a start point stands for now. With ACL 2.0 this needs more than the right to
+    /// subscribe, so a consumer with default settings must work without it.
+    ///
+    /// A seek overrides any reset that its pulls hear of, and a new group has none.
+    pub(super) async fn find(&self, queue: &TopicQueue, start: Start) -> Result<i64, Error> {
+        let remote = self.brokers.queue(queue)?;
+        match start {
+            Start::Latest => remote.end().await,
+            _ => remote.offset_of(remote.bounds().await?, start).await,
+        }
+    }
+}
+
+/// The store is the user's, so it may hang or panic.
+async fn call_store<T>(call: impl Future<Output = Result<T, BoxError>>) -> Result<T, Error> {
+    match timeout(STORE_TIMEOUT, AssertUnwindSafe(call).catch_unwind()).await {
+        Ok(Ok(Ok(value))) => Ok(value),
+        Ok(Ok(Err(cause))) => {
+            let text = format!("the offset store failed: {cause}");
+            Err(Error::new(ErrorKind::OffsetStore, text).with_source(cause))
+        }
+        Ok(Err(_panic)) => Err(Error::new(ErrorKind::OffsetStore, "the offset store panicked")),
+        Err(_) => {
+            let text = format!("the offset store did not answer within {STORE_TIMEOUT:?}");
+            Err(Error::new(ErrorKind::OffsetStore, text))
+        }
+    }
+}

@@ -52,6 +52,7 @@ mod broker;
 mod builder;
 mod cluster;
 mod consume;
+#[path = "handlers/dispatch.rs"]
 mod dispatch;
 mod fault;
 mod filter;

@@ -47,47 +47,17 @@
 //!
 //! The features `lz4` and `zstd` let [`Cluster::messages`] decompress those formats.
 
-mod acl;
-mod broker;
-mod builder;
-mod cluster;
-mod consume;
-#[path = "handlers/dispatch.rs"]
-mod dispatch;
-mod fault;
-mod filter;
-mod group;
-mod locks;
-mod log;
-mod membership;
-mod name_server;
-mod network;
-mod offsets;
-mod operator;
-mod proxy;
-mod pull;
-mod queue_log;
-mod read_rules;
-mod retry;
-mod send;
-mod send_rules;
-mod server;
-mod slow_link;
-mod sql92;
-mod tamper;
-mod transaction;
-mod world;
+mod handlers;
+mod handles;
+mod net;
+mod state;
 
-pub use builder::Builder;
-pub use cluster::{Arrivals, Cluster};
-pub use fault::Fault;
-pub use group::Group;
-pub use queue_log::QueueLog;
+pub use handles::{Arrivals, Broker, Builder, Cluster, Group, NameServer, QueueLog, Server};
+pub use net::SlowLink;
 pub use rktmq_protocol as protocol;
 pub use rktmq_protocol::consumer::TopicQueue;
 pub use rktmq_protocol::{
     Frame, Message, Queue, RequestCode, ResponseCode, StoredMessage, Version,
 };
 pub use rktmq_remoting::{Address, Transport};
-pub use server::{Broker, NameServer, Server};
-pub use slow_link::SlowLink;
+pub use state::Fault;

@@ -1,74 +1,14 @@
-//! From a request to the server that handles it, and what can come of that.
+//! From a request to the server that handles it.
 
 use std::time::Duration;
 
-use rktmq_protocol::{DecodeError, Encoding, Frame, Payload, RequestCode, ResponseCode};
-use tokio::sync::oneshot;
+use rktmq_protocol::{Frame, ResponseCode};
 use tokio::time::timeout;
 
-use crate::operator::members_answer;
-use crate::pull::HeldPull;
-use crate::world::{Peer, Role, Shared, World};
-
-pub(crate) type Handled = Result<Step, Refusal>;
-
-pub(crate) enum Step {
-    Answer(Frame),
-    Silence,
-    /// A long poll found nothing.
-    Hold(Box<HeldPull>),
-    /// The request went on to a consumer, whose answer is passed back.
-    Relayed(oneshot::Receiver<Frame>),
-    /// A reply was pushed to the requester. Its sender gets this answer if the requester agrees.
-    Pushed(oneshot::Receiver<Frame>, Frame),
-}
-
-pub(crate) struct Refusal(pub(crate) ResponseCode, pub(crate) String);
-
-impl Refusal {
-    pub(crate) fn new(code: ResponseCode, remark: impl Into<String>) -> Self {
-        Self(code, remark.into())
-    }
-
-    pub(crate) fn system(remark: impl Into<String>) -> Self {
-        Self::new(ResponseCode::SYSTEM_ERROR, remark)
-    }
-
-    pub(crate) fn unsupported(request: &Frame) -> Self {
-        let remark = format!(" request type {} not supported", request.code);
-        Self(ResponseCode::REQUEST_CODE_NOT_SUPPORTED, remark)
-    }
-
-    pub(crate) fn answering(self, request: &Frame) -> Frame {
-        let mut response = Frame { remark: self.1, ..request.response(self.0, &()) };
-        // On 4.9 these do not pass the code that mirrors the request's encoding.
-        if matches!(self.0, ResponseCode::SYSTEM_BUSY | ResponseCode::REQUEST_CODE_NOT_SUPPORTED) {
-            response.encoding = Encoding::Json;
-        }
-        response
-    }
-}
-
-impl From<DecodeError> for Refusal {
-    fn from(error: DecodeError) -> Self {
-        Self::system(error.to_string())
-    }
-}
-
-pub(crate) fn success(request: &Frame, payload: &impl Payload) -> Handled {
-    Ok(Step::Answer(request.response(ResponseCode::SUCCESS, payload)))
-}
-
-pub(crate) fn is_send(code: RequestCode) -> bool {
-    matches!(
-        code,
-        RequestCode::SEND_MESSAGE
-            | RequestCode::SEND_MESSAGE_V2
-            | RequestCode::SEND_BATCH_MESSAGE
-            | RequestCode::SEND_REPLY_MESSAGE
-            | RequestCode::SEND_REPLY_MESSAGE_V2
-    )
-}
+use super::operator::members_answer;
+use super::send::is_send;
+use super::step::{Handled, Step};
+use crate::state::{Peer, Refusal, Role, Shared, World};
 
 impl Shared {
     pub(crate) async fn answer(&self, peer: Peer, request: &Frame) -> Option<Frame> {

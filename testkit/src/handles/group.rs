@@ -12,13 +12,8 @@ use rktmq_protocol::operator::{
 };
 use rktmq_protocol::{Frame, Payload, Queue, ResponseCode, StoredMessage};
 
-use crate::dispatch::Refusal;
-use crate::log::as_consumed;
-use crate::membership::GroupTable;
-use crate::offsets::GroupQueue;
-use crate::operator::members_answer;
-use crate::send::{LEVEL_TOPIC, unpark};
-use crate::world::{Role, Shared, World};
+use crate::handlers::{LEVEL_TOPIC, members_answer, unpark};
+use crate::state::{GroupQueue, GroupTable, Refusal, Role, Shared, World, as_consumed};
 
 /// What the brokers know of one consumer group, and what an operator can do to it.
 ///

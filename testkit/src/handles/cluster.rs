@@ -7,11 +7,11 @@ use rktmq_protocol::{Message, StoredMessage};
 use rktmq_remoting::Transport;
 use tokio::task::JoinHandle;
 
-use crate::log::as_consumed;
-use crate::send::{HALF_TOPIC, LEVEL_TOPIC, TIMER_TOPIC, unpark};
-use crate::transaction::DISCARD_TOPIC;
-use crate::world::{Role, Shared, Topic};
-use crate::{Broker, Builder, Group, NameServer, QueueLog, Server};
+use super::group::Group;
+use super::queue_log::QueueLog;
+use super::server::{Broker, NameServer, Server};
+use crate::handlers::{DISCARD_TOPIC, HALF_TOPIC, LEVEL_TOPIC, TIMER_TOPIC, unpark};
+use crate::state::{Role, Settings, Shared, Topic, as_consumed};
 
 /// The queues on each master of a topic that [`Cluster::put`] creates.
 const DEFAULT_QUEUES: u32 = 4;
@@ -24,17 +24,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Starts one name server and two 5.x masters on loopback, with auto-creation on.
-    pub async fn start() -> io::Result<Self> {
-        Self::builder().start().await
-    }
-
-    /// Returns a builder for a cluster that differs from the default.
-    pub fn builder() -> Builder {
-        Builder::default()
-    }
-
-    pub(crate) fn launch(settings: Builder) -> io::Result<Self> {
+    pub(crate) fn launch(settings: Settings) -> io::Result<Self> {
         let entry = if settings.proxy { Role::Proxy } else { Role::NameServer };
         let shared = Shared::new(settings);
         let agenda = tokio::spawn(shared.clone().run_agenda());
@@ -54,8 +44,8 @@ impl Cluster {
     }
 
     /// The transport through which a client reaches the servers. For a cluster
-    /// [in memory](Builder::in_memory), it is the only way to reach them, and it refuses every
-    /// other address. For any other cluster it is plain TCP.
+    /// [in memory](crate::Builder::in_memory), it is the only way to reach them, and it refuses
+    /// every other address. For any other cluster it is plain TCP.
     pub fn transport(&self) -> impl Transport + Clone + use<> {
         self.shared.clone()
     }
@@ -78,13 +68,13 @@ impl Cluster {
         self.brokers().swap_remove(index)
     }
 
-    /// The [slaves](Builder::slaves), in the order of their masters.
+    /// The [slaves](crate::Builder::slaves), in the order of their masters.
     pub fn slaves(&self) -> Vec<Broker> {
         self.servers(Role::Slave).into_iter().map(Broker).collect()
     }
 
-    /// The [proxy](Builder::proxy), if there is one. The requests that it forwards are recorded on
-    /// the proxy, and the proxy's faults apply to them, not the brokers' faults.
+    /// The [proxy](crate::Builder::proxy), if there is one. The requests that it forwards are
+    /// recorded on the proxy, and the proxy's faults apply to them, not the brokers' faults.
     pub fn proxy(&self) -> Option<Server> {
         self.servers(Role::Proxy).pop()
     }
@@ -161,7 +151,8 @@ impl Cluster {
     /// returns how many checks went out. The answers come later.
     ///
     /// A check goes to a connection whose heartbeats named the group. It changes the half message's
-    /// offsets, and counts towards [the limit](Builder::max_checks) even if nobody can be asked.
+    /// offsets, and counts towards [the limit](crate::Builder::max_checks) even if nobody can be
+    /// asked.
     pub fn check_transactions(&self) -> usize {
         self.shared.lock().check_transactions(0)
     }
@@ -220,7 +211,7 @@ pub struct Arrivals {
 
 impl Arrivals {
     /// Waits for the next message, and gives it with its broker's name. Skips what
-    /// [retention](Builder::retention) has dropped meanwhile. Cancel safe.
+    /// [retention](crate::Builder::retention) has dropped meanwhile. Cancel safe.
     pub async fn next(&mut self) -> (String, StoredMessage) {
         let internal = [HALF_TOPIC, DISCARD_TOPIC, LEVEL_TOPIC, TIMER_TOPIC];
         let next = self.shared.until(|world| {

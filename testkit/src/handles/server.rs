@@ -10,10 +10,8 @@ use rktmq_protocol::route::{TopicRoute, perm};
 use rktmq_protocol::{Frame, RequestCode, StoredMessage, Version};
 use rktmq_remoting::Address;
 
-use crate::Fault;
-use crate::dispatch::is_send;
-use crate::log::as_consumed;
-use crate::world::{Chore, Node, Role, Shared, Topic};
+use crate::handlers::is_send;
+use crate::state::{Chore, Fault, Node, Role, Shared, Topic, as_consumed};
 
 /// How often brokers register with name servers.
 const REGISTRATION_INTERVAL: Duration = Duration::from_secs(30);

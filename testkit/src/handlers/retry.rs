@@ -5,9 +5,9 @@ use rktmq_protocol::name::{DLQ_PREFIX, RETRY_PREFIX};
 use rktmq_protocol::property::{DELAY, ORIGIN_MESSAGE_ID, RETRY_TOPIC};
 use rktmq_protocol::{DelayLevel, Frame, StoredMessage};
 
-use crate::dispatch::{Handled, Refusal, success};
-use crate::send::{LEVEL_TOPIC, park, set};
-use crate::world::{Chore, Role, World};
+use super::send::{LEVEL_TOPIC, park, set};
+use super::step::{Handled, success};
+use crate::state::{Chore, Refusal, Role, World};
 
 /// A group's limit, for requests that name none.
 const DEFAULT_MAX_RETRIES: i32 = 16;

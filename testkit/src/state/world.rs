@@ -1,4 +1,4 @@
-//! The state of all servers, behind one lock, and the clock that moves it.
+//! The state of all servers, behind one lock, and their clock.
 //!
 //! Only ordered maps and biased selects are used, so that a run in paused time repeats exactly.
 
@@ -15,16 +15,17 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
-use crate::locks::Locks;
-use crate::log::Log;
-use crate::membership::Membership;
-use crate::name_server::Registry;
-use crate::offsets::Offsets;
-use crate::read_rules::ReadRules;
-use crate::send_rules::SendRules;
-use crate::{Builder, Fault};
+use super::fault::Fault;
+use super::locks::Locks;
+use super::log::Log;
+use super::membership::Membership;
+use super::offsets::Offsets;
+use super::read_rules::ReadRules;
+use super::registry::Registry;
+use super::send_rules::SendRules;
+use super::settings::Settings;
 
 pub(crate) const CLUSTER_NAME: &str = "DefaultCluster";
 
@@ -32,7 +33,7 @@ pub(crate) const CLUSTER_NAME: &str = "DefaultCluster";
 pub(crate) struct Shared(Arc<Mutex<World>>);
 
 pub(crate) struct World {
-    pub(crate) settings: Builder,
+    pub(crate) settings: Settings,
     pub(crate) runtime: Handle,
     pub(crate) nodes: Vec<Node>,
     pub(crate) log: Log,
@@ -46,7 +47,7 @@ pub(crate) struct World {
     pub(crate) commits: BTreeMap<String, Vec<(TopicQueue, i64)>>,
     /// Wakes whoever waits in [`Shared::until`].
     pub(crate) changed: Arc<Notify>,
-    scheduled: Arc<Notify>,
+    pub(crate) scheduled: Arc<Notify>,
     counter: u64,
     started: (Instant, i64),
 }
@@ -130,7 +131,7 @@ pub(crate) struct Peer {
 }
 
 impl Shared {
-    pub(crate) fn new(settings: Builder) -> Self {
+    pub(crate) fn new(settings: Settings) -> Self {
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64;
         // Timers fall on whole seconds, so the real clock's phase would change a run.
         let phase = if settings.in_memory { since_epoch % 1000 } else { 0 };
@@ -185,17 +186,6 @@ impl Shared {
                 return found;
             }
             change.await;
-        }
-    }
-
-    pub(crate) async fn run_agenda(self) {
-        let scheduled = self.lock().scheduled.clone();
-        loop {
-            let next = self.lock().do_due_chores();
-            match next {
-                Some(due) => drop(timeout_at(due, scheduled.notified()).await),
-                None => scheduled.notified().await,
-            }
         }
     }
 }
@@ -303,26 +293,6 @@ impl World {
         let number = self.next_number();
         self.agenda.insert((Instant::now() + wait, number), chore);
         self.scheduled.notify_one();
-    }
-
-    /// Returns when the next one is due.
-    fn do_due_chores(&mut self) -> Option<Instant> {
-        let now = Instant::now();
-        loop {
-            let first = self.agenda.first_entry()?;
-            if first.key().0 > now {
-                return Some(first.key().0);
-            }
-            match first.remove() {
-                Chore::Deliver(master, offset) => self.deliver_delayed(master, offset),
-                Chore::Register(name_server) => self.register_all_with(name_server),
-                Chore::CheckTransactions(interval) => {
-                    self.check_transactions(6000);
-                    let wait = interval.max(Duration::from_millis(1));
-                    self.schedule(wait, Chore::CheckTransactions(interval));
-                }
-            }
-        }
     }
 }
 

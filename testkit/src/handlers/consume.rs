@@ -10,10 +10,9 @@ use rktmq_protocol::heartbeat::ConsumerData;
 use rktmq_protocol::route::perm;
 use rktmq_protocol::{Frame, ResponseCode, name};
 
-use crate::dispatch::{Handled, Refusal, success};
-use crate::filter::Filter;
-use crate::offsets::GroupQueue;
-use crate::world::{Peer, Role, World};
+use super::filter::Filter;
+use super::step::{Handled, success};
+use crate::state::{GroupQueue, Peer, Refusal, Role, World};
 
 /// The group of operators' tools, which every broker has from its start.
 const TOOLS_GROUP: &str = "TOOLS_CONSUMER";

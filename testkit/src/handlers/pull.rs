@@ -9,26 +9,16 @@ use rktmq_protocol::route::perm;
 use rktmq_protocol::{Frame, ResponseCode};
 use tokio::time::{Instant, timeout_at};
 
-use crate::broker::no_such_topic;
-use crate::dispatch::{Handled, Refusal, Step};
-use crate::filter::{Filter, is_sql};
-use crate::log::stored_size;
-use crate::offsets::GroupQueue;
-use crate::tamper::break_crc;
-use crate::world::{Role, Shared, World};
+use super::filter::{Filter, is_sql};
+use super::step::{Handled, HeldPull, Step};
+use crate::state::{
+    GroupQueue, Refusal, Role, Shared, World, break_crc, no_such_topic, stored_size,
+};
 
 /// A pull looks at this many messages, or at as many as it asks for.
 const MIN_SCAN: u32 = 800;
 /// A broker looks for expired long polls only this often, so their answers come late.
 const HOLD_CHECK: Duration = Duration::from_secs(5);
-
-/// A long poll that has found nothing yet.
-pub(crate) struct HeldPull {
-    node: usize,
-    pull: PullMessage,
-    filter: Filter,
-    expiry: Instant,
-}
 
 /// What a broker found at an offset.
 struct Found {

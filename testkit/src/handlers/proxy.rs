@@ -9,10 +9,10 @@ use rktmq_protocol::property::{TIMER_DELAY_MS, TIMER_DELAY_SEC, TIMER_DELIVER_MS
 use rktmq_protocol::{Frame, Properties, RequestCode, ResponseCode, SendRequest, name};
 use tokio::time::Instant;
 
-use crate::dispatch::{Handled, Refusal, is_send, success};
-use crate::name_server::answer_route;
-use crate::send::is_half;
-use crate::world::{Peer, Role, World};
+use super::name_server::answer_route;
+use super::send::{is_half, is_send};
+use super::step::{Handled, success};
+use crate::state::{Peer, Refusal, Role, World};
 
 /// How long the proxy remembers a check that it has passed on.
 const RELAY_EXPIRY: Duration = Duration::from_secs(30);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rktmq_protocol::StoredMessage;
 use rktmq_protocol::heartbeat::Subscription;
 
-use crate::sql92::Condition;
+use super::sql92::Condition;
 
 pub(crate) enum Filter {
     All,

@@ -8,14 +8,13 @@ use rktmq_protocol::header::{PushReply, RecallMessage, RecallResponse, SendRespo
 use rktmq_protocol::property::{self, CLUSTER, DELAY, REPLY_TO_CLIENT, TRAN_MSG, UNIQ_KEY};
 use rktmq_protocol::route::perm;
 use rktmq_protocol::{
-    DelayLevel, Frame, Properties, RecallHandle, ResponseCode, SendRequest, StoredMessage, Version,
-    batch, name, sys_flag,
+    DelayLevel, Frame, Properties, RecallHandle, RequestCode, ResponseCode, SendRequest,
+    StoredMessage, Version, batch, name, sys_flag,
 };
 use tokio::sync::oneshot;
 
-use crate::broker::no_such_topic;
-use crate::dispatch::{Handled, Refusal, Step, success};
-use crate::world::{CLUSTER_NAME, Chore, Node, Peer, Role, Topic, World};
+use super::step::{Handled, Step, success};
+use crate::state::{CLUSTER_NAME, Chore, Node, Peer, Refusal, Role, Topic, World, no_such_topic};
 
 pub(crate) const HALF_TOPIC: &str = "RMQ_SYS_TRANS_HALF_TOPIC";
 pub(crate) const LEVEL_TOPIC: &str = "SCHEDULE_TOPIC_XXXX";
@@ -290,6 +289,17 @@ impl World {
         });
         success(request, &RecallResponse { message_id: id.into() })
     }
+}
+
+pub(crate) fn is_send(code: RequestCode) -> bool {
+    matches!(
+        code,
+        RequestCode::SEND_MESSAGE
+            | RequestCode::SEND_MESSAGE_V2
+            | RequestCode::SEND_BATCH_MESSAGE
+            | RequestCode::SEND_REPLY_MESSAGE
+            | RequestCode::SEND_REPLY_MESSAGE_V2
+    )
 }
 
 pub(crate) fn is_half(properties: Properties) -> bool {

@@ -5,8 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 use hmac::{Hmac, KeyInit, Mac};
 use rktmq_protocol::{Frame, ResponseCode};
 
-use crate::dispatch::Refusal;
-use crate::world::{Role, World};
+use crate::state::{Refusal, Role, World};
 
 impl World {
     pub(crate) fn authenticate(&self, node: usize, request: &Frame) -> Result<(), Refusal> {

@@ -10,6 +10,8 @@ use tokio::sync::Notify;
 
 /// The bytes of a stored message besides its body, topic and properties.
 const OVERHEAD: usize = 91;
+/// Where a record keeps its body's CRC.
+const CRC: Range<usize> = 8..12;
 
 /// One commit log for all brokers, so that an offset names a record in the whole cluster.
 #[derive(Default)]
@@ -165,4 +167,9 @@ pub(crate) fn as_consumed(record: &Record) -> StoredMessage {
     let mut message = record.message.clone();
     let _ = message.decompress(64 << 20);
     message
+}
+
+/// Makes the record at the start of `records` fail its CRC check.
+pub(crate) fn break_crc(records: &mut [u8]) {
+    records[CRC.end - 1] ^= 1;
 }

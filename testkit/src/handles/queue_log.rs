@@ -5,7 +5,7 @@ use std::fmt;
 use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::{Message, StoredMessage};
 
-use crate::world::Shared;
+use crate::state::Shared;
 
 /// One queue's stored messages, for staging what a consumer finds there.
 ///

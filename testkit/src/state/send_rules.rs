@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use rktmq_protocol::{Frame, Message, RequestCode, ResponseCode, StoredMessage, Version};
 
-use crate::dispatch::Refusal;
+use super::refusal::Refusal;
 
 const V4_8_0: Version = Version(373);
 const V4_9_4: Version = Version(401);

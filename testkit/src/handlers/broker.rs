@@ -13,9 +13,9 @@ use rktmq_protocol::{
 };
 use tokio::time::Instant;
 
-use crate::dispatch::{Handled, Refusal, Step, is_send, success};
-use crate::log::as_consumed;
-use crate::world::{Peer, Topic, World};
+use super::send::is_send;
+use super::step::{Handled, Step, success};
+use crate::state::{Peer, Refusal, Topic, World, as_consumed, no_such_topic};
 
 const MESSAGE_TYPES: [&str; 6] = ["NORMAL", "FIFO", "DELAY", "TRANSACTION", "MIXED", "UNSPECIFIED"];
 
@@ -277,9 +277,4 @@ impl World {
         response.fields.set("indexLastUpdatePhyoffset", "0");
         Ok(Step::Answer(response))
     }
-}
-
-pub(crate) fn no_such_topic(topic: &str) -> Refusal {
-    let remark = format!("topic[{topic}] not exist, apply first please!");
-    Refusal(ResponseCode::TOPIC_NOT_EXIST, remark)
 }

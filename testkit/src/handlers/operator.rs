@@ -10,10 +10,8 @@ use rktmq_protocol::{Frame, OffsetId, Payload, ResponseCode};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use crate::broker::no_such_topic;
-use crate::dispatch::{Handled, Refusal, Step, success};
-use crate::offsets::GroupQueue;
-use crate::world::World;
+use super::step::{Handled, Step, success};
+use crate::state::{GroupQueue, Refusal, World, no_such_topic};
 
 /// How long a broker waits for a member's answer.
 const RELAY_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,46 +1,16 @@
-//! What a name server knows and answers.
+//! A name server's requests, and how brokers register with it.
 
 use std::collections::BTreeMap;
 
 use rktmq_protocol::header::{DeleteTopicInNameServer, GetRoute};
-use rktmq_protocol::route::{BrokerData, ClusterInfo, QueueData, TopicList, TopicRoute};
+use rktmq_protocol::route::{ClusterInfo, QueueData, TopicList, TopicRoute};
 use rktmq_protocol::{Frame, Payload, RequestCode, ResponseCode, Version};
 
-use crate::dispatch::{Handled, Refusal, Step, success};
-use crate::world::{CLUSTER_NAME, Role, World};
+use super::step::{Handled, Step, success};
+use crate::state::{CLUSTER_NAME, Refusal, Role, World};
 
 /// 4.9.4, from which routes are standard JSON if both sides are as new.
 const STANDARD_JSON: Version = Version(401);
-
-#[derive(Default)]
-pub(crate) struct Registry {
-    brokers: BTreeMap<String, BrokerData>,
-    /// By topic, then by broker name.
-    topics: BTreeMap<String, BTreeMap<String, QueueData>>,
-    pub(crate) overrides: BTreeMap<String, Option<TopicRoute>>,
-}
-
-impl Registry {
-    pub(crate) fn route(&self, topic: &str) -> Option<TopicRoute> {
-        if let Some(route) = self.overrides.get(topic) {
-            return route.clone();
-        }
-        let queues = self.topics.get(topic)?;
-        Some(TopicRoute {
-            queues: queues.values().cloned().collect(),
-            brokers: queues.keys().filter_map(|name| self.brokers.get(name)).cloned().collect(),
-            ..TopicRoute::default()
-        })
-    }
-
-    /// Takes a broker out of the routes of the topics that `which` picks.
-    pub(crate) fn remove_queues(&mut self, broker: &str, which: impl Fn(&str) -> bool) {
-        self.topics.retain(|topic, queues| {
-            queues.retain(|name, _| name != broker || !which(topic));
-            !queues.is_empty()
-        });
-    }
-}
 
 impl World {
     pub(crate) fn as_name_server(&mut self, node: usize, request: &Frame) -> Handled {

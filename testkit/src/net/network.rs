@@ -15,11 +15,9 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::codec::{FramedRead, FramedWrite};
 
-use crate::Fault;
-use crate::dispatch::{Refusal, is_send};
-use crate::fault::Ending;
-use crate::tamper::{damage_record, keep_records};
-use crate::world::{Link, Peer, Role, Shared};
+use super::tamper::{damage_record, keep_records};
+use crate::handlers::is_send;
+use crate::state::{Ending, Fault, Link, Peer, Refusal, Role, Shared};
 
 /// The proxy discards an answer while this much is waiting to be written to its connection.
 const PROXY_BACKLOG_BYTES: usize = 64 << 10;

@@ -4,14 +4,10 @@ use std::ops::Range;
 
 use rktmq_protocol::Frame;
 
-/// Where a record keeps its body's CRC and its queue offset.
-const CRC: Range<usize> = 8..12;
-const QUEUE_OFFSET: Range<usize> = 20..28;
+use crate::state::break_crc;
 
-/// Makes the record at the start of `records` fail its CRC check.
-pub(crate) fn break_crc(records: &mut [u8]) {
-    records[CRC.end - 1] ^= 1;
-}
+/// Where a record keeps its queue offset.
+const QUEUE_OFFSET: Range<usize> = 20..28;
 
 pub(crate) fn damage_record(mut answer: Frame, index: usize) -> Frame {
     if let Some(start) = record_start(&answer.body, index) {

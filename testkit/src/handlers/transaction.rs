@@ -4,9 +4,9 @@ use rktmq_protocol::header::{CheckTransaction, EndTransaction};
 use rktmq_protocol::property::{PGROUP, TRANSACTION_CHECK_TIMES};
 use rktmq_protocol::{Frame, Payload, ResponseCode, StoredMessage, sys_flag};
 
-use crate::dispatch::{Handled, Refusal, Step, success};
-use crate::send::{HALF_TOPIC, set, unpark};
-use crate::world::{Role, World};
+use super::send::{HALF_TOPIC, set, unpark};
+use super::step::{Handled, Step, success};
+use crate::state::{Refusal, Role, World};
 
 pub(crate) const DISCARD_TOPIC: &str = "TRANS_CHECK_MAX_TIME_TOPIC";
 

@@ -29,6 +29,9 @@
 //! message that you drop without acking it is retried. After a crash, messages may be delivered
 //! again.
 //!
+//! This crate re-exports all of `rktmq-client`. Applications usually depend on `rktmq`, which has
+//! both the producer and the consumer.
+//!
 //! | Feature | Adds |
 //! |---|---|
 //! | `tls` | The `Tls` transport |
@@ -87,15 +90,9 @@ pub use order::{CustomKey, Order};
 pub use outcome::Outcome;
 pub use position::Position;
 pub use received::{Envelope, Received};
-pub use rktmq_client::{Address, Client, ClientBuilder, Credentials, Error, ErrorKind};
-pub use rktmq_client::{ClientConfig, Filter, NewTopic, Start, Stream, Tcp, Transport};
-pub use rktmq_client::{Finding, FindingKind, Found, Listing, Scan, ScanBuilder, Severity};
-pub use rktmq_client::{Group, GroupMember, GroupSummary, MemberReport, QueueLag};
-pub use rktmq_client::{OffsetMove, QueueInfo, RedrivePlan, ResetPlan, TopicInfo};
-#[cfg(feature = "tls")]
-pub use rktmq_client::{Tls, TlsBuilder};
+pub use rktmq_client::*;
+pub use rktmq_protocol::Properties;
 pub use rktmq_protocol::consumer::TopicQueue;
-pub use rktmq_protocol::{Properties, Queue, StoredMessage};
 pub use status::QueueStatus;
 
 /// The error of a handler or an [`OffsetStore`]. The `?` operator turns any error into it.

@@ -24,6 +24,9 @@
 //! Order, delay and the choice of a queue are set on the [`Message`], so they work with every
 //! way to send. A busy producer batches by itself; an idle one sends at once.
 //!
+//! This crate re-exports all of `rktmq-client`. Applications usually depend on `rktmq`, which has
+//! both the producer and the consumer.
+//!
 //! | Feature | Adds |
 //! |---|---|
 //! | `tls` | The `Tls` transport |
@@ -64,24 +67,9 @@ pub use error::{Outcome, SendError, Undelivered};
 pub use interceptor::{Interceptor, Refusal, Sent};
 pub use producer::Producer;
 pub use receipt::{Durability, Receipt};
-#[doc(hidden)]
 pub use relaying::Interception;
 pub use request::RequestError;
-#[doc(hidden)]
-pub use rktmq_client::link;
-pub use rktmq_client::{Address, Client, ClientBuilder, Credentials, Encoding, Error, ErrorKind};
-pub use rktmq_client::{ClientConfig, Filter, Found, Listing, Scan, ScanBuilder, Start};
-pub use rktmq_client::{
-    ConsumerRegistration, Pulled, Queue, Reply, Route, StoredMessage, protocol,
-};
-pub use rktmq_client::{
-    Finding, FindingKind, MessageType, NewTopic, Permission, Severity, TopicReport,
-};
-pub use rktmq_client::{Group, GroupMember, GroupSummary, MemberReport, QueueLag};
-pub use rktmq_client::{OffsetMove, QueueInfo, RedrivePlan, ResetPlan, TopicInfo};
-pub use rktmq_client::{Stream, Tcp, Transport, async_trait};
-#[cfg(feature = "tls")]
-pub use rktmq_client::{Tls, TlsBuilder, TlsError, TlsErrorKind, rustls};
+pub use rktmq_client::*;
 pub use rktmq_protocol::{Compression, DelayLevel, InvalidInput, Message, MessageId, OffsetId};
 pub use rktmq_protocol::{OrderKey, Properties, RecallHandle, ResponseCode, SendForm, reply_to};
 #[cfg(feature = "opentelemetry")]

@@ -15,6 +15,7 @@ use crate::record::Call;
 use crate::settings::Settings;
 
 /// A producer's interceptors, which do not keep it running.
+#[doc(hidden)]
 #[derive(Clone, Default)]
 pub struct Interception(Interceptors);
 

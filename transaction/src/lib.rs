@@ -62,19 +62,7 @@ pub use builder::TransactionProducerBuilder;
 pub use checks::{Checker, CheckerError};
 pub use end::Settlement;
 pub use producer::{Completion, TransactionProducer};
-#[cfg(feature = "opentelemetry")]
-pub use rktmq_producer::TraceContext;
-pub use rktmq_producer::{
-    Address, Bytes, Client, ClientBuilder, Compression, ConsumerRegistration, Credentials,
-    DelayLevel, Delivery, Durability, Encoding, Error, ErrorKind, Finding, FindingKind,
-    Interceptor, InvalidInput, Message, MessageId, MessageType, NewTopic, OffsetId, OrderKey,
-    Outcome, Permission, Producer, ProducerBuilder, Properties, Pulled, Queue, RecallHandle,
-    Receipt, Refusal, Reply, RequestError, ResponseCode, Route, SendError, SendForm, Sent,
-    Severity, StoredMessage, Stream, Tcp, TopicReport, TransactionEnd, TransactionState, Transport,
-    Undelivered, async_trait, protocol, reply_to,
-};
-#[cfg(feature = "tls")]
-pub use rktmq_producer::{Tls, TlsBuilder, TlsError, TlsErrorKind, rustls};
+pub use rktmq_producer::*;
 pub use transaction::Transaction;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
 pub use {

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use rktmq_consumer::{Client, Consumer, Filter, NewTopic};
-use rktmq_producer::{Message, Producer};
+use rktmq::{Client, Consumer, Filter, Message, NewTopic, Producer};
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {

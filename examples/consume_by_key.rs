@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use rktmq_consumer::{Client, Consumer, Filter, NewTopic, Order};
-use rktmq_producer::{Message, Producer};
+use rktmq::{Client, Consumer, Filter, Message, NewTopic, Order, Producer};
 use tokio::sync::Semaphore;
 
 #[tokio::main]

@@ -3,7 +3,7 @@
 
 use std::io;
 
-use rktmq_producer::{Address, Client, Message, Producer, Stream, Transport, async_trait};
+use rktmq::{Address, Client, Message, Producer, Stream, Transport, async_trait};
 use tokio::net::TcpStream;
 
 struct Metered;

@@ -7,10 +7,11 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rktmq_consumer::{Consumer, Envelope, Filter, Order};
-use rktmq_transaction::sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
-use rktmq_transaction::sqlx::{self, Sqlite, SqlitePool};
-use rktmq_transaction::{Client, Inbox, Message, Outbox, Producer, StoredMessage};
+use rktmq::sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode};
+use rktmq::sqlx::{self, Sqlite, SqlitePool};
+use rktmq::{
+    Client, Consumer, Envelope, Filter, Inbox, Message, Order, Outbox, Producer, StoredMessage,
+};
 use tokio::time::{sleep, timeout};
 
 const TOPIC: &str = "order-events";

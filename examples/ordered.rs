@@ -1,6 +1,6 @@
 //! Keeps each order's events in order, while all orders are sent at once.
 
-use rktmq_producer::{Client, Message, Producer};
+use rktmq::{Client, Message, Producer};
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {

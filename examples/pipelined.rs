@@ -1,7 +1,8 @@
 //! Sends many messages without waiting for each, and still learns what became of every one.
 
 use futures_util::{StreamExt, stream};
-use rktmq_producer::{Client, Message, Outcome, Producer};
+use rktmq::producer::Outcome;
+use rktmq::{Client, Message, Producer};
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {

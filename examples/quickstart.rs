@@ -1,6 +1,6 @@
 //! Sends three messages and prints their receipts.
 
-use rktmq_producer::{Client, Message, Producer};
+use rktmq::{Client, Message, Producer};
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {

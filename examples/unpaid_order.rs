@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::Context;
-use rktmq_producer::{Client, DelayLevel, Message, Producer, Receipt, StoredMessage};
+use rktmq::{Client, DelayLevel, Message, Producer, Receipt, StoredMessage};
 
 const TOPIC: &str = "payment-deadlines";
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use rktmq_testkit::Cluster;
+use rktmq::testkit::Cluster;
 
 /// The name servers in `NAMESRV_ADDR`; without it, those of a testkit cluster, which runs for
 /// as long as it is kept.

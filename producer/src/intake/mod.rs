@@ -91,6 +91,8 @@ impl Intake {
         let mut state = lock(&self.state);
         state.check(submission, false)?;
         let account = state.budget.account_for(submission.message())?;
+        // Room that an account gets back belongs to the callers in its line. A newcomer who took it
+        // would overtake them, and a stream of small messages would starve a large one.
         let is_admitted = !state.budget.account(account).has_waiters()
             && state.budget.try_take(account, submission.cost as usize, false);
         Ok(is_admitted.then_some(Permit { state, account }))
@@ -100,6 +102,8 @@ impl Intake {
     pub(crate) fn begin_wait(&self, submission: &Submission) -> Result<Waiter<'_>, Error> {
         let mut state = lock(&self.state);
         state.check(submission, false)?;
+        // The call is listed under the lock that checked its key, and before its first await. So it
+        // learns of every pause, even one that is over by the time it has room.
         let call: Option<usize> = submission.key().map(|key| {
             let topic: String = submission.message().topic().into();
             state.calls.insert(WaitingCall { topic, key: key.clone(), is_too_late: false })
@@ -122,8 +126,10 @@ impl Intake {
     /// Admits nothing more, and flushes. What has no result at `limit` fails.
     pub(crate) fn close(&self, limit: Instant) -> oneshot::Receiver<Vec<Arc<Failure>>> {
         let mut state = lock(&self.state);
+        // Clones may each close with a limit of their own, and a later one must not extend it.
         let close_at = state.handover.close_at.get_or_insert(limit);
         *close_at = limit.min(*close_at);
+        // Nothing is admitted from here on, so this flush covers the producer's last record.
         let flushed = state.flush();
         wake_task(state);
         self.changed.notify_waiters();
@@ -142,8 +148,11 @@ impl Intake {
         let mut state = lock(&self.state);
         std::mem::swap(&mut state.handover.records, &mut into.records);
         std::mem::swap(&mut state.handover.flushes, &mut into.flushes);
+        // The count is read under the lock of the swap, so the task holds or has settled every
+        // record that it counts. Flushes and the close wait for exactly that many results.
         (into.admitted, into.close_at) = (state.handover.admitted, state.handover.close_at);
         into.used = state.budget.used;
+        // Under the same lock, so any news that missed this swap finds a waker.
         state.task.get_or_insert_with(|| task.clone());
     }
 
@@ -156,6 +165,8 @@ impl Intake {
         }
         state.task = None;
         drop(state);
+        // Whether a message fits depends on its account and its size, so the first in every line
+        // must look. One waiter alone might not fit, and leave the room unused.
         self.changed.notify_waiters();
     }
 
@@ -167,6 +178,9 @@ impl Intake {
         failed: impl Iterator<Item = &'a Record>,
     ) -> Vec<Record> {
         let mut state = lock(&self.state);
+        // No message may be stored after a failed one of its key. The task fails those that it
+        // holds. Any other is in the handover, waits in a call, or has yet to be checked. All three
+        // are stopped under one lock, so none can move on in between and be missed.
         let State { handover, paused, calls, .. } = &mut *state;
         for record in failed {
             pause_for(paused, topic, record);
@@ -176,6 +190,8 @@ impl Intake {
                 && record.key().is_some_and(|key| paused.holds_back(topic, key, record.sequence))
         };
         let followers: Vec<Record> = handover.records.extract_if(.., follows).collect();
+        // If a follower was enqueued, the pause must last until `resume`, even if the message that
+        // failed first was awaited.
         for record in &followers {
             pause_for(paused, topic, record);
         }
@@ -198,6 +214,8 @@ impl Intake {
     /// Pauses a key at the user's request. Records that have been admitted go on.
     pub(crate) fn pause_key(&self, topic: &str, key: &OrderKey) {
         let mut state = lock(&self.state);
+        // This stages the failure of an enqueued message that comes after all admitted ones. So it
+        // holds none of them back, and only `resume` ends it.
         let next: u64 = state.handover.admitted;
         state.paused.pause(&topic.into(), key, next, Call::Enqueued);
         for (_, call) in &mut state.calls {
@@ -236,6 +254,7 @@ impl State {
             return last;
         }
         let (sender, receiver) = oneshot::channel();
+        // After the task's last handover nobody would answer. Dropping the sender ends the wait.
         if !self.has_ended {
             self.handover.flushes.push(sender);
         }
@@ -250,6 +269,8 @@ impl State {
         match submission.key() {
             Some(key) if is_too_late || self.paused.contains(topic, key) => {
                 let error = self.paused.error(topic, key);
+                // An awaited send returns this error, so its caller knows of the gap. The message
+                // has no sequence number, and counts as later than every failure.
                 if submission.call != Call::Enqueued {
                     self.paused.acknowledge(topic, key, u64::MAX);
                 }
@@ -267,6 +288,8 @@ fn pause_for(paused: &mut PausedKeys, topic: &Arc<str>, record: &Record) {
 }
 
 fn wake_task(mut state: MutexGuard<'_, State>) {
+    // Taking the waker spares later callers the wake-up until the task has looked again. The lock
+    // is released first, because the task needs it as soon as it runs.
     let task: Option<Waker> = state.task.take();
     drop(state);
     if let Some(task) = task {
@@ -284,9 +307,12 @@ pub(crate) struct Permit<'a> {
 impl Permit<'_> {
     pub(crate) fn admit(self, submission: Box<Submission>) -> Delivery {
         let Self { mut state, account } = self;
+        // The lock has been held since the check, so no close or pause has come in between. It also
+        // makes the order of the sequence numbers that of the list, on which a key's order rests.
         let (sequence, created) = (state.handover.admitted, state.created);
         let (completer, delivery) = state.results.open(sequence, submission.first.id().clone());
         state.handover.admitted += 1;
+        // A record's slot is its sequence number modulo `CHUNK`, and no slot is used twice.
         if state.handover.admitted.is_multiple_of(CHUNK as u64) {
             state.results = Results::new();
         }
@@ -316,13 +342,17 @@ pub(crate) struct Waiter<'a> {
 impl<'a> Waiter<'a> {
     /// Waits for room, behind earlier callers of the same account.
     pub(crate) async fn wait(&mut self, submission: &Submission) -> Result<Permit<'a>, Error> {
+        // The budget forgets no topic while someone holds one of its lines. So `account` stays
+        // valid across the awaits, although this call has no room in it yet.
         let (account, line) = {
             let budget = &mut lock(&self.intake.state).budget;
             let account = budget.account_for(submission.message())?;
             (account, budget.account(account).line())
         };
+        // Tokio's mutex is fair, so the account's callers try for room one at a time, in order.
         let _turn = line.lock().await;
         loop {
+            // Listen before looking, or a release between the look and the wait is missed.
             let mut changed = pin!(self.intake.changed.notified());
             changed.as_mut().enable();
             if let Some(permit) = self.try_admit(submission, account)? {
@@ -344,6 +374,7 @@ impl<'a> Waiter<'a> {
             return Ok(Some(Permit { state, account }));
         }
         // An empty account waits only because others hold the budget. They must now leave room.
+        // One that holds messages reserves nothing: it may be stuck, and would then block the rest.
         if self.reserved == 0 && state.budget.account(account).is_empty() {
             self.reserved = cost;
             state.budget.reserved += cost;
@@ -354,12 +385,14 @@ impl<'a> Waiter<'a> {
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
+        // A `Permit` holds this lock, so it must have been used or dropped before its waiter is.
         let mut state = lock(&self.intake.state);
         if let Some(call) = self.call {
             state.calls.remove(call);
         }
         state.budget.reserved -= self.reserved;
         drop(state);
+        // Others may be waiting only because of the reservation, and no release need follow.
         if self.reserved > 0 {
             self.intake.changed.notify_waiters();
         }

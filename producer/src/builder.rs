@@ -19,6 +19,23 @@ use crate::trace::Trace;
 const TRACE_DRAIN: Duration = Duration::from_secs(3);
 
 /// Settings for a [`Producer`], from [`Producer::builder`].
+///
+/// ```
+/// # use std::time::Duration;
+/// # use rktmq_producer::{Client, Producer};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let cluster = rktmq_testkit::Cluster::start().await?;
+/// # let client = Client::connect(cluster.name_server()).await?;
+/// let producer = Producer::builder(&client, "order-service")
+///     .timeout(Duration::from_secs(30))
+///     .max_bytes(64 << 20)
+///     .compression(None)
+///     .build()
+///     .await?;
+/// # producer.close().await?;
+/// # Ok(()) }
+/// ```
 #[must_use]
 pub struct ProducerBuilder {
     client: Client,

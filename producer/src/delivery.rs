@@ -85,6 +85,20 @@ impl Drop for Completer {
 /// A future for the result of a message that the producer has accepted. Dropping it does not stop
 /// the send; a failure is then reported by [`flush`](crate::Producer::flush) or
 /// [`close`](crate::Producer::close).
+///
+/// ```
+/// # use rktmq_producer::{Client, Message, Producer};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let cluster = rktmq_testkit::Cluster::start().await?;
+/// # let client = Client::connect(cluster.name_server()).await?;
+/// # let producer = Producer::builder(&client, "order-service").build().await?;
+/// let delivery = producer.enqueue(Message::new("orders", "paid")).await?;
+/// let id = delivery.id().clone(); // known before a broker has answered
+/// let receipt = delivery.await?;
+/// assert_eq!(receipt.id(), &id);
+/// # Ok(()) }
+/// ```
 pub struct Delivery {
     id: MessageId,
     /// `None` once the result has been read.

@@ -16,6 +16,29 @@ pub enum Outcome {
 }
 
 /// A failed send: the cause, the outcome, and the message itself.
+///
+/// ```
+/// # use rktmq_producer::{Client, Message, Outcome, Producer, ResponseCode};
+/// # use rktmq_testkit::{Cluster, Fault};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let cluster = Cluster::builder().brokers(1).topic("orders", 4).start().await?;
+/// # let client = Client::connect(cluster.name_server()).await?;
+/// # let producer = Producer::builder(&client, "order-service").build().await?;
+/// # cluster.broker(0).fail_sends([Fault::error(ResponseCode::MESSAGE_ILLEGAL, "refused")]);
+/// if let Err(error) = producer.send(Message::new("orders", "paid")).await {
+///     match error.outcome() {
+///         Outcome::NotStored => eprintln!("no broker has it: {}", error.cause()),
+///         Outcome::MaybeStored => eprintln!("a broker may have it: {}", error.cause()),
+///     }
+///     // Under the same id, consumers can tell that a second copy is a duplicate.
+///     let id = error.id().clone();
+///     let message = error.into_message().ok_or("the message is lost")?;
+///     producer.send(message.id(&id)).await?;
+/// }
+/// # assert_eq!(cluster.messages("orders").len(), 1);
+/// # Ok(()) }
+/// ```
 pub struct SendError(Box<Details>);
 
 struct Details {

@@ -28,6 +28,23 @@ use crate::{MAX_WAIT, control};
 ///
 /// Call [`close`](Self::close) before the program ends. If you only drop the last clone, its
 /// messages are sent for as long as the runtime lasts, and nobody waits for them.
+///
+/// ```
+/// # use rktmq_producer::{Client, Message, Producer};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let cluster = rktmq_testkit::Cluster::start().await?;
+/// # let client = Client::connect(cluster.name_server()).await?;
+/// let producer = Producer::builder(&client, "order-service").build().await?;
+///
+/// let clone = producer.clone();
+/// let task = tokio::spawn(async move { clone.send(Message::new("orders", "paid")).await });
+/// task.await??;
+///
+/// producer.close().await?;
+/// # assert_eq!(cluster.messages("orders").len(), 1);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Producer {
     inner: Arc<Inner>,

@@ -45,6 +45,21 @@ pub(crate) struct Ack {
 /// A broker's confirmation that it has stored a message.
 ///
 /// It serializes as `id`, `durability`, `queue`, `queue_offset`, `offset_id` and `recall_handle`.
+///
+/// ```
+/// # use rktmq_producer::{Client, Durability, Message, Producer};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let cluster = rktmq_testkit::Cluster::start().await?;
+/// # let client = Client::connect(cluster.name_server()).await?;
+/// # let producer = Producer::builder(&client, "order-service").build().await?;
+/// let receipt = producer.send(Message::new("orders", "paid")).await?;
+/// println!("{} is at {} in queue {}", receipt.id(), receipt.queue_offset(), receipt.queue());
+/// if receipt.durability() != Durability::Ok {
+///     eprintln!("a crash of the broker could lose it: {}", receipt.durability().name());
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Receipt {
     pub(crate) id: MessageId,

@@ -21,6 +21,28 @@ use crate::{Checker, CheckerError, Settlement, Transaction, TransactionProducerB
 /// message that has no decision yet. Clones share everything.
 ///
 /// It runs until [`close`](Self::close), or until the last clone and transaction are gone.
+///
+/// ```
+/// # use rktmq_transaction::{Client, Message, StoredMessage, TransactionProducer, TransactionState};
+/// # async fn is_recorded(_id: &str) -> std::io::Result<bool> { Ok(true) }
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let cluster = rktmq_testkit::Cluster::start().await?;
+/// # let client = Client::connect(cluster.name_server()).await?;
+/// let checker = async |half: StoredMessage| {
+///     // Without a record, the local work may still be running in another process.
+///     let is_done = is_recorded(half.id()).await?;
+///     Ok(if is_done { TransactionState::Commit } else { TransactionState::Unknown })
+/// };
+/// let producer = TransactionProducer::builder(&client, "order-tx", checker).topics(["orders"]).build().await?;
+///
+/// let transaction = producer.begin(Message::new("orders", "paid")).await?;
+/// // The local work goes here, and records `transaction.id()`.
+/// transaction.commit().await?;
+/// producer.close().await;
+/// # assert_eq!(cluster.messages("orders").len(), 1);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct TransactionProducer {
     pub(crate) inner: Arc<Inner>,

@@ -14,6 +14,26 @@ use crate::{Settlement, TransactionProducer};
 ///
 /// A decision is sent once, since a broker delivers a copy for each commit that it gets. After an
 /// error or a cancelled call, the decision is left to the checker, so do not undo the local work.
+///
+/// ```
+/// # use rktmq_transaction::{Client, Message, MessageId, TransactionProducer, TransactionState};
+/// # async fn reserve_stock(_id: &MessageId) -> std::io::Result<bool> { Ok(false) }
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let cluster = rktmq_testkit::Cluster::start().await?;
+/// # let client = Client::connect(cluster.name_server()).await?;
+/// # let checker = async |_| Ok(TransactionState::Unknown);
+/// # let producer = TransactionProducer::builder(&client, "order-tx", checker).build().await?;
+/// let transaction = producer.begin(Message::new("orders", "reserved")).await?;
+/// // An error drops the transaction, which leaves the decision to the checker.
+/// if reserve_stock(transaction.id()).await? {
+///     transaction.commit().await?;
+/// } else {
+///     transaction.rollback().await?;
+/// }
+/// # assert!(cluster.messages("orders").is_empty());
+/// # Ok(()) }
+/// ```
 #[must_use = "a dropped transaction waits for the broker's check"]
 pub struct Transaction {
     pub(crate) producer: TransactionProducer,

@@ -120,6 +120,28 @@ impl<DB: Dialect> Inbox<DB> {
     /// As [`claim`](Self::claim) for each message, with one statement for up to 10,000. It takes
     /// `&messages` for a list of received or stored messages. Of two copies in the list, only the
     /// first can be new.
+    ///
+    #[cfg_attr(feature = "sqlite", doc = "```")]
+    #[cfg_attr(not(feature = "sqlite"), doc = "```ignore")]
+    /// # use rktmq_transaction::sqlx::SqlitePool;
+    /// # use rktmq_transaction::{Inbox, StoredMessage};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let folder = tempfile::tempdir()?;
+    /// # let pool = SqlitePool::connect(&format!("sqlite://{}/db?mode=rwc", folder.path().display())).await?;
+    /// # let inbox = Inbox::new(&pool, "shipping");
+    /// # inbox.create_table().await?;
+    /// # let paid = StoredMessage::new("orders", "paid");
+    /// # let shipped = StoredMessage::new("orders", "shipped");
+    /// let messages = vec![paid.clone(), shipped, paid];
+    ///
+    /// let mut sql = pool.begin().await?;
+    /// let are_new = inbox.claim_all(&mut sql, &messages).await?;
+    /// assert_eq!(are_new, [true, true, false]);
+    /// // The effects of the new messages go here, as statements on `sql`.
+    /// inbox.commit(sql).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn claim_all(
         &self,
         sql: &mut sqlx::Transaction<'_, DB>,
@@ -157,6 +179,26 @@ impl<DB: Dialect> Inbox<DB> {
 
     /// As [`claim`](Self::claim), for a business key such as `"shipment-42"`. Use it when the
     /// sender may announce one event in several messages.
+    ///
+    #[cfg_attr(feature = "sqlite", doc = "```")]
+    #[cfg_attr(not(feature = "sqlite"), doc = "```ignore")]
+    /// # use rktmq_transaction::sqlx::SqlitePool;
+    /// # use rktmq_transaction::Inbox;
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let folder = tempfile::tempdir()?;
+    /// # let pool = SqlitePool::connect(&format!("sqlite://{}/db?mode=rwc", folder.path().display())).await?;
+    /// # let inbox = Inbox::new(&pool, "shipping");
+    /// # inbox.create_table().await?;
+    /// let mut sql = pool.begin().await?;
+    /// assert!(inbox.claim_key(&mut sql, "shipment-42").await?);
+    /// inbox.commit(sql).await?;
+    ///
+    /// let mut sql = pool.begin().await?;
+    /// assert!(!inbox.claim_key(&mut sql, "shipment-42").await?);
+    /// inbox.commit(sql).await?;
+    /// # Ok(()) }
+    /// ```
     pub async fn claim_key(
         &self,
         sql: &mut sqlx::Transaction<'_, DB>,

@@ -15,6 +15,24 @@ const CONNECTIONS: u32 = 4;
 ///
 /// Groups and namespaces may share a table, but clusters may not. All processes of a group must use
 /// the same table, on the primary database.
+///
+#[cfg_attr(feature = "sqlite", doc = "```")]
+#[cfg_attr(not(feature = "sqlite"), doc = "```ignore")]
+/// # use std::time::Duration;
+/// # use rktmq_transaction::sqlx::SqlitePool;
+/// # use rktmq_transaction::{Client, LoggedProducer, TransactionLog};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let cluster = rktmq_testkit::Cluster::start().await?;
+/// # let client = Client::connect(cluster.name_server()).await?;
+/// # let folder = tempfile::tempdir()?;
+/// # let pool = SqlitePool::connect(&format!("sqlite://{}/db?mode=rwc", folder.path().display())).await?;
+/// let log = TransactionLog::new(&pool).table("order_messages")?.recover_after(Duration::from_secs(300));
+/// log.create_table().await?;
+/// let producer = LoggedProducer::builder(&client, "order-tx", log).topics(["orders"]).build().await?;
+/// # producer.close().await;
+/// # Ok(()) }
+/// ```
 pub struct TransactionLog<DB: Dialect> {
     pub(super) table: Table<DB>,
     pub(super) verify_after: Duration,

@@ -115,6 +115,21 @@ impl<DB: Dialect> Outbox<DB> {
     }
 
     /// The steps that make the tables, for a migration tool. A new version of rktmq may add one.
+    ///
+    #[cfg_attr(feature = "sqlite", doc = "```")]
+    #[cfg_attr(not(feature = "sqlite"), doc = "```ignore")]
+    /// # use rktmq_transaction::sqlx::SqlitePool;
+    /// # use rktmq_transaction::Outbox;
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let folder = tempfile::tempdir()?;
+    /// # let pool = SqlitePool::connect(&format!("sqlite://{}/db?mode=rwc", folder.path().display())).await?;
+    /// # let migrations = folder.path();
+    /// for migration in Outbox::new(&pool).migrations() {
+    ///     std::fs::write(migrations.join(migration.file_name), migration.sql)?;
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub fn migrations(&self) -> Vec<Migration> {
         schema::migrations(&self.table)
     }
@@ -173,6 +188,26 @@ impl<DB: Dialect> Outbox<DB> {
 
     /// As [`add`](Self::add) for each message in turn, with one statement for up to 2,000 messages
     /// or 8 MiB. If one message is refused, none is added.
+    ///
+    #[cfg_attr(feature = "sqlite", doc = "```")]
+    #[cfg_attr(not(feature = "sqlite"), doc = "```ignore")]
+    /// # use rktmq_transaction::sqlx::SqlitePool;
+    /// # use rktmq_transaction::{Message, Outbox};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let folder = tempfile::tempdir()?;
+    /// # let pool = SqlitePool::connect(&format!("sqlite://{}/db?mode=rwc", folder.path().display())).await?;
+    /// # let outbox = Outbox::new(&pool);
+    /// # outbox.create_table().await?;
+    /// let steps = ["created", "paid", "shipped"];
+    /// let messages = steps.map(|step| Message::new("orders", step).order_key("order-42"));
+    ///
+    /// let mut sql = pool.begin().await?;
+    /// let ids = outbox.add_all(&mut sql, messages).await?;
+    /// outbox.commit(sql).await?;
+    /// assert_eq!(ids.len(), 3);
+    /// # Ok(()) }
+    /// ```
     pub async fn add_all(
         &self,
         sql: &mut sqlx::Transaction<'_, DB>,
@@ -232,6 +267,28 @@ impl<DB: Dialect> Outbox<DB> {
     }
 
     /// How many messages are waiting to be sent, and how long the oldest has waited.
+    ///
+    #[cfg_attr(feature = "sqlite", doc = "```")]
+    #[cfg_attr(not(feature = "sqlite"), doc = "```ignore")]
+    /// # use std::time::Duration;
+    /// # use rktmq_transaction::sqlx::SqlitePool;
+    /// # use rktmq_transaction::{Message, Outbox};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let folder = tempfile::tempdir()?;
+    /// # let pool = SqlitePool::connect(&format!("sqlite://{}/db?mode=rwc", folder.path().display())).await?;
+    /// # let outbox = Outbox::new(&pool);
+    /// # outbox.create_table().await?;
+    /// # let mut sql = pool.begin().await?;
+    /// # outbox.add(&mut sql, Message::new("orders", "paid")).await?;
+    /// # outbox.commit(sql).await?;
+    /// let backlog = outbox.backlog().await?;
+    /// if backlog.age > Duration::from_secs(60) {
+    ///     eprintln!("{} messages are waiting, and {} have failed", backlog.messages, backlog.failed);
+    /// }
+    /// # assert_eq!(backlog.messages, 1);
+    /// # Ok(()) }
+    /// ```
     pub async fn backlog(&self) -> Result<Backlog, SqlError> {
         status::backlog(&self.table).await.map_err(|cause| self.table.error(cause))
     }
@@ -243,6 +300,23 @@ impl<DB: Dialect> Outbox<DB> {
 
     /// Up to `limit` messages whose last attempt failed, oldest first. The relay keeps trying
     /// them until they are stored or [discarded](Self::discard).
+    ///
+    #[cfg_attr(feature = "sqlite", doc = "```")]
+    #[cfg_attr(not(feature = "sqlite"), doc = "```ignore")]
+    /// # use rktmq_transaction::sqlx::SqlitePool;
+    /// # use rktmq_transaction::Outbox;
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let folder = tempfile::tempdir()?;
+    /// # let pool = SqlitePool::connect(&format!("sqlite://{}/db?mode=rwc", folder.path().display())).await?;
+    /// # let outbox = Outbox::new(&pool);
+    /// # outbox.create_table().await?;
+    /// for failed in outbox.failed(100).await? {
+    ///     eprintln!("{} for {} failed {} times: {}", failed.id, failed.topic, failed.failures, failed.error);
+    ///     outbox.retry(&failed.id).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn failed(&self, limit: u32) -> Result<Vec<FailedMessage>, SqlError> {
         stuck::failed(&self.table, limit).await.map_err(|cause| self.table.error(cause))
     }

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use rktmq_producer::link::Check;
 use rktmq_producer::protocol::header::CheckTransaction;
 use rktmq_producer::protocol::sys_flag;
 use rktmq_producer::{Address, Bytes, Error, StoredMessage, link};
@@ -24,7 +25,6 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::end::DecisionSender;
 use crate::{Settlement, lock};
-use rktmq_producer::link::Check;
 
 /// The error of a checker that cannot tell how a transaction ended.
 pub type CheckerError = Box<dyn std::error::Error + Send + Sync>;

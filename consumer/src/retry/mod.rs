@@ -10,7 +10,7 @@ pub(crate) use self::copy::Failed;
 use crate::outcome::Outcome;
 
 /// The pause before a message is delivered again in place, as in the Java client.
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
+pub(crate) const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rules {

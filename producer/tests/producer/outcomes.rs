@@ -200,3 +200,26 @@ async fn a_missing_topic_fails_at_once_and_a_silent_name_server_creates_none() {
     name_server.clear_faults();
     rig.send(Message::new("new", "x")).await;
 }
+
+/// The error's own text, and then that of each source, as `anyhow` lists them.
+fn chain(error: &(dyn std::error::Error + 'static)) -> Vec<String> {
+    std::iter::successors(Some(error), |error| error.source()).map(ToString::to_string).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_errors_text_is_whole_and_its_chain_has_only_the_root_cause() {
+    let rig = Rig::start(masters(1)).await;
+    rig.cluster.broker(0).fail_sends([Fault::error(Code::MESSAGE_ILLEGAL, "too long")]);
+    let refused = chain(&rig.fail(order("refused")).await);
+    assert!(refused[0].contains("too long"), "{refused:?}");
+    assert_eq!(refused.len(), 1, "{refused:?}");
+
+    rig.cluster.broker(0).stop();
+    settle().await;
+    let error = rig.fail(order("unsent")).await;
+    let root = std::error::Error::source(&error).and_then(|it| it.downcast_ref::<std::io::Error>());
+    let root = root.unwrap_or_else(|| panic!("{:?}", chain(&error)));
+    assert_eq!(root.kind(), std::io::ErrorKind::ConnectionRefused);
+    assert!(error.to_string().contains(&root.to_string()), "{error}");
+    assert_eq!(chain(&error), [error.to_string(), root.to_string()]);
+}

@@ -3,6 +3,7 @@ use std::time::Duration;
 use rktmq_client::{Error, ErrorKind};
 
 use super::*;
+use crate::retry::RETRY_PAUSE;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 

@@ -62,8 +62,6 @@ fn judge(code: ResponseCode, remark: &str, asked: i64, header: &PullResponse) ->
 
 #[cfg(test)]
 mod tests {
-    use rktmq_protocol::consumer::pull_status::OFFSET_RESET;
-
     use super::*;
 
     fn at_100(code: i32, remark: &str, next_offset: i64, max_offset: i64) -> Verdict {

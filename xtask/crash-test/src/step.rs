@@ -94,7 +94,9 @@ impl Subscriber for LogEvents {
             "claimed the row" => reach(Step::RecoveryClaimed, ""),
             "stored a new half message" => reach(Step::RecoveryStoredHalf, ""),
             "sent a committed message again" => println!("recovery"),
-            "messages were not found on their broker" => println!("lost {}", fields[1]),
+            "messages were not found on their broker, and are sent again" => {
+                println!("lost {}", fields[1]);
+            }
             _ if *event.metadata().level() <= Level::WARN => println!("warning {fields:?}"),
             _ => {}
         }

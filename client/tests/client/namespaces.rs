@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use rktmq_client::link::GroupEvent;
-use rktmq_client::protocol::header::{CheckTransaction, EndTransaction};
+use rktmq_client::link::{Check, GroupEvent};
+use rktmq_client::protocol::header::EndTransaction;
 use rktmq_client::protocol::heartbeat::Heartbeat;
 use rktmq_client::protocol::property::{INSTANCE_ID, PGROUP, TRAN_MSG};
-use rktmq_client::protocol::{SendForm, StoredMessage, sys_flag};
+use rktmq_client::protocol::{SendForm, sys_flag};
 
 use crate::heartbeats::consumer;
 use crate::*;
@@ -38,8 +38,7 @@ pub(crate) async fn every_operation(cluster: &Cluster, client: &Client) -> Vec<F
             .unwrap();
         assert_eq!(cluster.check_transactions(), 1);
         let check = checked.recv().await.unwrap();
-        let header: CheckTransaction = check.frame.parse().unwrap();
-        let mut half = StoredMessage::decode_all(&check.frame.body).unwrap().remove(0);
+        let Check { broker, header, message: mut half } = *check;
         namespace.strip_message(&mut half);
         let properties = half.properties();
         assert_eq!((&*half.topic, properties.get(PGROUP)), (TOPIC, Some("g")));
@@ -52,7 +51,7 @@ pub(crate) async fn every_operation(cluster: &Cluster, client: &Client) -> Vec<F
             message_id: half.id().into(),
             ..EndTransaction::default()
         };
-        client.call(&check.from, &end).await.unwrap();
+        client.call(&broker, &end).await.unwrap();
     }
     assert_eq!(client.offsets(TOPIC, &queue).await.unwrap(), 0..8);
     let pulled = client.pull(TOPIC, &queue, 0, 32).await.unwrap().messages;

@@ -61,7 +61,7 @@ pub(crate) enum OutboxCommand {
         database: Database,
     },
     /// Send the outbox's messages, until Ctrl-C
-    Relay(relay::RelayCommand),
+    Relay(Box<relay::RelayCommand>),
 }
 
 #[derive(Args)]

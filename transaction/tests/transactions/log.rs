@@ -114,6 +114,7 @@ async fn a_connection_that_does_not_answer_is_given_up() -> Result<()> {
     let builder = LoggedProducer::builder(&client(&shop.cluster).await?, GROUP, log);
     let producer = builder.check_timeout(Duration::from_secs(2)).build().await?;
     producer.begin(order("paid")).await?.commit(shop.work().await?).await?;
+    shop.sent().await;
     shop.age_rows().await?;
 
     let _write_lock = shop.work().await?;

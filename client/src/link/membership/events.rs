@@ -20,7 +20,7 @@ pub enum GroupEvent {
     /// An operator has moved the group's offsets, on a broker that does not store that itself.
     Reset(Result<NewOffsets, DecodeError>),
     /// An operator's tool asks a consumer something.
-    Question(Question),
+    Question(Box<Question>),
     /// A broker asks a producer about a half message.
     Check(Box<Check>),
     /// This broker has pushed a reply to a request message, with this body.
@@ -76,7 +76,7 @@ impl GroupEvent {
                 request.respond(frame.response(ResponseCode::SUCCESS, &()));
                 Self::Reply(request.from.clone(), Box::new(header), frame.body.clone())
             }),
-            _ => return Question::of_request(request).map(Self::Question),
+            _ => return Question::of_request(request).map(Box::new).map(Self::Question),
         };
         let Err(error) = event else { return event.ok() };
         tracing::warn!(broker = %request.from, %error, "cannot read a broker's request");

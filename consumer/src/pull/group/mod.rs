@@ -218,7 +218,7 @@ impl Group {
                 self.context.events.error(Error::new(ErrorKind::BrokenResponse, text));
             }
             GroupEvent::Question(question) if self.answering.len() < MAX_REQUESTS => {
-                let answer = operator::answer(self.context.clone(), self.started_ms, question);
+                let answer = operator::answer(self.context.clone(), self.started_ms, *question);
                 self.answering.push(Box::pin(answer));
             }
             _ => {}

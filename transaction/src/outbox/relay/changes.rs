@@ -80,12 +80,15 @@ fn sent<DB: Dialect>(rows: &[(Version, Place)], is_run: bool) -> Vec<String> {
 }
 
 fn failed<DB: Dialect>(failures: &[Failure]) -> Vec<String> {
-    let mut alike: BTreeMap<(&str, i64, i64), Vec<(i64, i64)>> = BTreeMap::new();
-    for Failure { head, error, pause } in failures {
-        let rows = alike.entry((error, millis(*pause), head.failures)).or_default();
-        rows.push((head.seq, head.key.unwrap_or(0)));
+    let mut alike: BTreeMap<(&str, i64, i64), Vec<&Failure>> = BTreeMap::new();
+    for failure in failures {
+        let Failure { head, error, pause } = failure;
+        alike.entry((error, millis(*pause), head.failures)).or_default().push(failure);
     }
-    let statement = |((error, pause, failures), mut keys): ((&str, i64, i64), Vec<(i64, i64)>)| {
+    let mut statements = Vec::new();
+    for ((error, pause, failures), rows) in alike {
+        let mut keys: Vec<(i64, i64)> =
+            rows.iter().map(|row| (row.head.seq, row.head.key.unwrap_or(0))).collect();
         keys.sort();
         // Only a row that has failed before can have been discarded. Any other must not seem so.
         let due = match failures {
@@ -97,9 +100,9 @@ fn failed<DB: Dialect>(failures: &[Failure]) -> Vec<String> {
             literal::<DB>(error),
             (DB::SYNTAX.look_up)(&keys)
         );
-        guarded::<DB>(&change, keys.iter().map(|(seq, _)| *seq), failures, UNSENT)
-    };
-    alike.into_iter().map(statement).collect()
+        statements.push(guarded::<DB>(&change, keys.iter().map(|(seq, _)| *seq), failures, UNSENT));
+    }
+    statements
 }
 
 fn for_each<DB: Dialect>(change: &str, rows: &[Version], state: &str) -> Vec<String> {

@@ -142,15 +142,15 @@ impl Data {
     }
 }
 
+/// Is told the time, and says whether the row stays.
+type Update = Box<dyn FnOnce(&mut Row, i64) -> bool + Send>;
+
 /// A change to one row, which a late statement can own.
-type Edit = (Version, &'static [State], Box<dyn FnOnce(&mut Row, i64) -> bool + Send>);
+type Edit = (Version, &'static [State], Update);
 
 fn edits(change: Change<'_>) -> Vec<Edit> {
     const UNSENT: &[State] = &[State::Ready, State::Failed];
-    let set = |state: State,
-               due: Box<dyn Fn(i64) -> i64 + Send>,
-               place: Option<Place>|
-     -> Box<dyn FnOnce(&mut Row, i64) -> bool + Send> {
+    let set = |state: State, due: Box<dyn Fn(i64) -> i64 + Send>, place: Option<Place>| -> Update {
         Box::new(move |row, now| {
             row.failures += i64::from(state != State::Sent);
             row.state = state;

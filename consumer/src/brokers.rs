@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use rktmq_client::link::{Capabilities, Link, RemoteQueue, Replica, RouteWatch};
-use rktmq_client::link::{epoch_ms, is_weak_success};
+use rktmq_client::link::{epoch_ms, is_weak_success, no_master};
 use rktmq_client::{Client, Error, ErrorKind, Route};
 use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::route::TopicRoute;
@@ -211,9 +211,4 @@ fn static_broker_name(route: &TopicRoute) -> Option<Arc<str>> {
         "" | "__global__" => "__syslo__global__".into(),
         scope => format!("__syslo__{scope}").into(),
     })
-}
-
-fn no_master(broker: &str) -> Error {
-    let text = format!("broker {broker:?} has no master; start it, or check its namesrvAddr");
-    Error::new(ErrorKind::NoMaster, text)
 }

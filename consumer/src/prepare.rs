@@ -34,16 +34,19 @@ pub(crate) fn decompress(records: &mut [Record], max_bytes: usize) -> (usize, us
 pub(crate) fn finish(context: &Context, queue: &TopicQueue, records: &mut [Record]) {
     let is_retry = context.settings.is_retry_topic(&queue.topic);
     for record in records {
-        let message = &mut record.message;
-        message.queue_id = queue.queue_id as i32;
-        if is_retry && let Some(first_topic) = message.properties().get(RETRY_TOPIC) {
-            message.topic = first_topic.into();
-        }
-        context.brokers.link().namespace().strip_message(message);
+        record.message.queue_id = queue.queue_id as i32;
+        restore_names(context, &mut record.message, is_retry);
         if context.settings.order.is_ordered() {
             record.find_key(&context.settings.order);
         }
     }
+}
+
+pub(crate) fn restore_names(context: &Context, message: &mut StoredMessage, is_retry: bool) {
+    if is_retry && let Some(first_topic) = message.properties().get(RETRY_TOPIC) {
+        message.topic = first_topic.into();
+    }
+    context.brokers.link().namespace().strip_message(message);
 }
 
 impl Record {

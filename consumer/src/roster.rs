@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rktmq_client::link::Replica;
 use rktmq_client::{Error, ErrorKind, Filter};
 use rktmq_protocol::ResponseCode;
 use rktmq_protocol::consumer::{Connections, GetConnections};
 use rktmq_protocol::heartbeat::{ConsumeType, MessageModel, Subscription};
 
 use crate::context::Context;
-use rktmq_client::link::Replica;
 
 /// A broker keeps the filter with the highest version. With this one, we can never replace the
 /// filter of another member by accident.

@@ -154,10 +154,7 @@ impl std::error::Error for SendError {
 
 /// The messages that failed while a flush or a close waited for them, and earlier ones whose
 /// [`Delivery`](crate::Delivery) was dropped unread.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error(
-    "{not_stored} messages were not stored and {maybe_stored} may have been; the first: {first_cause}"
-)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Undelivered {
     /// How many of them are certainly not stored.
@@ -166,4 +163,18 @@ pub struct Undelivered {
     pub maybe_stored: usize,
     /// Why the first one failed.
     pub first_cause: Error,
+}
+
+impl fmt::Display for Undelivered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { not_stored, maybe_stored, first_cause } = self;
+        write!(f, "{not_stored} messages were not stored and {maybe_stored} may have been; ")?;
+        write!(f, "the first: {first_cause}")
+    }
+}
+
+impl std::error::Error for Undelivered {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        std::error::Error::source(&self.first_cause)
+    }
 }

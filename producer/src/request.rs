@@ -1,6 +1,7 @@
 //! Request-reply: a message whose consumer answers through the broker.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::time::Duration;
 
 use rktmq_client::{Client, Error, ErrorKind, Reply};
@@ -18,20 +19,42 @@ use crate::record::Call;
 const LAST_START: Duration = Duration::from_millis(50);
 
 /// Why a request got no reply.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug)]
 #[non_exhaustive]
 pub enum RequestError {
     /// No broker has the request, so no consumer will act on it.
-    #[error(transparent)]
-    NotSent(#[from] SendError),
+    NotSent(SendError),
     /// A consumer may have acted on the request, or may still do so.
-    #[error("request {id} got no reply: {cause}")]
     NoReply {
         /// The request's id.
         id: MessageId,
         /// Why the wait ended.
         cause: Error,
     },
+}
+
+impl From<SendError> for RequestError {
+    fn from(error: SendError) -> Self {
+        Self::NotSent(error)
+    }
+}
+
+impl fmt::Display for RequestError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotSent(error) => error.fmt(f),
+            Self::NoReply { id, cause } => write!(f, "request {id} got no reply: {cause}"),
+        }
+    }
+}
+
+impl std::error::Error for RequestError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::NotSent(error) => error.source(),
+            Self::NoReply { cause, .. } => cause.source(),
+        }
+    }
 }
 
 /// A producer's requests that wait for replies.

@@ -39,7 +39,8 @@ impl RemoteQueue<'_> {
     pub async fn end(&self) -> Result<i64, Error> {
         let topic = self.topic.clone();
         let request = GetMaxOffset { topic, queue_id: self.id, broker_name: self.at.name() };
-        Ok(self.link.call(&self.at.address, &request).await?.offset.max(0))
+        let answer = self.link.call(&self.at.address, &request).await;
+        Ok(answer.inspect_err(|error| self.suspect_route(error))?.offset.max(0))
     }
 
     pub(crate) async fn listed(&self) -> Result<Listed, Error> {
@@ -77,7 +78,7 @@ impl RemoteQueue<'_> {
             return Ok(0);
         }
         // At the end, so that the answer carries no message.
-        let (header, _) = self.peek(listed.end, drop).await?;
+        let (header, _) = self.peek(listed.end).await?;
         // A broker says 0 and 0 for a log that it has not opened.
         if header.max_offset == 0 {
             return Ok(listed.start);
@@ -105,7 +106,7 @@ impl RemoteQueue<'_> {
     }
 
     async fn entry(&self, offset: i64) -> Result<Entry, Error> {
-        let (header, mut records) = self.peek(offset, drop).await?;
+        let (header, mut records) = self.peek(offset).await?;
         let message = match records.next() {
             Some(Ok(message)) => message,
             None if header.next_offset > offset => return Ok(Entry::Expired),

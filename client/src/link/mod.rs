@@ -14,7 +14,6 @@ mod queues;
 pub(crate) mod replies;
 pub(crate) mod requester;
 pub(crate) mod routes;
-mod search;
 pub(crate) mod settings;
 pub(crate) mod tasks;
 mod trace;
@@ -40,7 +39,6 @@ pub use self::requester::Signed;
 use self::requester::{Requester, parse};
 pub use self::routes::RouteWatch;
 use self::routes::{Route, Routes, View};
-pub use self::search::first_late;
 use self::settings::Settings;
 use self::tasks::Tasks;
 pub use self::trace::TraceWriter;
@@ -203,8 +201,10 @@ impl Link {
     }
 }
 
-fn no_master(broker: &str) -> Error {
-    Error::new(ErrorKind::NoMaster, format!("{broker} has no master"))
+/// The error for a broker of which name servers list no master.
+pub fn no_master(broker: &str) -> Error {
+    let text = format!("broker {broker:?} has no master; start it, or check its namesrvAddr");
+    Error::new(ErrorKind::NoMaster, text)
 }
 
 impl Drop for Link {

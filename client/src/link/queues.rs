@@ -7,12 +7,11 @@ use rktmq_protocol::consumer::pull_flag::INLINE_FILTER;
 use rktmq_protocol::consumer::pull_status::OFFSET_RESET;
 use rktmq_protocol::consumer::{CommitOffset, LockQueues, QueryOffset, TopicQueue, UnlockQueues};
 use rktmq_protocol::header::{PullMessage, PullResponse};
-use rktmq_protocol::{Frame, Records, ResponseCode};
+use rktmq_protocol::{Frame, Records, ResponseCode, StoredMessage};
 use rktmq_remoting::Address;
 
 use super::Link;
-use super::routes::Route;
-use super::search::first_late;
+use super::routes::{Route, RouteWatch};
 use crate::error::{Error, ErrorKind};
 use crate::filter::Filter;
 use crate::start::{Start, epoch_ms};
@@ -34,7 +33,8 @@ pub struct Replica {
 impl Replica {
     /// The broker's master, or else a slave.
     pub fn of_broker(route: &Route, broker: &str) -> Option<Self> {
-        let (id, address) = route.replicas(broker).next()?;
+        // A DLedger node has the id -1 from its start until it has a role.
+        let (id, address) = route.replicas(broker).min_by_key(|&(id, _)| (id < 0, id))?;
         Some(Self { broker: broker.into(), is_slave: id != 0, address: address.clone() })
     }
 
@@ -57,6 +57,9 @@ pub struct RemoteQueue<'a> {
     group: String,
     pub(super) topic: String,
     pub(super) id: u32,
+    on_reset: Box<dyn Fn(i64) + Send + Sync + 'a>,
+    /// The route that led to the server. It is read again soon if the server does not answer.
+    pub(crate) route: Option<RouteWatch>,
 }
 
 /// These take the user's names.
@@ -64,7 +67,9 @@ impl Link {
     /// A handle for asking `at` about a queue, in the name of `group`.
     pub fn queue(&self, at: Replica, group: &str, topic: &str, id: u32) -> RemoteQueue<'_> {
         let wire = |name| self.namespace().wrap(name).into_owned();
-        RemoteQueue { link: self, at, group: wire(group), topic: wire(topic), id }
+        let group = wire(group);
+        let topic = wire(topic);
+        RemoteQueue { link: self, at, group, topic, id, on_reset: Box::new(drop), route: None }
     }
 
     /// Takes or renews a queue's lock, and tells whether that worked.
@@ -88,7 +93,19 @@ impl Link {
     }
 }
 
-impl RemoteQueue<'_> {
+impl<'a> RemoteQueue<'a> {
+    /// A 5.x broker tells of the group's reset in the answer to one pull, and to nobody else. So a
+    /// member that reads this queue must listen, since most methods here may pull.
+    pub fn on_reset(self, on_reset: impl Fn(i64) + Send + Sync + 'a) -> Self {
+        Self { on_reset: Box::new(on_reset), ..self }
+    }
+
+    pub(super) fn suspect_route(&self, error: &Error) {
+        if let Some(route) = self.route.as_ref().filter(|_| error.code().is_none()) {
+            route.suspect();
+        }
+    }
+
     /// The group's offset, or `None` if the master is sure that there is none. A 4.9 broker says 0
     /// for a young queue without one.
     pub async fn stored_offset(&self) -> Result<Option<i64>, Error> {
@@ -128,8 +145,17 @@ impl RemoteQueue<'_> {
         self.link.call(&self.at.address, &request).await
     }
 
+    /// The offset that a start point stands for now. With ACL 2.0 this needs more than the right to
+    /// subscribe, so a consumer with default settings must work without it.
+    pub async fn find(&self, start: Start) -> Result<i64, Error> {
+        match start {
+            Start::Latest => self.end().await,
+            _ => self.offset_of(self.bounds().await?, start).await,
+        }
+    }
+
     /// The offset among those `held` that a start point stands for.
-    pub async fn offset_of(&self, held: Range<i64>, start: Start) -> Result<i64, Error> {
+    pub(crate) async fn offset_of(&self, held: Range<i64>, start: Start) -> Result<i64, Error> {
         match start {
             Start::Earliest => Ok(held.start),
             Start::Latest => Ok(held.end),
@@ -139,21 +165,40 @@ impl RemoteQueue<'_> {
 
     /// The first of these offsets whose message was stored after `time`, or else their end.
     pub(crate) async fn stored_after(&self, offsets: Range<i64>, time: i64) -> Result<i64, Error> {
-        let peek = |offset| self.peek(offset, drop);
-        first_late(offsets, |message| message.store_timestamp > time, peek).await
+        self.first_late(offsets, |message| message.store_timestamp > time).await
     }
 
-    /// Pulls one record, without a filter. This also makes the broker create the group. A 5.x broker
-    /// may first answer with news of the group's reset, which it gives to nobody else.
-    pub async fn peek(
+    /// The first of these offsets whose message `is_late`, or else their end. Every message after a
+    /// late one must be late too.
+    ///
+    /// This is a binary search by pulls. A 4.9 broker's own search finds any message near a time, on
+    /// either side of it.
+    pub async fn first_late(
         &self,
-        offset: i64,
-        on_reset: impl Fn(i64),
-    ) -> Result<(PullResponse, Records), Error> {
+        offsets: Range<i64>,
+        is_late: impl Fn(&StoredMessage) -> bool,
+    ) -> Result<i64, Error> {
+        let Range { start: mut low, end: mut high } = offsets;
+        while low < high {
+            let middle = low + (high - low) / 2;
+            let (header, mut records) = self.peek(middle).await?;
+            let is_early = match records.next() {
+                Some(Ok(message)) => !is_late(&message),
+                // When in doubt, start earlier.
+                Some(Err(damaged)) => damaged.salvaged.is_some_and(|message| !is_late(&message)),
+                None => middle < header.min_offset,
+            };
+            if is_early { low = middle + 1 } else { high = middle }
+        }
+        Ok(low)
+    }
+
+    /// Pulls one record, without a filter. This also makes the broker create the group.
+    pub async fn peek(&self, offset: i64) -> Result<(PullResponse, Records), Error> {
         loop {
             let (header, response) = self.pull(offset, 1, &Filter::all()).await?;
             match reset_in(response.response_code(), &response.remark, &header) {
-                Some(new_offset) => on_reset(new_offset),
+                Some(new_offset) => (self.on_reset)(new_offset),
                 None => return Ok((header, Records::new(response.body))),
             }
         }
@@ -188,7 +233,8 @@ impl RemoteQueue<'_> {
         } else {
             link.requester.request(server, frame, link.deadline()).await
         };
-        let response = response.map_err(Error::with_route_hint)?;
+        let response = response.map_err(Error::with_route_hint);
+        let response = response.inspect_err(|error| self.suspect_route(error))?;
         Ok((pull_header(server, &response)?, response))
     }
 }
@@ -217,4 +263,26 @@ pub fn pull_header(broker: &Address, response: &Frame) -> Result<PullResponse, E
         return Err(Error::from_response(broker, response));
     }
     response.parse().map_err(|error| Error::broken(broker, error))
+}
+
+#[cfg(test)]
+mod tests {
+    use rktmq_protocol::route::{BrokerData, TopicRoute};
+
+    use super::*;
+    use crate::link::settings::Settings;
+
+    #[test]
+    fn the_master_is_chosen_first_and_a_node_without_a_role_last() {
+        for (ids, port) in [(&[-1, 0, 1][..], 10), (&[-1, 2], 12), (&[-1], 9)] {
+            let addresses = ids.iter().map(|id| (*id, format!("host:{}", 10 + id))).collect();
+            let broker = BrokerData { broker_name: "a".into(), addresses, ..BrokerData::default() };
+            let data = TopicRoute { brokers: vec![broker], ..TopicRoute::default() };
+            let name_server = "names:9876".parse().unwrap();
+            let route = Route::new(&Settings::default(), "orders", name_server, data).unwrap();
+            let chosen = Replica::of_broker(&route, "a").unwrap();
+            assert_eq!(chosen.address.to_string(), format!("host:{port}"));
+            assert_eq!(chosen.is_slave, port != 10);
+        }
+    }
 }

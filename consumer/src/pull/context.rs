@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use rktmq_client::{Error, ErrorKind, Start};
+use rktmq_client::link::RemoteQueue;
+use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::{GetTopicGroups, TopicQueue};
 use tokio::time::timeout;
 
@@ -95,16 +96,14 @@ impl Context {
         }
     }
 
-    /// The offset that a start point stands for now. With ACL 2.0 this needs more than the right to
-    /// subscribe, so a consumer with default settings must work without it.
-    ///
-    /// A seek overrides any reset that its pulls hear of, and a new group has none.
-    pub(super) async fn find(&self, queue: &TopicQueue, start: Start) -> Result<i64, Error> {
-        let remote = self.brokers.queue(queue)?;
-        match start {
-            Start::Latest => remote.end().await,
-            _ => remote.offset_of(remote.bounds().await?, start).await,
-        }
+    /// The feed's queue on its broker. The feed hears of any reset that the broker tells of.
+    pub(super) fn remote<'a>(&'a self, feed: &'a Feed) -> Result<RemoteQueue<'a>, Error> {
+        Ok(self.brokers.queue(&feed.queue)?.on_reset(|to| feed.report_reset(to)))
+    }
+
+    /// The offset that the queue's next message will have.
+    pub(super) async fn queue_end(&self, feed: &Feed) -> Result<i64, Error> {
+        self.remote(feed)?.end().await
     }
 }
 

@@ -18,7 +18,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use futures_util::future::join_all;
-use rktmq_client::{Error, ErrorKind, Start};
+use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
@@ -84,11 +84,11 @@ impl Pull {
 
     pub(crate) async fn seek(&self, queue: &TopicQueue, to: Position) -> Result<i64, Error> {
         let feed = self.context.dispatcher.feed(queue).ok_or_else(|| not_ours(queue))?;
+        let remote = self.context.remote(&feed)?;
         let offset = match to {
-            Position::Start(start) => self.context.find(queue, start).await?,
+            Position::Start(start) => remote.find(start).await?,
             Position::Offset(offset) => {
-                let Range { start: first, end } =
-                    self.context.brokers.queue(queue)?.bounds().await?;
+                let Range { start: first, end } = remote.bounds().await?;
                 if !(first..=end).contains(&offset) {
                     let text = format!("cannot seek to {offset}: {queue} holds {first} to {end}");
                     return Err(Error::new(ErrorKind::Invalid, text));
@@ -104,7 +104,7 @@ impl Pull {
 
     pub(crate) async fn status(&self) -> Vec<QueueStatus> {
         let status = |feed: Arc<Feed>| async move {
-            if let Ok(end) = self.context.find(&feed.queue, Start::Latest).await {
+            if let Ok(end) = self.context.queue_end(&feed).await {
                 feed.state().queue_end = end;
             }
             feed.status()

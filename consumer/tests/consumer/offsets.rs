@@ -187,6 +187,24 @@ async fn a_seek_is_committed_and_an_ordered_queue_first_finishes_its_message() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_refused_seek_passes_on_the_reset_that_it_has_heard_of() {
+    let rig = Rig::single().await;
+    rig.put(0..10);
+    rig.queues[0].expire_before(2);
+    let member = rig.member("a").await;
+    assert_eq!(member.drain().await, range(2..10));
+    // By now only a change of owner would make the member look at the stored offset.
+    sleep(secs(61)).await;
+
+    rig.group.reset_queue(rig.queue(0), 4);
+    let pulls = || rig.cluster.broker(0).requests_of(RequestCode::PULL_MESSAGE).len();
+    let before = pulls();
+    member.seek(rig.queue(0), 11).await.unwrap_err();
+    assert!(pulls() > before, "the seek has not pulled");
+    assert_eq!(member.drain_for(secs(40)).await, range(4..10));
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_right_to_subscribe_is_enough_to_start_and_to_recover() {
     use RequestCode as Code;
     let rig = Rig::single().await;

@@ -222,4 +222,8 @@ async fn an_errors_text_is_whole_and_its_chain_has_only_the_root_cause() {
     assert_eq!(root.kind(), std::io::ErrorKind::ConnectionRefused);
     assert!(error.to_string().contains(&root.to_string()), "{error}");
     assert_eq!(chain(&error), [error.to_string(), root.to_string()]);
+
+    drop(rig.enqueue([order("unread")]).await);
+    let report = rig.producer.flush().await.unwrap_err();
+    assert_eq!(chain(&report), [report.to_string(), root.to_string()]);
 }

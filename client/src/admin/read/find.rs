@@ -23,9 +23,9 @@ use super::pull::Reader;
 use crate::admin::listing::Listing;
 use crate::error::{Error, ErrorKind};
 use crate::filter::Filter;
-use crate::link::Link;
 use crate::link::routes::Route;
 use crate::link::tasks::concurrently;
+use crate::link::{Link, Replica};
 
 /// Brokers give at most 64 by default. An answer with fewer than we ask for is thus complete.
 const PAGE: u32 = 32;
@@ -105,7 +105,8 @@ impl Finder {
         wanted: Wanted<'_>,
         matches: &mut Matches,
     ) -> Result<(), Error> {
-        let Some((_, address)) = self.route.replicas(&broker.broker_name).next() else {
+        let Some(Replica { address, .. }) = &Replica::of_broker(&self.route, &broker.broker_name)
+        else {
             return Err(Error::new(ErrorKind::NoMaster, "it has no usable address"));
         };
         if let Wanted::Id(id) = wanted

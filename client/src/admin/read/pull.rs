@@ -68,7 +68,7 @@ impl<'a> Reader<'a> {
 
     /// The same, for a queue that a route lists.
     pub(crate) async fn bounds(self, topic: &str, queue: &Queue) -> Result<Range<i64>, Error> {
-        self.queue(topic, queue).await?.bounds().await.inspect_err(|_| self.suspect(topic))
+        self.queue(topic, queue).await?.bounds().await
     }
 
     /// Brokers give the offsets 0 and 0 for whatever they do not have, but they refuse a pull.
@@ -98,8 +98,8 @@ impl<'a> Reader<'a> {
         max_messages: u32,
         filter: &Filter,
     ) -> Result<Pulled, Error> {
-        let pulled = self.queue(topic, queue).await?.pull(offset, max_messages, filter).await;
-        let (header, response) = pulled.inspect_err(|_| self.suspect(topic))?;
+        let remote = self.queue(topic, queue).await?;
+        let (header, response) = remote.pull(offset, max_messages, filter).await?;
         let mut records = PulledRecords::new(response.body, offset, &header);
         // A batch that was stored whole may hold more than was asked for.
         let found = Vec::from_iter(records.by_ref().take(pull_size(max_messages) as usize));
@@ -130,20 +130,17 @@ impl<'a> Reader<'a> {
         offset: i64,
         max_messages: u32,
     ) -> Result<(PullResponse, Records), Error> {
-        let pulled =
-            self.queue(topic, queue).await?.pull(offset, max_messages, &Filter::all()).await;
-        let (header, response) = pulled.inspect_err(|_| self.suspect(topic))?;
+        let remote = self.queue(topic, queue).await?;
+        let (header, response) = remote.pull(offset, max_messages, &Filter::all()).await?;
         Ok((header, Records::new(response.body)))
-    }
-
-    /// A broker that fails may have been replaced, so the route is read again soon.
-    pub(super) fn suspect(self, topic: &str) {
-        self.0.watch_route(&self.0.namespace().wrap(topic)).suspect();
     }
 
     /// The queue as the group of the operators' tools sees it.
     pub(crate) async fn queue(self, topic: &str, queue: &Queue) -> Result<RemoteQueue<'a>, Error> {
-        Ok(self.0.queue(self.replica(topic, queue).await?, READER_GROUP, topic, queue.id))
+        let mut remote =
+            self.0.queue(self.replica(topic, queue).await?, READER_GROUP, topic, queue.id);
+        remote.route = Some(self.0.watch_route(&self.0.namespace().wrap(topic)));
+        Ok(remote)
     }
 
     /// The master, or else a slave.

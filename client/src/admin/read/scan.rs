@@ -218,16 +218,13 @@ impl Scan {
 
     /// What this round is to read of a queue.
     async fn range(&self, queue: &Queue) -> Result<Range<i64>, Error> {
-        let (reader, topic) = (Reader(&self.source.link), &self.source.topic);
-        let remote = reader.queue(topic, queue).await?;
+        let remote = Reader(&self.source.link).queue(&self.source.topic, queue).await?;
         let start = match self.resume.get(queue).unwrap_or(&Resume::At(self.selection.since)) {
             // A scan that follows has no `until`.
-            Resume::Offset(offset) => {
-                return Ok(*offset..remote.end().await.inspect_err(|_| reader.suspect(topic))?);
-            }
+            Resume::Offset(offset) => return Ok(*offset..remote.end().await?),
             Resume::At(start) => *start,
         };
-        let mut held = reader.bounds(topic, queue).await?;
+        let mut held = remote.bounds().await?;
         if let Some(until) = self.selection.until {
             held.end = remote.stored_after(held.clone(), epoch_ms(until)).await?;
         }

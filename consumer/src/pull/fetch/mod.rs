@@ -17,7 +17,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rktmq_client::Error;
-use rktmq_client::link::{Capabilities, Connection, Event};
+use rktmq_client::link::{Capabilities, Connection, Event, Replica};
 use rktmq_protocol::Frame;
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::mpsc;
@@ -29,7 +29,6 @@ use self::verdict::{Reply, Verdict};
 use crate::budget::{Charge, Room};
 use crate::pull::backlog::Feed;
 use crate::pull::context::Context;
-use rktmq_client::link::Replica;
 
 /// Longer than a long poll can take, through the proxy too.
 const PULL_TIMEOUT: Duration = Duration::from_secs(30);

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::{join_all, select_all};
-use rktmq_client::link::{Registration, RouteWatch};
+use rktmq_client::link::{Registration, Replica, RouteWatch};
 use rktmq_client::{Address, Error, ErrorKind};
 use rktmq_protocol::consumer::{GetMembers, TopicQueue};
 use tokio::sync::{Notify, watch};
@@ -16,7 +16,6 @@ use super::share::{Members, Share};
 use crate::lock;
 use crate::pull::context::Context;
 use crate::roster::{Roster, subscriptions};
-use rktmq_client::link::Replica;
 
 /// Brokers give notice of a change, but only as a best effort.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);

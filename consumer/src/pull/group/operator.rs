@@ -79,16 +79,16 @@ async fn handle_directly(
 ) -> Result<ConsumeReport, DecodeError> {
     let started = Instant::now();
     let decompress = move || message.decompress(Frame::MAX_BYTES).map(|()| message);
-    let message = tokio::task::spawn_blocking(decompress).await.map_err(DecodeError::new)??;
+    let mut message = tokio::task::spawn_blocking(decompress).await.map_err(DecodeError::new)??;
     let namespace = context.brokers.link().namespace();
     let queue = TopicQueue {
         topic: namespace.bare(&message.topic),
         broker_name: asked.broker_name.unwrap_or_default(),
         queue_id: message.queue_id as u32,
     };
-    let mut records = vec![Record::intact(message)];
-    prepare::finish(context, &queue, &mut records);
+    prepare::restore_names(context, &mut message, context.settings.is_retry_topic(&queue.topic));
 
+    let records = vec![Record::intact(message)];
     let batch = Batch { queue: Arc::new(queue), records, charge: None };
     let (result, remark) =
         match timeout(HANDLE_TIMEOUT, context.dispatcher.deliver_directly(batch)).await {

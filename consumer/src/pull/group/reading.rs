@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use rktmq_client::Start;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
@@ -23,7 +22,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const QUICK_SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 /// While messages are stuck nothing is pulled, so the lag gauge must ask for the queue's end.
 const LAG_INTERVAL: Duration = Duration::from_secs(10);
-const MAX_SEND_BACKS: usize = 32;
+const MAX_SEND_BACKS_OF_QUEUE: usize = 32;
 
 pub(super) struct Reading {
     context: Arc<Context>,
@@ -87,7 +86,7 @@ impl Reading {
             if state.is_active {
                 self.sweep_at = earliest([self.sweep_at, Some(now + SWEEP_INTERVAL)]);
             }
-            while self.send_backs.len() < MAX_SEND_BACKS
+            while self.send_backs.len() < MAX_SEND_BACKS_OF_QUEUE
                 && let Some(item) = state.backlog.next_send_back()
             {
                 self.send_backs.push(Box::pin(send_back(self.context.clone(), item)));
@@ -149,7 +148,7 @@ impl Reading {
     /// Returns whether the lag can grow without any activity here.
     async fn update_gauges(&mut self, was_active: bool) -> bool {
         let (context, feed) = (&self.context, &self.feed);
-        if !was_active && let Ok(end) = context.find(&feed.queue, Start::Latest).await {
+        if !was_active && let Ok(end) = context.queue_end(feed).await {
             feed.state().queue_end = end;
         }
         let held = feed.account.held() as isize;

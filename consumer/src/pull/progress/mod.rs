@@ -23,9 +23,6 @@ mod mark;
 pub(crate) mod start;
 
 use rktmq_client::Error;
-use rktmq_client::link::first_late;
-use rktmq_protocol::Records;
-use rktmq_protocol::header::PullResponse;
 
 pub(crate) use self::commits::Commits;
 pub(crate) use self::mark::{Mark, Source};
@@ -57,7 +54,7 @@ impl Bookmark {
 async fn checked_offset(context: &Context, feed: &Feed) -> Result<i64, Error> {
     let Bookmark { offset, mark } = feed.state().bookmark();
     let Some(mark) = mark else { return Ok(offset) };
-    let (header, records) = peek(context, feed, mark.offset).await?;
+    let (header, records) = context.remote(feed)?.peek(mark.offset).await?;
     let topic = context.brokers.wire_name(&feed.queue.topic);
     let source = Source::new(&topic, feed.queue.queue_id, &header);
     if !mark.agrees_with(source.mark_at(mark.offset, records)) {
@@ -74,14 +71,6 @@ pub(crate) async fn offset_after_loss(
 ) -> Result<i64, Error> {
     let mark = feed.state().mark;
     let is_new = |message: &_| mark.is_none_or(|mark| mark.is_older_than(message));
-    let first_new = first_late(0..end, is_new, |offset| peek(context, feed, offset)).await?;
+    let first_new = context.remote(feed)?.first_late(0..end, is_new).await?;
     Ok(first_new.min(feed.state().backlog.offset()))
-}
-
-async fn peek(
-    context: &Context,
-    feed: &Feed,
-    offset: i64,
-) -> Result<(PullResponse, Records), Error> {
-    context.brokers.queue(&feed.queue)?.peek(offset, |to| feed.report_reset(to)).await
 }

@@ -57,9 +57,10 @@ pub(crate) async fn begin(context: &Context, topic: &str) -> Result<(), Error> {
 }
 
 async fn find_point(context: &Context, queue: &TopicQueue) -> Result<i64, Error> {
-    let offset = context.find(queue, context.settings.start).await?;
+    let remote = context.brokers.queue(queue)?;
+    let offset = remote.find(context.settings.start).await?;
     // A 5.x broker accepts no commit for a group that it has not yet created.
-    context.brokers.queue(queue)?.peek(offset, drop).await?;
+    remote.peek(offset).await?;
     Ok(offset)
 }
 

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rktmq_client::link::Replica;
 use rktmq_client::{Error, ErrorKind, Filter};
 use rktmq_protocol::consumer::pull_flag::{INLINE_FILTER, LONG_POLL};
 use rktmq_protocol::header::PullMessage;
@@ -23,7 +24,6 @@ use crate::event::Event;
 use crate::pull::backlog::{Command, Feed};
 use crate::pull::context::Context;
 use crate::pull::progress::Mark;
-use rktmq_client::link::Replica;
 
 /// How long a broker holds a long poll. It may answer up to 5 s later than this.
 const HOLD: Duration = Duration::from_secs(15);

@@ -82,6 +82,9 @@ fn options_for(kind: FindingKind) -> Option<&'static str> {
         }
         FindingKind::TopicMissing | FindingKind::TopicNotYetCreated => "rktmq topic create",
         FindingKind::OffsetBeyondEnd => "rktmq group reset",
+        FindingKind::StuckOffset => "rktmq group skip --id",
+        FindingKind::DeadLetters => "rktmq read, rktmq group redrive",
+        FindingKind::GroupNotOnBroker => "rktmq group create",
         _ => return None,
     })
 }

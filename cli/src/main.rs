@@ -15,6 +15,7 @@ mod messages;
 mod outbox;
 mod output;
 mod read;
+mod report;
 mod send;
 mod signal;
 mod table;

@@ -119,6 +119,8 @@ struct Meta<'a> {
     original_topic: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     failures: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<&'a str>,
     broker: &'a str,
     queue: i32,
     offset: i64,
@@ -138,6 +140,7 @@ impl<'a> StoredRow<'a> {
                 topic,
                 original_topic: reserved.get(RETRY_TOPIC).filter(|first| *first != topic),
                 failures: Some(message.reconsume_times).filter(|count| *count > 0),
+                reason: reserved.get(property::DEAD_REASON),
                 broker,
                 queue: message.queue_id,
                 offset: message.queue_offset,
@@ -158,6 +161,7 @@ impl fmt::Display for StoredRow<'_> {
             .iter()
             .try_for_each(|first| write!(f, " original_topic={first}"))?;
         self.meta.failures.iter().try_for_each(|count| write!(f, " failures={count}"))?;
+        self.meta.reason.iter().try_for_each(|reason| write!(f, " reason={reason:?}"))?;
         self.content.tag.iter().try_for_each(|tag| write!(f, " tag={tag}"))?;
         self.content.keys.iter().try_for_each(|key| write!(f, " key={key}"))?;
         self.order_key.iter().try_for_each(|key| write!(f, " order_key={key}"))?;

@@ -1,6 +1,5 @@
 //! A client's settings as plain data, from a file or from the environment.
 
-use std::env::{self, VarError};
 use std::fmt;
 use std::path::PathBuf;
 
@@ -8,6 +7,7 @@ use rktmq_protocol::InvalidInput;
 use serde::Deserialize;
 
 use crate::credentials::Credentials;
+use crate::link::env;
 use crate::link::name_servers::{Source, parse_list};
 
 /// How to reach a cluster, for [`ClientBuilder::from_config`](crate::ClientBuilder::from_config).
@@ -63,23 +63,18 @@ pub struct ClientConfig {
 impl ClientConfig {
     /// Reads the environment variables. Those that are not set leave their fields empty.
     pub fn from_env() -> Result<Self, InvalidInput> {
-        let path = |name: &str| env::var_os(name).map(PathBuf::from);
-        let tls = match variable("RKTMQ_TLS")?.unwrap_or_default().to_lowercase().as_str() {
-            "true" | "t" | "yes" | "y" | "on" | "1" => true,
-            "false" | "f" | "no" | "n" | "off" | "0" | "" => false,
-            _ => return Err(InvalidInput::new("RKTMQ_TLS", "give true or false")),
-        };
+        let path = |name: &str| std::env::var_os(name).map(PathBuf::from);
         Ok(Self {
-            name_servers: variable("NAMESRV_ADDR")?.unwrap_or_default(),
-            namespace: variable("RKTMQ_NAMESPACE")?,
-            namespace_v2: variable("RKTMQ_NAMESPACE_V2")?,
-            access_key: variable("RKTMQ_ACCESS_KEY")?,
-            secret_key: variable("RKTMQ_SECRET_KEY")?,
-            security_token: variable("RKTMQ_SECURITY_TOKEN")?,
-            tls,
+            name_servers: env::value("NAMESRV_ADDR")?.unwrap_or_default(),
+            namespace: env::value("RKTMQ_NAMESPACE")?,
+            namespace_v2: env::value("RKTMQ_NAMESPACE_V2")?,
+            access_key: env::value("RKTMQ_ACCESS_KEY")?,
+            secret_key: env::value("RKTMQ_SECRET_KEY")?,
+            security_token: env::value("RKTMQ_SECURITY_TOKEN")?,
+            tls: env::switch("RKTMQ_TLS")?.unwrap_or_default(),
             tls_ca: path("RKTMQ_TLS_CA"),
             tls_server_cert: path("RKTMQ_TLS_SERVER_CERT"),
-            tls_server_name: variable("RKTMQ_TLS_SERVER_NAME")?,
+            tls_server_name: env::value("RKTMQ_TLS_SERVER_NAME")?,
             tls_cert: path("RKTMQ_TLS_CERT"),
             tls_key: path("RKTMQ_TLS_KEY"),
             tls_insecure: false,
@@ -178,12 +173,4 @@ impl fmt::Debug for ClientConfig {
 
 fn given<T: AsRef<std::ffi::OsStr>>(value: &Option<T>) -> Option<&T> {
     value.as_ref().filter(|value| !value.as_ref().is_empty())
-}
-
-fn variable(name: &str) -> Result<Option<String>, InvalidInput> {
-    match env::var(name) {
-        // This error's own text shows the value.
-        Err(VarError::NotUnicode(_)) => Err(InvalidInput::new(name, "it is not UTF-8")),
-        value => Ok(value.ok()),
-    }
 }

@@ -248,7 +248,7 @@ impl From<rktmq_remoting::Error> for Error {
     }
 }
 
-/// What each server did when a topic was created or deleted.
+/// What each server did when a topic or a group was created or deleted.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TopicReport {

@@ -38,8 +38,8 @@ mod start;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use admin::diagnose::{Finding, FindingKind, Severity};
+pub use admin::group::{DeadLetter, OffsetMove, Overtaken, RedrivePlan, ResetPlan, SkipPlan};
 pub use admin::group::{Group, GroupMember, GroupSummary, MemberReport, QueueLag};
-pub use admin::group::{OffsetMove, RedrivePlan, ResetPlan};
 pub use admin::listing::Listing;
 pub use admin::read::{Found, Pulled, Scan, ScanBuilder};
 pub use admin::topics::{MessageType, NewTopic, Permission, QueueInfo, TopicInfo};
@@ -57,6 +57,8 @@ pub use rktmq_remoting::{Address, Stream, Tcp, Transport, async_trait};
 #[cfg(feature = "tls")]
 pub use rktmq_remoting::{Tls, TlsBuilder, TlsError, TlsErrorKind, rustls};
 pub use start::Start;
+#[cfg(feature = "opentelemetry")]
+pub use {opentelemetry, tracing_opentelemetry};
 
 /// Every table here is whole between any two statements, so a panic elsewhere spoils none.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,5 +1,6 @@
 //! The messages of one pull, which stay together until the last of them is finished.
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -47,6 +48,8 @@ pub(crate) struct Record {
     pub(crate) message: StoredMessage,
     /// The hash of its order key.
     pub(crate) key: u64,
+    /// After so many failures it becomes a dead letter.
+    pub(crate) max_attempts: Option<NonZeroU32>,
     /// Why it cannot be delivered. Such a record becomes a dead letter.
     pub(crate) damage: Option<Box<Error>>,
     /// Whether a broker can find exactly this message by its commit log offset. If not, a retry
@@ -57,7 +60,10 @@ pub(crate) struct Record {
 impl Record {
     /// How often the message has failed, by the brokers' count.
     pub(crate) fn earlier_attempts(&self) -> u32 {
-        self.message.reconsume_times.max(0) as u32
+        let counted = self.message.reconsume_times.max(0) as u32;
+        // A broker counts a redrive as one more failure.
+        let is_redriven = counted > 0 && self.message.dead_reason().is_some();
+        counted - u32::from(is_redriven)
     }
 
     /// The memory that it needs by itself.
@@ -82,7 +88,7 @@ impl Batch {
         let record = |(offset, key)| {
             let mut message = StoredMessage::new("t", "");
             message.queue_offset = offset;
-            Record { message, key, damage: None, is_addressable: true }
+            Record { key, ..Record::intact(message) }
         };
         Self {
             queue: Arc::default(),

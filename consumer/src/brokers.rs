@@ -11,7 +11,8 @@ use rktmq_client::link::{Capabilities, Link, RemoteQueue, Replica, RouteWatch};
 use rktmq_client::link::{epoch_ms, is_weak_success, no_master};
 use rktmq_client::{Client, Error, ErrorKind, Route};
 use rktmq_protocol::consumer::TopicQueue;
-use rktmq_protocol::route::TopicRoute;
+use rktmq_protocol::name::RETRY_PREFIX;
+use rktmq_protocol::route::{TopicRoute, perm};
 use rktmq_protocol::topic_config::{GetTopicConfig, TopicConfig};
 use rktmq_protocol::{IdGenerator, Prepared, Queue, Request, SendRequest, StoredMessage, reply_to};
 
@@ -65,6 +66,11 @@ impl Brokers {
         self.link().namespace().wrap(name).into_owned()
     }
 
+    /// A text that no other call returns, in any process.
+    pub(crate) fn unique_name(&self) -> String {
+        self.ids.next(epoch_ms(SystemTime::now())).to_string()
+    }
+
     /// By topic.
     pub(crate) fn routes(&self) -> &BTreeMap<String, RouteWatch> {
         &self.routes
@@ -100,6 +106,22 @@ impl Brokers {
     /// Whether name servers have stopped listing the queue's broker for its topic.
     pub(crate) fn is_absent(&self, queue: &TopicQueue) -> bool {
         self.route(&queue.topic).is_ok_and(|route| route.is_absent(&queue.broker_name))
+    }
+
+    /// Whether they list that broker for the topic now.
+    pub(crate) fn is_listed(&self, queue: &TopicQueue) -> bool {
+        let route = self.route(&queue.topic);
+        route.is_ok_and(|it| it.data().broker(&queue.broker_name).is_some())
+            && !self.is_absent(queue)
+    }
+
+    /// Whether producers could send to the queue when its broker was last listed.
+    pub(crate) fn was_writable(&self, queue: &TopicQueue) -> bool {
+        let Ok(route) = self.route(&queue.topic) else { return false };
+        let mut on_broker =
+            route.data().queues.iter().filter(|it| it.broker_name == queue.broker_name);
+        // A group's retry topic is not made read-only with the others.
+        !queue.topic.starts_with(RETRY_PREFIX) && on_broker.any(|it| it.perm & perm::WRITE != 0)
     }
 
     /// The master of each listed broker of each topic, or else a slave.

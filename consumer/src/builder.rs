@@ -17,12 +17,14 @@ use crate::consumer::Consumer;
 use crate::context::Context;
 use crate::dispatcher::Dispatcher;
 use crate::event::{Event, Events, Listener};
+use crate::health::Troubles;
 use crate::interceptor::Interceptor;
+use crate::meters::Meters;
 use crate::order::Order;
 use crate::pull::Pull;
 use crate::pull::offset_store::OffsetStore;
-use crate::settings::Settings;
-use crate::telemetry::Meters;
+use crate::settings::{Handling, Settings};
+use crate::subscription::Subscription;
 use crate::trace::Tracer;
 
 /// Settings for a [`Consumer`], from [`Consumer::builder`].
@@ -30,7 +32,7 @@ use crate::trace::Tracer;
 pub struct ConsumerBuilder {
     client: Client,
     settings: Settings,
-    subscriptions: Vec<(String, Filter)>,
+    subscriptions: Vec<Subscription>,
     offset_store: Option<Arc<dyn OffsetStore>>,
     listener: Option<Listener>,
     trace_topic: Option<String>,
@@ -56,8 +58,13 @@ impl Consumer {
 impl ConsumerBuilder {
     /// Reads this topic. Call it once for each topic. All members of a group must have the same
     /// topics and filters.
-    pub fn subscribe(mut self, topic: impl Into<String>, filter: Filter) -> Self {
-        self.subscriptions.push((topic.into(), filter));
+    pub fn subscribe(self, topic: impl Into<String>, filter: Filter) -> Self {
+        self.subscription(Subscription::new(topic).filter(filter))
+    }
+
+    /// As [`subscribe`](Self::subscribe), for a topic with an order or a limit on attempts of its own.
+    pub fn subscription(mut self, subscription: Subscription) -> Self {
+        self.subscriptions.push(subscription);
         self
     }
 
@@ -69,7 +76,7 @@ impl ConsumerBuilder {
 
     /// Which messages must wait for each other. Default: none.
     pub fn order(mut self, order: Order) -> Self {
-        self.settings.order = order;
+        self.settings.default_handling.order = order;
         self
     }
 
@@ -97,10 +104,10 @@ impl ConsumerBuilder {
     /// The number of failed attempts after which a message becomes a dead letter. Default: 17, as
     /// in Java.
     ///
-    /// An ordered or broadcasting consumer has no limit by default, so that a message which keeps
+    /// An ordered topic or a broadcast has no limit by default, so that a message which keeps
     /// failing is never overtaken by the next one.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
-        self.settings.max_attempts = Some(attempts);
+        self.settings.default_handling.max_attempts = Some(attempts);
         self
     }
 
@@ -115,8 +122,9 @@ impl ConsumerBuilder {
     /// another member. Messages that are still unfinished then are delivered again. Default: 10 s.
     /// Give all members of a group the same value.
     ///
-    /// [`run`](Consumer::run) cancels the handlers that are still running then. The hand-over of an
-    /// ordered queue goes on waiting for messages from `recv`.
+    /// [`run`](Consumer::run) cancels the handlers that are still running then. If a message from
+    /// `recv` is still unsettled, the member keeps its ordered queue and goes on with the other keys
+    /// until that message is settled.
     pub fn drain_timeout(mut self, timeout: Duration) -> Self {
         self.settings.drain_timeout = timeout.min(MAX_WAIT);
         self
@@ -169,7 +177,7 @@ impl ConsumerBuilder {
         let Self { client, mut settings, subscriptions, offset_store, listener, trace_topic } =
             self;
         settings.is_broadcast = offset_store.is_some();
-        check_group_length(&client.link().namespace().group(&settings.group)?)?;
+        name::check_consumer_group(&client.link().namespace().group(&settings.group)?)?;
         add_subscriptions(&mut settings, subscriptions)?;
         check_limits(&settings)?;
 
@@ -187,8 +195,9 @@ impl ConsumerBuilder {
             // Sums of charges must not overflow.
             budget: Budget::new(settings.max_bytes.min(usize::MAX / 4)),
             dispatcher: Dispatcher::default(),
+            troubles: Troubles::new(&settings.group),
             events,
-            meters: Meters::new(&settings.group),
+            meters: Meters::new(&settings),
             send_back_turns: Semaphore::new(Capabilities::MAX_SEND_BACKS),
             settings,
         };
@@ -200,28 +209,15 @@ impl ConsumerBuilder {
     }
 }
 
-/// A topic's name has at most 127 bytes, and the group's retry topic has seven more than the group.
-fn check_group_length(wire_name: &str) -> Result<(), InvalidInput> {
-    const LIMIT: usize = 120;
-    let length = wire_name.len();
-    if length > LIMIT {
-        let problem = format!(
-            "it has {length} characters, counting any namespace, and a consumer group may have {LIMIT}"
-        );
-        return Err(InvalidInput::new("group", problem));
-    }
-    Ok(())
-}
-
 fn add_subscriptions(
     settings: &mut Settings,
-    wanted: Vec<(String, Filter)>,
+    wanted: Vec<Subscription>,
 ) -> Result<(), InvalidInput> {
     let refuse = |problem: String| Err(InvalidInput::new("subscription", problem));
     if wanted.is_empty() {
         return refuse("there is none; call subscribe".into());
     }
-    for (topic, filter) in wanted {
+    for Subscription { topic, filter, order, max_attempts } in wanted {
         name::check_readable_topic(&topic)?;
         filter.check()?;
         if settings.is_retry_topic(&topic) {
@@ -230,6 +226,10 @@ fn add_subscriptions(
         if settings.filters.insert(topic.clone(), filter).is_some() {
             return refuse(format!("topic {topic} has two; combine their filters"));
         }
+        let default = &settings.default_handling;
+        let order = order.unwrap_or_else(|| default.order.clone());
+        let max_attempts = max_attempts.or(default.max_attempts);
+        settings.handling.insert(topic, Handling { order, max_attempts });
     }
     if !settings.is_broadcast {
         // An ordered group too: Java's members list it, and the members must agree.
@@ -239,9 +239,10 @@ fn add_subscriptions(
 }
 
 fn check_limits(settings: &Settings) -> Result<(), InvalidInput> {
+    let mut handling = settings.handling.values().chain([&settings.default_handling]);
     let zeros: [(&str, bool); 3] = [
         ("max_bytes", settings.max_bytes == 0),
-        ("max_attempts", settings.max_attempts == Some(0)),
+        ("max_attempts", handling.any(|it| it.max_attempts == Some(0))),
         ("ack_timeout", settings.ack_timeout.is_zero()),
     ];
     match zeros.into_iter().find(|(_, is_zero)| *is_zero) {

@@ -1,27 +1,22 @@
 //! The application's handle.
 
 use std::fmt;
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::stream::{self, FuturesUnordered, Stream, StreamExt};
+use futures_util::stream::{self, Stream, StreamExt};
 use rktmq_client::link::TraceWriter;
 use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, timeout};
-use tracing::Instrument;
+use tokio::time::Instant;
 
 use crate::context::Context;
-use crate::dispatcher::Origin;
-use crate::event::Event;
 use crate::position::Position;
 use crate::pull::Pull;
-use crate::received::{Envelope, Received};
+use crate::received::Received;
 use crate::status::QueueStatus;
-use crate::{BoxError, MAX_WAIT, crashed};
+use crate::{MAX_WAIT, crashed, health};
 
 /// How long a close waits for the last trace records.
 const TRACE_FLUSH_TIME: Duration = Duration::from_secs(3);
@@ -32,7 +27,7 @@ const TRACE_FLUSH_TIME: Duration = Duration::from_secs(3);
 /// before the program ends, or the last messages may be delivered again.
 #[derive(Clone)]
 pub struct Consumer {
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     pull: Pull,
     /// Takes the deadline of a close.
     close: mpsc::UnboundedSender<Instant>,
@@ -156,100 +151,6 @@ impl Consumer {
         Box::pin(stream::unfold(self.clone(), next).fuse())
     }
 
-    /// Calls `handler` for each message, with up to `concurrency` calls at a time, until the
-    /// consumer has closed. `Ok` acks the message, and an error or a panic retries it.
-    ///
-    /// A handler is cancelled when its result can no longer count: after the
-    /// [`ack_timeout`](crate::ConsumerBuilder::ack_timeout), when a close or a hand-over has waited
-    /// for the [`drain_timeout`](crate::ConsumerBuilder::drain_timeout), and when its queue is lost,
-    /// reset or moved by a seek.
-    ///
-    /// The calls share the caller's task, so the handler may borrow. To use several cores, spawn
-    /// several tasks that each call `run`.
-    ///
-    /// Each call runs on a clone of `handler`. A `move` closure thus copies all that it captured, so
-    /// keep shared state, such as a counter, behind a reference or an `Arc`.
-    ///
-    /// ```
-    /// # use rktmq_consumer::{Client, Consumer, Filter};
-    /// # #[tokio::main(flavor = "current_thread")]
-    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let cluster = rktmq_testkit::Cluster::start().await?;
-    /// # cluster.create_topic("orders", 2);
-    /// # cluster.put(rktmq_protocol::Message::new("orders", "42"));
-    /// # let client = Client::connect(cluster.name_server()).await?;
-    /// # let group = cluster.group("shipping");
-    /// # let shutdown = group.caught_up("orders");
-    /// let consumer = Consumer::builder(&client, "shipping").subscribe("orders", Filter::all());
-    /// let consumer = consumer.build().await?;
-    /// let running = consumer.run(16, async |message| {
-    ///     let order: u64 = std::str::from_utf8(&message.body)?.parse()?;
-    ///     println!("shipping order {order}");
-    ///     Ok(())
-    /// });
-    /// let closing = async {
-    ///     shutdown.await; // such as tokio::signal::ctrl_c()
-    ///     consumer.close().await
-    /// };
-    /// tokio::join!(running, closing).1?;
-    /// # Ok(()) }
-    /// ```
-    pub async fn run<H, F>(&self, concurrency: usize, handler: H)
-    where
-        H: FnOnce(Envelope) -> F + Clone,
-        F: Future<Output = Result<(), BoxError>>,
-    {
-        let mut running = FuturesUnordered::new();
-        loop {
-            tokio::select! {
-                biased;
-                Some(()) = running.next(), if !running.is_empty() => {}
-                message = self.recv(), if running.len() < concurrency.max(1) => match message {
-                    Some(message) => running.push(self.handle(message, handler.clone())),
-                    None => return,
-                },
-            }
-        }
-    }
-
-    async fn handle<F>(&self, message: Received, handler: impl FnOnce(Envelope) -> F)
-    where
-        F: Future<Output = Result<(), BoxError>>,
-    {
-        let (_running, ended) = message.origin().and_then(Origin::enlist).unzip();
-        let call = self.call(&message, handler).instrument(message.span().clone());
-        let has_succeeded = match ended {
-            Some(ended) => ended.run_until_cancelled(call).await,
-            None => Some(call.await),
-        };
-        if has_succeeded.is_none() {
-            let attempt = message.attempt();
-            tracing::warn!(id = message.id(), attempt, "a handler was cancelled with its queue");
-        }
-        if has_succeeded == Some(true) { message.ack() } else { message.retry() }
-    }
-
-    /// Returns whether the handler has succeeded, and reports why not.
-    async fn call<F>(&self, message: &Received, handler: impl FnOnce(Envelope) -> F) -> bool
-    where
-        F: Future<Output = Result<(), BoxError>>,
-    {
-        let envelope = message.envelope();
-        let call = AssertUnwindSafe(async move { handler(envelope).await }).catch_unwind();
-        let Ok(result) = timeout(self.context.settings.ack_timeout, call).await else {
-            let queue = message.queue().clone();
-            self.context.events.emit(Event::Overdue { queue, offset: message.queue_offset });
-            return false;
-        };
-        let attempt = message.attempt();
-        match result {
-            Ok(Ok(())) => return true,
-            Ok(Err(error)) => tracing::warn!(id = message.id(), attempt, error, "a handler failed"),
-            Err(_panic) => tracing::warn!(id = message.id(), attempt, "a handler panicked"),
-        }
-        false
-    }
-
     /// Stores the offset of every queue now, and waits until that is confirmed. The consumer also
     /// does this by itself, soon after any progress.
     ///
@@ -344,6 +245,26 @@ impl Consumer {
     /// ```
     pub async fn status(&self) -> Vec<QueueStatus> {
         self.pull.status().await
+    }
+
+    /// Fails if this member cannot do its share of the group's work, and says why: it is closed, a
+    /// topic is gone, or it cannot lock, pull or commit one of its queues.
+    ///
+    /// It makes no request, and goes by the member's own last ones. A hand-over counts only when it
+    /// has taken 5 s longer than the [`drain_timeout`](crate::ConsumerBuilder::drain_timeout). A
+    /// pause or a failing handler does not count.
+    ///
+    /// ```
+    /// async fn readiness_status(consumer: &rktmq_consumer::Consumer) -> (u16, String) {
+    ///     match consumer.check_health().await {
+    ///         Ok(()) => (200, "ready".into()),
+    ///         Err(error) => (503, error.to_string()),
+    ///     }
+    /// }
+    /// ```
+    pub async fn check_health(&self) -> Result<(), Error> {
+        self.check_open()?;
+        health::check(&self.context)
     }
 
     /// Stops delivery, waits for unsettled messages up to the

@@ -8,8 +8,9 @@ use crate::brokers::Brokers;
 use crate::budget::Budget;
 use crate::dispatcher::Dispatcher;
 use crate::event::Events;
+use crate::health::Troubles;
+use crate::meters::Meters;
 use crate::settings::Settings;
-use crate::telemetry::Meters;
 
 pub(crate) struct Context {
     pub(crate) settings: Settings,
@@ -17,6 +18,7 @@ pub(crate) struct Context {
     pub(crate) budget: Arc<Budget>,
     pub(crate) dispatcher: Dispatcher,
     pub(crate) events: Arc<Events>,
+    pub(crate) troubles: Troubles,
     pub(crate) meters: Meters,
     /// Where answers may be discarded, each request that hands a failed message back takes one.
     pub(crate) send_back_turns: Semaphore,

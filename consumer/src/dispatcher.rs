@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex};
 
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::{Notify, oneshot};
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::batch::Batch;
 use crate::lock;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, Reason};
+use crate::places::Places;
 use crate::pull::{Feed, Ticket};
 
 /// The dispatcher's lock may be held while a feed's is taken, and never the other way round.
@@ -29,6 +29,7 @@ struct State {
     feeds: BTreeMap<TopicQueue, Arc<Feed>>,
     /// The feeds that may have a message to deliver.
     turns: VecDeque<Arc<Feed>>,
+    places: Places,
     /// Messages that an operator wants handled, outside any queue.
     direct: VecDeque<(Batch, oneshot::Sender<Outcome>)>,
     all_paused: bool,
@@ -48,15 +49,17 @@ pub(crate) struct Handout {
 
 /// Who hears how a message was settled.
 pub(crate) enum Origin {
-    Queue(Arc<Feed>, Ticket),
+    Queue { feed: Arc<Feed>, ticket: Ticket, has_place: bool },
     Operator(oneshot::Sender<Outcome>),
 }
 
 impl Origin {
     /// For a handler: what its source waits for before it unlocks, and what cancels the handler.
-    pub(crate) fn enlist(&self) -> Option<(TaskTrackerToken, &CancellationToken)> {
+    pub(crate) fn enlist(&self) -> Option<(TaskTrackerToken, impl Future<Output = ()>)> {
         match self {
-            Self::Queue(feed, _) => Some((feed.handlers.token(), &feed.ended)),
+            Self::Queue { feed, ticket, .. } => {
+                Some((feed.handlers.token(), feed.recalled(*ticket)))
+            }
             Self::Operator(_) => None,
         }
     }
@@ -91,15 +94,27 @@ impl Dispatcher {
         lock(&self.state).take()
     }
 
-    pub(crate) fn settle(&self, origin: Origin, outcome: Outcome) {
+    pub(crate) fn settle(&self, origin: Origin, outcome: Outcome, reason: Reason) {
         match origin {
             Origin::Operator(report) => drop(report.send(outcome)),
-            Origin::Queue(feed, ticket) => {
-                if feed.settle(ticket, outcome) {
+            Origin::Queue { feed, ticket, has_place } => {
+                if has_place {
+                    let state = &mut *lock(&self.state);
+                    state.turns.extend(state.places.give_back(&feed));
+                    self.arrival.notify_one();
+                }
+                if feed.settle(ticket, outcome, reason) {
                     self.give_turn(feed);
                 }
             }
         }
+    }
+
+    /// Adds or removes the places of a call of `run`.
+    pub(crate) fn resize_places(&self, change: i128) {
+        let state = &mut *lock(&self.state);
+        state.turns.extend(state.places.resize(change));
+        self.arrival.notify_one();
     }
 
     pub(crate) fn give_turn(&self, feed: Arc<Feed>) {
@@ -199,9 +214,16 @@ impl State {
 
     fn take_queued(&mut self, number: u64) -> Option<Handout> {
         while let Some(feed) = self.turns.pop_front() {
+            let has_place = self.places.are_limited();
+            if has_place && !self.places.take(&feed) {
+                continue;
+            }
             let (taken, needs_turn) = feed.take();
             if needs_turn {
                 self.turns.push_back(feed.clone());
+            }
+            if has_place && taken.is_none() {
+                self.turns.extend(self.places.give_back(&feed));
             }
             if let Some(taken) = taken {
                 return Some(Handout {
@@ -209,7 +231,7 @@ impl State {
                     index: taken.index,
                     attempt: taken.ticket.attempt,
                     number,
-                    origin: Origin::Queue(feed, taken.ticket),
+                    origin: Origin::Queue { feed, ticket: taken.ticket, has_place },
                 });
             }
         }

@@ -44,9 +44,17 @@ pub enum Event {
         queue: TopicQueue,
     },
     /// A queue is assigned to this member, but another member has held its lock for some seconds.
-    /// The lock of a member that crashed lasts for 60 s.
+    /// The lock of a member that crashed lasts for 15 to 60 s.
     #[non_exhaustive]
     WaitingForLock {
+        /// The queue.
+        queue: TopicQueue,
+    },
+    /// An ordered queue now belongs to another member, but a message from `recv` is still unsettled
+    /// after the [`drain_timeout`](crate::ConsumerBuilder::drain_timeout). This member goes on
+    /// reading the queue until that message is settled.
+    #[non_exhaustive]
+    HandOverPutOff {
         /// The queue.
         queue: TopicQueue,
     },
@@ -103,6 +111,12 @@ pub enum Event {
         queue: TopicQueue,
         /// Its offset there.
         offset: i64,
+        /// Its id.
+        id: String,
+        /// Its order key, or else its first key.
+        key: Option<String>,
+        /// Why it was given up.
+        reason: String,
     },
     /// Something failed, and the consumer keeps trying. An error that persists is reported again
     /// every 30 s.
@@ -136,8 +150,11 @@ impl fmt::Display for Event {
             }
             Self::WaitingForLock { queue } => write!(
                 f,
-                "{queue} waits for another member's lock, which lasts 60 s if that member crashed"
+                "{queue} waits for another member's lock, which lasts up to 60 s if that member crashed"
             ),
+            Self::HandOverPutOff { queue } => {
+                write!(f, "{queue} stays with this member until an unsettled message is settled")
+            }
             Self::Expired { queue, offsets } => {
                 write!(f, "the broker deleted offsets {offsets:?} of {queue} before they were read")
             }
@@ -162,8 +179,10 @@ impl fmt::Display for Event {
             Self::Damaged { queue, offset, error } => {
                 write!(f, "offset {offset} of {queue} is damaged: {error}")
             }
-            Self::DeadLettered { queue, offset } => {
-                write!(f, "offset {offset} of {queue} is now a dead letter")
+            Self::DeadLettered { queue, offset, id, key, reason } => {
+                write!(f, "offset {offset} of {queue} is now a dead letter, with the id {id:?}")?;
+                key.iter().try_for_each(|key| write!(f, " and the key {key:?}"))?;
+                write!(f, ": {reason}")
             }
             Self::Error { error } => error.fmt(f),
         }

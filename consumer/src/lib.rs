@@ -38,7 +38,7 @@
 //! | `discovery` | Name server discovery over HTTP |
 //! | `zstd` | A faster reader of zstd bodies, which needs a C compiler |
 //! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
-//! | `opentelemetry` | The sender's trace context as the parent of each message's span |
+//! | `opentelemetry` | Each message's span at info level, with the sender's span as its parent |
 
 // `pull` brings messages from the brokers, `prepare` makes them ready, `dispatcher` hands them to the
 // application, and `retry` decides what an outcome leads to. Only `pull` knows of offsets and locks.
@@ -48,22 +48,28 @@ mod batch;
 mod brokers;
 mod budget;
 mod builder;
+mod config;
 mod consumer;
 mod context;
 mod dispatcher;
 mod event;
+mod health;
 mod interceptor;
 mod join;
+mod meters;
 mod order;
 mod outcome;
+mod places;
 mod position;
 mod prepare;
 mod pull;
 mod received;
 mod retry;
 mod roster;
+mod run;
 mod settings;
 mod status;
+mod subscription;
 mod telemetry;
 mod trace;
 
@@ -77,9 +83,12 @@ pub use allocation::{Allocation, CustomAllocation};
 pub use async_trait::async_trait;
 pub use builder::ConsumerBuilder;
 pub use bytes::Bytes;
+pub use config::{ConsumerConfig, OrderName, StartName};
 pub use consumer::Consumer;
 pub use event::{Event, ResetCause};
 pub use interceptor::{Delivered, Interceptor};
+#[cfg(feature = "metrics")]
+pub use metrics;
 pub use order::{CustomKey, Order};
 pub use outcome::Outcome;
 pub use position::Position;
@@ -89,6 +98,7 @@ pub use rktmq_client::*;
 pub use rktmq_protocol::Properties;
 pub use rktmq_protocol::consumer::TopicQueue;
 pub use status::QueueStatus;
+pub use subscription::Subscription;
 
 /// The error of a handler or an [`OffsetStore`]. The `?` operator turns any error into it.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

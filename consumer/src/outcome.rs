@@ -1,5 +1,6 @@
 //! What the application decided about a message.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 /// How a message was settled.
@@ -15,3 +16,9 @@ pub enum Outcome {
     /// The message should go to the group's dead letters.
     DeadLetter,
 }
+
+/// Why a message failed, if that is known. It goes into the message's dead letter.
+pub(crate) type Reason = Option<Cow<'static, str>>;
+
+/// The reason for a message that was held for too long.
+pub(crate) const OVERDUE: &str = "it was not settled within the ack_timeout";

@@ -30,14 +30,25 @@ pub(crate) fn decompress(records: &mut [Record], max_bytes: usize) -> (usize, us
     (records.len(), added)
 }
 
-/// Gives a queue's decompressed records the names that their senders used, and their order keys.
+/// Gives a queue's decompressed records the names that their senders used, their order keys and
+/// their limits on attempts.
 pub(crate) fn finish(context: &Context, queue: &TopicQueue, records: &mut [Record]) {
-    let is_retry = context.settings.is_retry_topic(&queue.topic);
+    let settings = &context.settings;
+    let is_retry = settings.is_retry_topic(&queue.topic);
+    let mut handling = settings.handling_of(&queue.topic);
     for record in records {
         record.message.queue_id = queue.queue_id as i32;
         restore_names(context, &mut record.message, is_retry);
-        if context.settings.order.is_ordered() {
-            record.find_key(&context.settings.order);
+        if is_retry {
+            handling = settings.handling_of(&record.message.topic);
+        }
+        record.max_attempts = settings.attempt_limit(handling);
+        if handling.order.is_ordered() {
+            record.find_key(&handling.order);
+        } else if is_retry {
+            // Another topic may make this queue an ordered one. With a key of its own, the message
+            // waits for no other.
+            record.key = !(record.message.queue_offset as u64);
         }
     }
 }
@@ -52,7 +63,7 @@ pub(crate) fn restore_names(context: &Context, message: &mut StoredMessage, is_r
 impl Record {
     pub(crate) fn intact(message: StoredMessage) -> Self {
         let is_addressable = message.batch_index.is_none();
-        Self { message, key: NO_KEY, damage: None, is_addressable }
+        Self { message, key: NO_KEY, max_attempts: None, damage: None, is_addressable }
     }
 
     /// A record of another queue, which a broken index has listed in this one.
@@ -73,7 +84,7 @@ impl Record {
         }
         let mut message = StoredMessage::new("", damaged.raw);
         message.queue_offset = damaged.queue_offset.unwrap_or(-1);
-        Self { message, key: NO_KEY, damage, is_addressable: false }
+        Self { damage, is_addressable: false, ..Self::intact(message) }
     }
 
     pub(crate) fn is_compressed(&self) -> bool {

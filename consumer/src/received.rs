@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,13 +16,14 @@ use crate::batch::Batch;
 use crate::context::Context;
 use crate::dispatcher::{Handout, Origin};
 use crate::interceptor::Delivered;
-use crate::outcome::Outcome;
-use crate::{MAX_WAIT, shielded, telemetry};
+use crate::outcome::{Outcome, Reason};
+use crate::{MAX_WAIT, lock, shielded, telemetry};
 
 /// A message with what is known about its delivery. It dereferences to [`StoredMessage`].
 ///
-/// This is what the handler of [`run`](crate::Consumer::run) gets. An envelope cannot settle the
-/// message, since the handler's result does that. It counts towards the consumer's `max_bytes`
+/// This is what the handler of [`run`](crate::Consumer::run) gets. The handler's result settles the
+/// message, unless it has called [`dead_letter`](Self::dead_letter) or
+/// [`retry_after`](Self::retry_after). An envelope counts towards the consumer's `max_bytes`
 /// until it is dropped.
 #[derive(Clone)]
 pub struct Envelope {
@@ -30,9 +31,48 @@ pub struct Envelope {
     batch: Arc<Batch>,
     index: usize,
     attempt: u32,
+    /// Where `run` looks when the handler has returned.
+    decision: Option<Decision>,
 }
 
+/// What a handler has chosen in place of its result.
+pub(crate) type Decision = Arc<Mutex<Option<(Outcome, Reason)>>>;
+
 impl Envelope {
+    /// Makes the message a dead letter when the handler returns, whatever its result. An error that
+    /// the handler returns becomes the dead letter's reason.
+    ///
+    /// ```
+    /// # async fn example(consumer: rktmq_consumer::Consumer) {
+    /// consumer.run(16, async |message| {
+    ///     let amounts: Vec<u64> = message.json().inspect_err(|_| message.dead_letter())?;
+    ///     println!("{amounts:?}");
+    ///     Ok(())
+    /// }).await;
+    /// # }
+    /// ```
+    pub fn dead_letter(&self) {
+        self.decide(Outcome::DeadLetter, None);
+    }
+
+    /// As [`dead_letter`](Self::dead_letter), with this reason.
+    pub fn dead_letter_because(&self, reason: impl fmt::Display) {
+        self.decide(Outcome::DeadLetter, Some(reason.to_string().into()));
+    }
+
+    /// Has the message [retried after this delay](Received::retry_after) when the handler returns,
+    /// whatever its result.
+    pub fn retry_after(&self, delay: Duration) {
+        self.decide(Outcome::RetryAfter(delay.min(MAX_WAIT)), None);
+    }
+
+    /// The last call counts.
+    fn decide(&self, outcome: Outcome, reason: Reason) {
+        if let Some(decision) = &self.decision {
+            *lock(decision) = Some((outcome, reason));
+        }
+    }
+
     /// The queue that the message was read from.
     ///
     /// For a message that came through the retry topic, this is a queue of that topic, while the
@@ -132,7 +172,7 @@ impl Received {
         let interceptors = &context.settings.interceptors;
         let is_timed = cfg!(feature = "metrics") || !interceptors.is_empty();
         let mut received = Self {
-            envelope: Envelope { context: context.clone(), batch, index, attempt },
+            envelope: Envelope { context: context.clone(), batch, index, attempt, decision: None },
             origin: Some(origin),
             number,
             span: Span::none(),
@@ -142,14 +182,13 @@ impl Received {
         for interceptor in interceptors {
             shielded(|| interceptor.on_receive(&delivered));
         }
-        let client_id: &str = context.brokers.client().id();
-        received.span = telemetry::span(client_id, &context.settings.group, &delivered);
+        received.span = telemetry::span(context, &delivered);
         received
     }
 
     /// Marks the message as done. The group's offset may now move past it.
     pub fn ack(mut self) {
-        self.settle(Outcome::Ack);
+        self.settle(Outcome::Ack, None);
     }
 
     /// Marks the message as failed, so that it is delivered again until its
@@ -157,9 +196,9 @@ impl Received {
     ///
     /// The broker delivers it again after 10 s, then 30 s, and so on up to 2 h. An ordered or
     /// broadcasting consumer retries it *in place*: the consumer keeps the message, and delivers it
-    /// again after 1 s.
+    /// again after 1 s, then 2 s, and so on up to a minute.
     pub fn retry(mut self) {
-        self.settle(Outcome::Retry);
+        self.settle(Outcome::Retry, None);
     }
 
     /// As [`retry`](Self::retry), after this delay.
@@ -167,12 +206,18 @@ impl Received {
     /// The delay is exact for a retry in place. Otherwise it is rounded up to one of the brokers'
     /// default delay levels, and is at most 2 h.
     pub fn retry_after(mut self, delay: Duration) {
-        self.settle(Outcome::RetryAfter(delay.min(MAX_WAIT)));
+        self.settle(Outcome::RetryAfter(delay.min(MAX_WAIT)), None);
     }
 
     /// Gives up a message that can never succeed. It goes to the topic `%DLQ%<group>`.
     pub fn dead_letter(mut self) {
-        self.settle(Outcome::DeadLetter);
+        self.settle(Outcome::DeadLetter, None);
+    }
+
+    /// As [`dead_letter`](Self::dead_letter). The dead letter keeps the first 400 bytes of the reason,
+    /// which [`dead_reason`](StoredMessage::dead_reason) and `rktmq read` show.
+    pub fn dead_letter_because(mut self, reason: impl fmt::Display) {
+        self.settle(Outcome::DeadLetter, Some(reason.to_string().into()));
     }
 
     /// See [`Envelope::queue`].
@@ -190,14 +235,15 @@ impl Received {
         self.envelope.reply(body).await
     }
 
-    /// The message's `tracing` span, at debug level, which lasts until the message is settled.
+    /// The message's `tracing` span, which lasts until the message is settled. It is at debug level,
+    /// or at info level with the feature `opentelemetry`.
     /// [`run`](crate::Consumer::run) enters it for you.
     pub fn span(&self) -> &Span {
         &self.span
     }
 
-    pub(crate) fn envelope(&self) -> Envelope {
-        self.envelope.clone()
+    pub(crate) fn envelope(&self, decision: Decision) -> Envelope {
+        Envelope { decision: Some(decision), ..self.envelope.clone() }
     }
 
     pub(crate) fn origin(&self) -> Option<&Origin> {
@@ -213,25 +259,30 @@ impl Received {
         }
     }
 
-    fn settle(&mut self, outcome: Outcome) {
+    pub(crate) fn settle(&mut self, outcome: Outcome, reason: Reason) {
         let Some(origin) = self.origin.take() else { return };
         let context: &Context = &self.envelope.context;
         telemetry::record_outcome(&self.span, outcome);
         // Before the next message of the key can appear, so that interceptors see the same order.
         if let Some(since) = self.since {
             let (delivered, elapsed) = (self.delivered(), since.elapsed());
-            context.meters.settled(outcome, elapsed);
+            context.meters.settled(&self.topic, outcome, elapsed);
             for interceptor in &context.settings.interceptors {
                 shielded(|| interceptor.on_settle(&delivered, outcome, elapsed));
             }
         }
-        context.dispatcher.settle(origin, outcome);
+        context.dispatcher.settle(origin, outcome, reason);
     }
 }
 
 impl Drop for Received {
     fn drop(&mut self) {
-        self.settle(Outcome::Retry);
+        if self.origin.is_some() {
+            let is_panic = std::thread::panicking();
+            let reason =
+                if is_panic { "the application panicked" } else { "it was dropped unsettled" };
+            self.settle(Outcome::Retry, Some(reason.into()));
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! A consumer's settings, once they are fixed.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use rktmq_client::{Filter, Start};
@@ -13,16 +14,25 @@ use crate::order::Order;
 /// The first delivery and the 16 retries that brokers and the Java client allow by default.
 const DEFAULT_ATTEMPTS: u32 = 17;
 
+/// How one topic's messages are delivered.
+#[derive(Clone, Default)]
+pub(crate) struct Handling {
+    pub(crate) order: Order,
+    pub(crate) max_attempts: Option<u32>,
+}
+
 pub(crate) struct Settings {
     pub(crate) group: String,
     /// By topic. A group that shares its queues also reads its retry topic.
     pub(crate) filters: BTreeMap<String, Filter>,
+    /// By topic, for those that the user subscribed to.
+    pub(crate) handling: BTreeMap<String, Handling>,
+    /// What the builder says. The retry topic may hold messages of any topic.
+    pub(crate) default_handling: Handling,
     pub(crate) start: Start,
-    pub(crate) order: Order,
     pub(crate) allocation: Allocation,
     pub(crate) is_broadcast: bool,
     pub(crate) max_bytes: usize,
-    pub(crate) max_attempts: Option<u32>,
     pub(crate) ack_timeout: Duration,
     pub(crate) drain_timeout: Duration,
     pub(crate) replace_subscriptions: bool,
@@ -35,12 +45,12 @@ impl Settings {
         Self {
             group,
             filters: BTreeMap::new(),
+            handling: BTreeMap::new(),
+            default_handling: Handling::default(),
             start: Start::default(),
-            order: Order::default(),
             allocation: Allocation::default(),
             is_broadcast: false,
             max_bytes: 32 << 20,
-            max_attempts: None,
             ack_timeout: Duration::from_secs(15 * 60),
             drain_timeout: Duration::from_secs(10),
             replace_subscriptions: false,
@@ -49,13 +59,29 @@ impl Settings {
         }
     }
 
-    /// The retry topic would break an order, and would repeat a broadcast for every member.
-    pub(crate) fn retries_in_place(&self) -> bool {
-        self.order.is_ordered() || self.is_broadcast
+    pub(crate) fn handling_of(&self, topic: &str) -> &Handling {
+        self.handling.get(topic).unwrap_or(&self.default_handling)
     }
 
-    pub(crate) fn attempt_limit(&self) -> Option<u32> {
-        self.max_attempts.or((!self.retries_in_place()).then_some(DEFAULT_ATTEMPTS))
+    pub(crate) fn has_order(&self) -> bool {
+        self.handling.values().any(|handling| handling.order.is_ordered())
+    }
+
+    /// Whether the topic's queues are read in order, under locks. The retry topic is if any topic is.
+    pub(crate) fn is_ordered(&self, topic: &str) -> bool {
+        self.handling.get(topic).map_or_else(|| self.has_order(), |it| it.order.is_ordered())
+    }
+
+    /// The retry topic would break an order, and would repeat a broadcast for every member. One
+    /// ordered topic decides for all: while a group holds any lock, a 5.x broker turns whatever is
+    /// sent to its retry topic into a dead letter.
+    pub(crate) fn retries_in_place(&self) -> bool {
+        self.has_order() || self.is_broadcast
+    }
+
+    pub(crate) fn attempt_limit(&self, handling: &Handling) -> Option<NonZeroU32> {
+        let has_default = !handling.order.is_ordered() && !self.is_broadcast;
+        handling.max_attempts.or(has_default.then_some(DEFAULT_ATTEMPTS)).and_then(NonZeroU32::new)
     }
 
     pub(crate) fn retry_topic(&self) -> String {

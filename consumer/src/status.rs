@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use rktmq_protocol::consumer::TopicQueue;
+use serde::Serialize;
 
 /// How far this member has come in one of its queues, from [`status`](crate::Consumer::status).
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct QueueStatus {
     /// The queue.
@@ -26,6 +27,8 @@ pub struct QueueStatus {
     pub unsettled: usize,
     /// How long the application has had the oldest unsettled message, to within a second.
     pub oldest_unsettled: Option<Duration>,
+    /// The same, but through all of a message's retries in place and the pauses between them.
+    pub oldest_unfinished: Option<Duration>,
     /// Whether delivery is paused.
     pub paused: bool,
 }

@@ -33,9 +33,10 @@
 //! | `discovery` | Name server discovery over HTTP |
 //! | `lz4`, `zstd` | Sending in those [`Compression`] formats. `zstd` needs a C compiler. |
 //! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
-//! | `opentelemetry` | The `TraceContext` interceptor |
+//! | `opentelemetry` | The `TraceContext` interceptor, and each send's span at info level |
 
 mod builder;
+mod config;
 mod control;
 mod delivery;
 mod engine;
@@ -62,9 +63,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use builder::ProducerBuilder;
 pub use bytes::Bytes;
+pub use config::{CompressionName, ProducerConfig};
 pub use delivery::Delivery;
 pub use error::{Outcome, SendError, Undelivered};
 pub use interceptor::{Interceptor, Refusal, Sent};
+#[cfg(feature = "metrics")]
+pub use metrics;
 pub use producer::Producer;
 pub use receipt::{Durability, Receipt};
 pub use relaying::Interception;

@@ -1,8 +1,8 @@
 //! W3C trace context in message properties.
 
-use opentelemetry::trace::TraceContextExt;
+use rktmq_client::opentelemetry::trace::TraceContextExt;
+use rktmq_client::tracing_opentelemetry::OpenTelemetrySpanExt;
 use rktmq_protocol::Message;
-use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use crate::{Interceptor, Refusal};
 

@@ -127,6 +127,16 @@ headers! {
     /// Asks a broker for the settings of all its groups. The proxy does not serve it.
     GetAllGroups: GET_ALL_SUBSCRIPTIONGROUP_CONFIG -> GroupConfigs {}
 
+    /// Deletes a group's settings from one broker. The proxy does not serve it.
+    DeleteGroup: DELETE_SUBSCRIPTIONGROUP -> () {
+        /// The group.
+        consumer_group: String = "groupName" name,
+        /// Whether 4.9 deletes its offsets too.
+        remove_offsets: bool = "removeOffset",
+        /// The same, for 5.x.
+        clean_offsets: bool = "cleanOffset",
+    }
+
     /// Asks a broker for every offset that it stores. The proxy does not serve it.
     GetAllOffsets: GET_ALL_CONSUMER_OFFSET -> AllOffsets {}
 
@@ -182,6 +192,28 @@ impl Default for GroupConfig {
     }
 }
 
+/// Creates a group on one broker. If it exists, all its settings go back to their defaults. The
+/// proxy does not serve it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CreateGroup {
+    /// The group.
+    #[serde(rename = "groupName")]
+    pub consumer_group: String,
+}
+
+impl Request for CreateGroup {
+    type Response = ();
+
+    fn code(&self) -> RequestCode {
+        RequestCode::UPDATE_AND_CREATE_SUBSCRIPTIONGROUP
+    }
+
+    fn rename(&mut self, rename: &dyn Fn(&mut String)) {
+        rename(&mut self.consumer_group);
+    }
+}
+
 /// The consumer groups of a topic.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -207,6 +239,13 @@ impl TopicQueue {
     /// That queue of `topic`.
     pub fn new(topic: &str, queue: &Queue) -> Self {
         Self { topic: topic.into(), broker_name: queue.broker.to_string(), queue_id: queue.id }
+    }
+
+    /// A second lock, which only this member takes along with the queue's own. Whoever takes it
+    /// away knows that the member has stopped reading soon after. Its number is that of no queue.
+    pub fn guard(&self, client_id: &str) -> Self {
+        let hash = crc32fast::hash(format!("{client_id}/{}", self.queue_id).as_bytes());
+        Self { queue_id: 1 << 30 | hash >> 2, ..self.clone() }
     }
 
     /// The queue without its topic.
@@ -289,6 +328,10 @@ pub struct QueueProgress {
     pub last_timestamp: i64,
 }
 
+/// An rktmq member takes a queue's lock under its client id with this ending, to say that it takes
+/// the queue's [guard](TopicQueue::guard) too.
+pub const GUARDED_HOLDER: &str = "#guarded";
+
 /// The queues that a [`LockQueues`] got or renewed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -366,6 +409,7 @@ impl Request for CheckFilter {
 }
 
 json_bodies!(
+    CreateGroup = "group's settings",
     GroupConfigs = "group table",
     AllOffsets = "offset table",
     Groups = "group list",

@@ -39,6 +39,8 @@ mod frame;
 pub mod header;
 pub mod heartbeat;
 mod id;
+#[cfg(feature = "sqlx")]
+mod in_sql;
 mod json;
 mod message;
 pub mod name;

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
+use serde::Serialize;
 
 use crate::error::quoted;
 use crate::property::{self, DELAYS, KEYS, TAGS, UNIQ_KEY};
@@ -57,6 +58,24 @@ impl Message {
         Self { text, topic_end: topic.len(), body: body.into(), ..Self::default() }
     }
 
+    /// A message whose body is `value` as JSON, which [`StoredMessage::json`](crate::StoredMessage::json)
+    /// reads.
+    ///
+    /// ```
+    /// let message = rktmq_protocol::Message::json("orders", &["paid", "shipped"]);
+    /// assert_eq!(message.body(), r#"["paid","shipped"]"#);
+    /// ```
+    pub fn json(topic: impl AsRef<str>, value: &(impl Serialize + ?Sized)) -> Self {
+        match serde_json::to_vec(value) {
+            Ok(body) => Self::new(topic, body),
+            Err(error) => {
+                let mut message = Self::new(topic, Bytes::new());
+                message.refuse("body", format_args!("it cannot be written as JSON: {error}"));
+                message
+            }
+        }
+    }
+
     /// Sets the tag, which consumers filter by.
     pub fn tag(mut self, tag: impl AsRef<str>) -> Self {
         if self.accepts("tag", tag.as_ref()) {
@@ -105,6 +124,8 @@ impl Message {
     pub fn set_property(&mut self, name: &str, value: &str) {
         if property::is_reserved(name) {
             self.refuse(Named(name), "RocketMQ reserves this name");
+        } else if name == "tracestate" && value.is_empty() {
+            // W3C propagators write this for "none", and no property can be empty.
         } else if self.accepts("property name", name) && self.accepts(Named(name), value) {
             self.interpreted |= property::is_interpreted(name);
             self.put(Named(name), name, value);
@@ -256,7 +277,7 @@ impl Message {
 
     pub(crate) fn validate_content(&self) -> Result<(), InvalidInput> {
         match self.body.len() {
-            0 => Err(InvalidInput::new("body", "it is empty")),
+            0 if self.mistake.is_none() => Err(InvalidInput::new("body", "it is empty")),
             size if size > Self::MAX_BODY_BYTES => Err(InvalidInput::new(
                 "body",
                 format_args!("{size} bytes are over the 4 MiB limit"),

@@ -33,6 +33,20 @@ pub fn is_system_topic(topic: &str) -> bool {
         || topic.starts_with("rmq_sys_")
 }
 
+/// Checks the length of a consumer group's name on the wire. A topic's name has at most 127 bytes, and
+/// the group's retry topic has seven more than the group.
+pub fn check_consumer_group(wire_name: &str) -> Result<(), InvalidInput> {
+    const LIMIT: usize = 120;
+    let length = wire_name.len();
+    if length > LIMIT {
+        let problem = format!(
+            "it has {length} characters, counting any namespace, and a consumer group may have {LIMIT}"
+        );
+        return Err(InvalidInput::new("group", problem));
+    }
+    Ok(())
+}
+
 /// Whether RocketMQ or its tools own this consumer group.
 pub fn is_system_group(group: &str) -> bool {
     let own = ["TOOLS_CONSUMER", "FILTERSRV_CONSUMER", "SELF_TEST_C_GROUP", "__MONITOR_CONSUMER"];

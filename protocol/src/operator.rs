@@ -86,6 +86,33 @@ headers! {
         /// The topic, from 5.x.
         topic: Option<String> = "topic" name,
     }
+
+    /// Asks one rktmq member, through a broker, to make a message a dead letter. A broker passes the
+    /// fields on, and a member that does not say [`CAN_SKIP`](RunningInfo::CAN_SKIP) would take this
+    /// for a [`ConsumeDirectly`]. An answer other than [`ConsumeResult::Success`] has a remark.
+    SkipMessage: CONSUME_MESSAGE_DIRECTLY -> ConsumeReport {
+        /// The group.
+        consumer_group: String = "consumerGroup" name,
+        /// The member.
+        client_id: String = "clientId",
+        /// The message's [`OffsetId`](crate::OffsetId), without which a broker passes nothing on.
+        offset_id: String = "msgId",
+        /// The topic.
+        topic: String = "topic" name,
+        /// The broker's name in the member's list of queues.
+        queue_broker: String = "rktmqBroker",
+        /// The queue.
+        queue_id: u32 = "rktmqQueueId",
+        /// The message's id.
+        id: String = "rktmqSkip",
+    }
+}
+
+impl SkipMessage {
+    /// Whether a request with this code is a skip.
+    pub fn is_in(frame: &Frame) -> bool {
+        frame.fields.get("rktmqSkip").is_some()
+    }
 }
 
 /// What an operator allows one group to do with one topic on one broker.
@@ -181,6 +208,12 @@ pub struct RunningInfo {
 }
 
 impl RunningInfo {
+    /// The property by which a member says that it understands a [`SkipMessage`].
+    pub const CAN_SKIP: &str = "RKTMQ_CAN_SKIP";
+    /// The property that lists, with spaces between them, the brokers of the queues that the member
+    /// should read and cannot.
+    pub const UNREAD_BROKERS: &str = "RKTMQ_UNREAD_BROKERS";
+
     /// A member that started at `started_ms`, in epoch milliseconds, and owns no queue yet.
     pub fn new(consume_type: ConsumeType, ordered: bool, started_ms: i64) -> Self {
         let version = format!("V{}", Version::V5_3_3).replace('.', "_");

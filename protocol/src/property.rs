@@ -45,6 +45,8 @@ pub const MSG_TYPE: &str = "MSG_TYPE";
 pub const RETRY_TOPIC: &str = "RETRY_TOPIC";
 /// On a retry or a dead letter, the offset id of the first copy.
 pub const ORIGIN_MESSAGE_ID: &str = "ORIGIN_MESSAGE_ID";
+/// On a dead letter, why an rktmq consumer gave it up.
+pub const DEAD_REASON: &str = "RKTMQ_DEAD_REASON";
 /// On a send to a retry topic, how often the message has failed.
 pub const RECONSUME_TIME: &str = "RECONSUME_TIME";
 /// On a send to a retry topic, the number of retries after which it is a dead letter.
@@ -63,7 +65,7 @@ pub fn is_reserved(name: &str) -> bool {
         name,
         TAGS | KEYS | UNIQ_KEY | DELAY | TRAN_MSG | PGROUP | TRANSACTION_CHECK_TIMES | SHARDING_KEY
             | ORDER_KEY | CLUSTER | INSTANCE_ID | CORRELATION_ID | REPLY_TO_CLIENT | TTL | MSG_TYPE
-            | "WAIT" | "REAL_TOPIC" | "REAL_QID" | "RETRY_TOPIC" | "MIN_OFFSET" | "MAX_OFFSET"
+            | DEAD_REASON | "WAIT" | "REAL_TOPIC" | "REAL_QID" | "RETRY_TOPIC" | "MIN_OFFSET" | "MAX_OFFSET"
             | "BUYER_ID" | "ORIGIN_MESSAGE_ID" | "ORIGIN_GROUP" | "TRANSFER_FLAG"
             | "CORRECTION_FLAG" | "MQ2_FLAG" | "RECONSUME_TIME" | "MAX_RECONSUME_TIMES"
             | "CONSUME_START_TIME" | "MSG_REGION" | "TRACE_ON" | "ARRIVE_TIME" | "PUSH_REPLY_TIME"

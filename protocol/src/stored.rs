@@ -5,8 +5,9 @@ use std::sync::OnceLock;
 
 use bytes::{BufMut, Bytes};
 use bytestring::ByteString;
+use serde::Deserialize;
 
-use crate::property::UNIQ_KEY;
+use crate::property::{DEAD_REASON, UNIQ_KEY};
 use crate::{Compression, DecodeError, Message, OffsetId, Properties};
 
 pub(crate) const MAGIC: u32 = 0xDAA3_20A7;
@@ -133,6 +134,61 @@ impl StoredMessage {
     /// The tag, the keys, the id and all other properties.
     pub fn properties(&self) -> Properties<'_> {
         Properties::new(&self.wire_properties)
+    }
+
+    /// The tag.
+    pub fn tag(&self) -> Option<&str> {
+        self.properties().tag()
+    }
+
+    /// The keys by which the message can be looked up.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.properties().keys()
+    }
+
+    /// The order key that was stored with the message.
+    pub fn order_key(&self) -> Option<&str> {
+        self.properties().order_key()
+    }
+
+    /// What names the message's subject to people: its order key, or else its first key.
+    pub fn main_key(&self) -> Option<&str> {
+        self.order_key().or_else(|| self.keys().next())
+    }
+
+    /// The value of one property.
+    pub fn property(&self, name: &str) -> Option<&str> {
+        self.properties().get(name)
+    }
+
+    /// Why an rktmq consumer made it a dead letter. A letter that was given back still has this.
+    pub fn dead_reason(&self) -> Option<&str> {
+        self.property(DEAD_REASON)
+    }
+
+    /// The body as UTF-8 text.
+    pub fn text(&self) -> Result<&str, DecodeError> {
+        str::from_utf8(&self.body)
+            .map_err(|error| DecodeError::new(format_args!("the body is not text: {error}")))
+    }
+
+    /// The body as JSON.
+    ///
+    /// ```
+    /// #[derive(serde::Deserialize)]
+    /// struct Order {
+    ///     number: u64,
+    /// }
+    ///
+    /// let message = rktmq_protocol::StoredMessage::new("orders", r#"{"number": 42}"#);
+    /// let order: Order = message.json()?;
+    /// assert_eq!(order.number, 42);
+    /// # Ok::<(), rktmq_protocol::DecodeError>(())
+    /// ```
+    pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T, DecodeError> {
+        serde_json::from_slice(&self.body).map_err(|error| {
+            DecodeError::new(format_args!("the body is not the expected JSON: {error}"))
+        })
     }
 
     /// The message's id, which is never empty.

@@ -125,7 +125,7 @@
 //! | `discovery` | Name server discovery over HTTP |
 //! | `lz4`, `zstd` | Sending in those [`Compression`] formats. `zstd` needs a C compiler. |
 //! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
-//! | `opentelemetry` | The `TraceContext` interceptor, and the sender's span as the parent of a consumer's |
+//! | `opentelemetry` | The `TraceContext` interceptor, and spans at info level that lead from the sender to the handler |
 //! | `testkit` | A cluster inside your tests, with scripted faults |
 
 // The tour links to names that only some features add.
@@ -135,18 +135,22 @@
 )]
 
 #[cfg(feature = "consumer")]
-pub use rktmq_consumer::{BoxError, Consumer, ConsumerBuilder, Envelope, Order, Received};
-#[cfg(feature = "opentelemetry")]
-pub use rktmq_producer::TraceContext;
+pub use rktmq_consumer::{
+    BoxError, Consumer, ConsumerBuilder, ConsumerConfig, Envelope, Order, Received, Subscription,
+};
+#[cfg(feature = "metrics")]
+pub use rktmq_producer::metrics;
 pub use rktmq_producer::{
     Address, Bytes, Client, ClientBuilder, ClientConfig, Compression, Credentials, DelayLevel,
     Delivery, Durability, Error, ErrorKind, Filter, InvalidInput, Message, MessageId, MessageType,
-    NewTopic, OrderKey, Producer, ProducerBuilder, Properties, Queue, RecallHandle, Receipt, Reply,
-    RequestError, SendError, Start, StoredMessage, Stream, Tcp, Transport, Undelivered,
-    async_trait,
+    NewTopic, OrderKey, Producer, ProducerBuilder, ProducerConfig, Properties, Queue, RecallHandle,
+    Receipt, Reply, RequestError, SendError, Start, StoredMessage, Stream, Tcp, Transport,
+    Undelivered, async_trait,
 };
 #[cfg(feature = "tls")]
 pub use rktmq_producer::{Tls, TlsBuilder};
+#[cfg(feature = "opentelemetry")]
+pub use rktmq_producer::{TraceContext, opentelemetry, tracing_opentelemetry};
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite-unbundled"))]
 pub use rktmq_transaction::{
     CommitError, Inbox, LoggedProducer, LoggedTransaction, Outbox, Relay, SqlError, SqlValue,

@@ -1,16 +1,17 @@
-//! `rktmq group reset` and `redrive`.
+//! `rktmq group reset`, `create` and `delete`.
 
 use std::pin::pin;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rktmq_producer::{Group, OffsetMove, Start};
 use serde::Serialize;
 use tokio::time::timeout;
 
 use crate::confirm::Confirmation;
 use crate::output::{Output, note, note_errors};
+use crate::report::print_report;
 use crate::table::{self, TableRow, or_dash};
 use crate::time::describe_start;
 
@@ -64,33 +65,30 @@ pub(super) async fn reset(
     Ok(note_errors(&made.errors))
 }
 
-pub(super) async fn redrive(
+pub(super) async fn create(
     group: &Group,
+    cluster: Option<&str>,
+    output: &mut Output,
+) -> Result<ExitCode> {
+    print_report(output, "group", group.name(), "created", group.create(cluster).await)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(super) async fn delete(
+    group: &Group,
+    cluster: Option<&str>,
     confirmation: Confirmation,
     output: &mut Output,
 ) -> Result<ExitCode> {
-    let (plan, name) = (group.plan_redrive().await?, group.name());
-    if plan.count() == 0 {
-        note(format_args!("group {name} has no dead letters that are waiting for a redrive"));
-        return Ok(ExitCode::SUCCESS);
+    let name = group.name();
+    let running = group.members().await?.items.len();
+    ensure!(running == 0, "group {name} has {running} running members; stop them first");
+    if confirmation
+        .ask(&format!("delete group {name} with its offsets, retries and dead letters"))?
+    {
+        print_report(output, "group", name, "deleted", group.delete(cluster).await)?;
     }
-    let what = format!("give {} dead letters of {} back to group {name}", plan.count(), plan.topic);
-    let (counts, errors) = if confirmation.ask(&what)? {
-        let done = group.redrive(&plan).await;
-        (done.items, done.errors)
-    } else {
-        let planned =
-            plan.queues.iter().map(|(queue, it)| (queue.clone(), it.end.abs_diff(it.start)));
-        (planned.collect(), Vec::new())
-    };
-    let rows = counts.iter().map(|(queue, messages)| RedriveRow {
-        topic: &plan.topic,
-        broker: &queue.broker,
-        queue: queue.id,
-        messages: *messages,
-    });
-    table::print(output, &rows.collect::<Vec<RedriveRow<'_>>>())?;
-    Ok(note_errors(&errors))
+    Ok(ExitCode::SUCCESS)
 }
 
 #[derive(Serialize)]
@@ -123,22 +121,5 @@ impl TableRow for MoveRow<'_> {
             self.to.to_string(),
             or_dash(self.change().map(|change| format!("{change:+}"))),
         ]
-    }
-}
-
-#[derive(Serialize)]
-struct RedriveRow<'a> {
-    topic: &'a str,
-    broker: &'a str,
-    queue: u32,
-    messages: u64,
-}
-
-impl TableRow for RedriveRow<'_> {
-    const HEADINGS: &'static [&'static str] = &["TOPIC", "QUEUE", "MESSAGES"];
-
-    fn cells(&self) -> Vec<String> {
-        let queue = format!("{}/{}", self.broker, self.queue);
-        vec![self.topic.into(), queue, self.messages.to_string()]
     }
 }

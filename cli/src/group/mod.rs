@@ -1,6 +1,7 @@
 //! `rktmq group`.
 
 mod change;
+mod dead_letters;
 mod show;
 
 use std::process::ExitCode;
@@ -10,6 +11,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use rktmq_producer::Start;
 
+use self::dead_letters::Choice;
 use crate::confirm::Confirmation;
 use crate::connection::Connection;
 use crate::output::OutputOption;
@@ -20,7 +22,7 @@ const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Subcommand)]
 pub(crate) enum Group {
-    /// List the consumer groups, with their members and lag
+    /// List the consumer groups, with their members, lag and dead letters
     List(Options),
     /// Show a group's members, and the queues that each reads
     Members(Named),
@@ -55,6 +57,36 @@ pub(crate) enum Group {
         #[command(flatten)]
         named: Named,
         #[command(flatten)]
+        choice: Choice,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
+    /// Make one stuck message a dead letter of a running rktmq group
+    Skip {
+        #[command(flatten)]
+        named: Named,
+        /// The message's id, as doctor and the member's log show it
+        #[arg(long)]
+        id: String,
+        #[command(flatten)]
+        confirmation: Confirmation,
+    },
+    /// Create a group, for brokers that do not do so by themselves
+    Create {
+        #[command(flatten)]
+        named: Named,
+        /// The cluster, if name servers know several
+        #[arg(long)]
+        cluster: Option<String>,
+    },
+    /// Delete a group with its offsets, retries and dead letters
+    Delete {
+        #[command(flatten)]
+        named: Named,
+        /// The cluster, if name servers know several
+        #[arg(long)]
+        cluster: Option<String>,
+        #[command(flatten)]
         confirmation: Confirmation,
     },
 }
@@ -88,7 +120,10 @@ impl Group {
         | Self::Members(Named { options, .. })
         | Self::Lag { named: Named { options, .. }, .. }
         | Self::Reset { named: Named { options, .. }, .. }
-        | Self::Redrive { named: Named { options, .. }, .. }) = &self;
+        | Self::Redrive { named: Named { options, .. }, .. }
+        | Self::Skip { named: Named { options, .. }, .. }
+        | Self::Create { named: Named { options, .. }, .. }
+        | Self::Delete { named: Named { options, .. }, .. }) = &self;
         let (client, output) = (options.connection.connect().await?, &mut options.output.open());
         match &self {
             Self::List(_) => show::list(&client, output).await,
@@ -104,8 +139,19 @@ impl Group {
                 let group = client.group(&named.group);
                 change::reset(&group, topic.as_deref(), *to, *confirmation, output).await
             }
-            Self::Redrive { named, confirmation } => {
-                change::redrive(&client.group(&named.group), *confirmation, output).await
+            Self::Redrive { named, choice, confirmation } => {
+                let group = client.group(&named.group);
+                dead_letters::redrive(&group, choice, *confirmation, output).await
+            }
+            Self::Skip { named, id, confirmation } => {
+                dead_letters::skip(&client.group(&named.group), id, *confirmation, output).await
+            }
+            Self::Create { named, cluster } => {
+                change::create(&client.group(&named.group), cluster.as_deref(), output).await
+            }
+            Self::Delete { named, cluster, confirmation } => {
+                let group = client.group(&named.group);
+                change::delete(&group, cluster.as_deref(), *confirmation, output).await
             }
         }
     }

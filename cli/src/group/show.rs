@@ -19,6 +19,7 @@ pub(super) async fn list(client: &Client, output: &mut Output) -> Result<ExitCod
         group: group.name,
         members: (!group.is_members_unknown).then_some(group.members),
         lag: (!group.is_lag_unknown).then_some(group.lag),
+        dead_letters: group.dead_letters,
         topics: group.topics,
     });
     table::print(output, &rows.collect::<Vec<GroupRow>>())?;
@@ -86,15 +87,22 @@ struct GroupRow {
     group: String,
     members: Option<usize>,
     lag: Option<i64>,
+    dead_letters: Option<i64>,
     topics: Vec<String>,
 }
 
 impl TableRow for GroupRow {
-    const HEADINGS: &[&str] = &["GROUP", "MEMBERS", "LAG", "TOPICS"];
+    const HEADINGS: &[&str] = &["GROUP", "MEMBERS", "LAG", "DEAD", "TOPICS"];
 
     fn cells(&self) -> Vec<String> {
         let topics = or_dash(Some(self.topics.join(" ")));
-        vec![self.group.clone(), or_unknown(self.members), or_unknown(self.lag), topics]
+        vec![
+            self.group.clone(),
+            or_unknown(self.members),
+            or_unknown(self.lag),
+            or_unknown(self.dead_letters),
+            topics,
+        ]
     }
 }
 

@@ -2,18 +2,16 @@
 
 mod show;
 
-use std::io;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum};
-use rktmq_producer::{Client, Error, ErrorKind, MessageType, NewTopic, Permission};
-use rktmq_producer::{TopicInfo, TopicReport};
-use serde_json::json;
+use rktmq_producer::{Client, ErrorKind, MessageType, NewTopic, Permission, TopicInfo};
 
 use crate::confirm::Confirmation;
 use crate::connection::Connection;
 use crate::output::{Output, OutputOption, note};
+use crate::report::print_report;
 
 #[derive(Subcommand)]
 pub(crate) enum Topic {
@@ -89,7 +87,13 @@ impl Create {
         };
         let is_harmless = !exists || changes.is_empty();
         if (is_harmless && !self.confirmation.dry_run) || self.confirmation.ask(&plan)? {
-            print_report(output, topic, "created", client.create_topic(self.new_topic()).await)?;
+            print_report(
+                output,
+                "topic",
+                topic,
+                "created",
+                client.create_topic(self.new_topic()).await,
+            )?;
             let has_no_type = |it: TopicInfo| it.message_type.is_none() && !it.is_type_unknown;
             if self.message_type.is_some()
                 && client.describe_topic(topic).await.is_ok_and(has_no_type)
@@ -216,7 +220,7 @@ async fn delete(
             Some(cluster) => client.delete_topic_in(topic, cluster).await,
             None => client.delete_topic(topic).await,
         };
-        print_report(output, topic, "deleted", result)?;
+        print_report(output, "topic", topic, "deleted", result)?;
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -242,30 +246,4 @@ impl From<Access> for Permission {
             Access::Closed => Self::Closed,
         }
     }
-}
-
-/// Says what each server did, also when some failed.
-fn print_report(
-    output: &mut Output,
-    topic: &str,
-    done: &str,
-    result: Result<TopicReport, Error>,
-) -> Result<()> {
-    let report = result.as_ref().map_or_else(Error::report, Some);
-    let printed: io::Result<()> =
-        report.iter().flat_map(|report| &report.results).try_for_each(|(server, result)| {
-            match (output.is_json(), result) {
-                (true, Ok(())) => {
-                    output.json(&json!({ "topic": topic, "server": server, "status": done }))
-                }
-                (true, Err(error)) => output.json(&json!({
-                    "topic": topic, "server": server, "status": "failed", "error": error.to_string()
-                })),
-                (false, Ok(())) => output.text(format_args!("{server}: {done} {topic}")),
-                (false, Err(error)) => output.text(format_args!("{server}: failed: {error}")),
-            }
-        });
-    let printed = printed.and_then(|()| output.flush());
-    result?;
-    Ok(printed?)
 }

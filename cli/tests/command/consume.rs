@@ -117,7 +117,10 @@ fn a_group_is_listed_watched_and_diagnosed() {
     let members = || site.rktmq("group members --group shipping -o json").run();
     until(|| members().stdout.contains("orders/broker-a/0"));
     let table = site.rktmq("group list").run().exits(0).stdout;
-    assert!(table.starts_with("GROUP     MEMBERS  LAG  TOPICS\nshipping  1        0 "), "{table}");
+    assert!(
+        table.starts_with("GROUP     MEMBERS  LAG  DEAD  TOPICS\nshipping  1        0 "),
+        "{table}"
+    );
     site.rktmq("doctor --group shipping").run().exits(0);
 
     let mut watch = site.rktmq("group lag -g shipping -t orders --watch 100ms -o json").spawn();

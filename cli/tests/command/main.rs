@@ -7,6 +7,7 @@
 mod admin;
 mod consume;
 mod csv;
+mod dead_letters;
 mod doctor;
 mod figures;
 mod input;

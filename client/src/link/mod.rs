@@ -7,6 +7,7 @@ mod bounds;
 mod capabilities;
 #[cfg(feature = "discovery")]
 pub(crate) mod discovery;
+pub mod env;
 mod membership;
 pub(crate) mod name_servers;
 pub(crate) mod namespace;
@@ -15,6 +16,7 @@ pub(crate) mod replies;
 pub(crate) mod requester;
 pub(crate) mod routes;
 pub(crate) mod settings;
+pub mod spans;
 pub(crate) mod tasks;
 mod trace;
 

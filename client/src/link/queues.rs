@@ -1,5 +1,6 @@
 //! What consumers and the operator's tools ask of one queue.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -72,11 +73,18 @@ impl Link {
         RemoteQueue { link: self, at, group, topic, id, on_reset: Box::new(drop), route: None }
     }
 
-    /// Takes or renews a queue's lock, and tells whether that worked.
-    pub async fn lock(&self, at: &Replica, group: &str, queue: TopicQueue) -> Result<bool, Error> {
-        let client_id = self.settings.id.clone();
-        let request = LockQueues { consumer_group: group.into(), client_id, queues: vec![queue] };
-        Ok(!self.call(&at.address, &self.renamed(&request)).await?.queues.is_empty())
+    /// Takes or renews locks in the name of `holder`, all of one topic. Returns the numbers of
+    /// the queues that it has now.
+    pub async fn lock(
+        &self,
+        at: &Replica,
+        group: &str,
+        holder: &str,
+        queues: Vec<TopicQueue>,
+    ) -> Result<BTreeSet<u32>, Error> {
+        let request = LockQueues { consumer_group: group.into(), client_id: holder.into(), queues };
+        let locked = self.call(&at.address, &self.renamed(&request)).await?;
+        Ok(locked.queues.iter().map(|queue| queue.queue_id).collect())
     }
 
     /// Frees the locks that the client `holder` has on these queues.

@@ -48,7 +48,7 @@ async fn a_broker_that_lacks_the_group_is_named() {
         let finding = only_finding(&client).await;
         assert_eq!(finding.kind.name(), "group_not_on_broker");
         assert!(finding.detail.contains("broker-b") && !finding.detail.contains("broker-a"));
-        assert!(finding.remedy.unwrap().contains("updateSubGroup"));
+        assert!(finding.remedy.unwrap().contains("create the group"));
         assert_eq!(client.groups().await.unwrap().complete().unwrap()[0].lag, 1, "{version}");
     }
 }

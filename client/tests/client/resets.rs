@@ -132,6 +132,12 @@ async fn the_operators_calls_can_run_in_a_spawned_task() {
         client.groups().await?.complete()?;
         client.describe_topic(TOPIC).await?;
         client.find_by_key(TOPIC, "k").await?.complete()?;
+        group.plan_redrive_of(|_| true).await?;
+        if let Ok(plan) = group.plan_skip("none").await {
+            group.skip(&plan).await?;
+        }
+        group.delete(None).await?;
+        group.create(None).await?;
         client.delete_topic(TOPIC).await
     });
     task.await.unwrap().unwrap();

@@ -14,6 +14,7 @@ use tokio::time::timeout;
 
 use super::backlog::{Feed, FeedState};
 use super::offset_store::OffsetStore;
+use crate::health::Stage;
 use crate::{BoxError, context, lock};
 
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -61,6 +62,7 @@ impl Context {
             Some(store) => call_store(async { store.load(queue).await }).await,
             None => self.stored_offset(queue).await,
         };
+        self.troubles.set(Some(queue), Stage::Offset, loaded.as_ref().err().cloned());
         loaded.map_err(|error| error.context(format!("cannot read an offset of {}", queue.topic)))
     }
 
@@ -69,6 +71,7 @@ impl Context {
             Some(store) => call_store(async { store.save(queue, offset).await }).await,
             None => self.commit(queue, offset).await,
         };
+        self.troubles.set(Some(queue), Stage::Offset, stored.as_ref().err().cloned());
         stored.map_err(|error| error.context(format!("cannot commit an offset of {}", queue.topic)))
     }
 

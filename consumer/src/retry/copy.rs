@@ -6,7 +6,8 @@ use rktmq_client::link::Replica;
 use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::{SendBack, TopicQueue};
 use rktmq_protocol::name::AUTO_CREATE_TOPIC;
-use rktmq_protocol::property::{DELAY, KEYS, ORIGIN_MESSAGE_ID, RETRY_TOPIC, TRAN_MSG, UNIQ_KEY};
+use rktmq_protocol::property::{DEAD_REASON, DELAY, KEYS, ORIGIN_MESSAGE_ID, RETRY_TOPIC};
+use rktmq_protocol::property::{TRAN_MSG, UNIQ_KEY};
 use rktmq_protocol::{Compression, DelayLevel, SendRequest, StoredMessage, sys_flag};
 
 use super::Target;
@@ -24,6 +25,10 @@ pub(crate) struct Failed<'a> {
     pub(crate) record: &'a Record,
     pub(crate) queue: &'a TopicQueue,
     pub(crate) target: Target,
+    /// How often it has been delivered, here and before.
+    pub(crate) attempts: u32,
+    /// For a dead letter. A broker's own copy gets neither this nor the attempts that were made in place.
+    pub(crate) reason: Option<&'a str>,
 }
 
 impl Failed<'_> {
@@ -125,7 +130,9 @@ async fn copy(context: &Context, item: Failed<'_>, to: &Replica) -> SendRequest<
         Target::DeadLetters => (0, 0),
     };
 
-    let replaced = [DELAY, ORIGIN_MESSAGE_ID, RETRY_TOPIC, TRAN_MSG, UNIQ_KEY];
+    let failures = i32::try_from(item.attempts.max(1)).unwrap_or(i32::MAX);
+
+    let replaced = [DEAD_REASON, DELAY, ORIGIN_MESSAGE_ID, RETRY_TOPIC, TRAN_MSG, UNIQ_KEY];
     let mut properties = String::new();
     let mut add = |name: &str, value: &str| properties.extend([name, "\u{1}", value, "\u{2}"]);
     for (name, value) in message.properties().iter() {
@@ -137,6 +144,9 @@ async fn copy(context: &Context, item: Failed<'_>, to: &Replica) -> SendRequest<
     add(ORIGIN_MESSAGE_ID, message.properties().get(ORIGIN_MESSAGE_ID).unwrap_or(&offset_id));
     add(RETRY_TOPIC, &context.brokers.wire_name(first_topic));
     add(UNIQ_KEY, message.id());
+    if let Some(reason) = item.reason {
+        add(DEAD_REASON, reason);
+    }
     if level > 0 {
         add(DELAY, &level.to_string());
     }
@@ -160,7 +170,7 @@ async fn copy(context: &Context, item: Failed<'_>, to: &Replica) -> SendRequest<
         born_timestamp: message.born_timestamp,
         flag: message.flag,
         properties: Some(properties.into()),
-        reconsume_times: Some(message.reconsume_times.max(0).saturating_add(1)),
+        reconsume_times: Some(failures),
         max_reconsume_times: Some(max_retries),
         broker_name: to.name().map(Into::into),
         body,

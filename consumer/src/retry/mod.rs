@@ -7,17 +7,18 @@ use std::time::Duration;
 use rktmq_protocol::DelayLevel;
 
 pub(crate) use self::copy::Failed;
+use crate::batch::Record;
 use crate::outcome::Outcome;
 
-/// The pause before a message is delivered again in place, as in the Java client.
+/// The pause before a message is delivered again in place. It doubles with each failure.
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const MAX_RETRY_PAUSE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rules {
     pub(crate) ordered: bool,
     /// A failed message stays with the consumer, and does not go to the retry topic.
     pub(crate) retry_in_place: bool,
-    pub(crate) max_attempts: Option<u32>,
     pub(crate) ack_timeout: Duration,
 }
 
@@ -38,21 +39,26 @@ pub(crate) enum Target {
 
 impl Rules {
     #[inline]
-    pub(crate) fn next_step(&self, outcome: Outcome, attempt: u32) -> Step {
+    pub(crate) fn next_step(&self, outcome: Outcome, attempt: u32, record: &Record) -> Step {
         let delay = match outcome {
             Outcome::Ack => return Step::Finish,
             Outcome::DeadLetter => return Step::SendBack(Target::DeadLetters, None),
             Outcome::Retry => None,
             Outcome::RetryAfter(delay) => Some(delay),
         };
-        if self.max_attempts.is_some_and(|limit| attempt >= limit) {
+        if record.max_attempts.is_some_and(|limit| attempt >= limit.get()) {
             Step::SendBack(Target::DeadLetters, None)
         } else if self.retry_in_place {
-            Step::InPlace(delay.unwrap_or(RETRY_PAUSE))
+            Step::InPlace(delay.unwrap_or(pause_in_place(attempt)))
         } else {
             Step::SendBack(Target::Retry(delay), Some(delay.unwrap_or(brokers_delay(attempt))))
         }
     }
+}
+
+fn pause_in_place(attempt: u32) -> Duration {
+    let factor = 2_u32.saturating_pow(attempt.saturating_sub(1));
+    MAX_RETRY_PAUSE.min(RETRY_PAUSE * factor)
 }
 
 /// How long a broker would keep a message whose attempt has failed: 10 s, 30 s and so on.

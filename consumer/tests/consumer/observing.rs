@@ -135,12 +135,11 @@ impl io::Write for Notes<Vec<u8>> {
 async fn a_handler_runs_in_the_messages_span() {
     let (rig, log) = (Rig::single().await, Notes::<Vec<u8>>::default());
     let writer = log.clone();
-    let subscriber =
-        tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_ansi(false);
+    let subscriber = tracing_subscriber::fmt().with_ansi(false);
     let subscriber =
         subscriber.with_span_events(FmtSpan::CLOSE).with_writer(move || writer.clone());
     let _guard = tracing::subscriber::set_default(subscriber.finish());
-    rig.queues[0].put(numbered(0).tag("paid"));
+    let stored = rig.queues[0].put(numbered(0).tag("paid"));
     let member = rig.member("a").await;
     let handler = async |_| {
         tracing::info!("handling");
@@ -150,11 +149,8 @@ async fn a_handler_runs_in_the_messages_span() {
 
     let log = String::from_utf8(log.all().concat()).unwrap();
     let line = log.lines().find(|line| line.ends_with("handling")).unwrap();
-    for field in
-        ["process{", "consumer.group.name=\"shipping\"", "partition.id=broker-a/0", "tag=\"paid\""]
-    {
-        assert!(line.contains(field), "{line}");
-    }
+    let span = &line[line.find("process{").unwrap()..line.find('}').unwrap()];
+    assert!(span.contains(stored.id()) && span.contains("attempt=1") && span.len() < 120, "{span}");
     assert!(log.contains("outcome=\"ack\""));
 }
 
@@ -238,9 +234,9 @@ async fn metrics_count_outcomes_and_follow_the_lag_of_a_paused_queue() {
     member.next().await.ack();
     member.next().await.dead_letter();
     sleep(secs(15)).await;
-    assert_eq!(readings.of("messages_total shipping ack").len(), 2);
-    assert_eq!(readings.of("dead_letters_total shipping"), [1.0]);
-    assert_eq!(readings.of("handle_seconds shipping").len(), 3);
+    assert_eq!(readings.of("messages_total shipping orders ack").len(), 2);
+    assert_eq!(readings.of("dead_letters_total shipping orders"), [1.0]);
+    assert_eq!(readings.of("handle_seconds shipping orders").len(), 3);
     let buffered = readings.of("buffered_bytes shipping");
     assert!(buffered.iter().any(|change| *change > 0.0) && buffered.iter().sum::<f64>() == 0.0);
 
@@ -248,4 +244,34 @@ async fn metrics_count_outcomes_and_follow_the_lag_of_a_paused_queue() {
     rig.put(3..500);
     sleep(secs(15)).await;
     assert_eq!(readings.of("lag shipping orders broker-a/0").last(), Some(&497.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn gauges_tell_a_stuck_message_from_a_backlog_and_a_dead_master_from_no_lag() {
+    let readings = Readings::default();
+    let _guard = metrics::set_default_local_recorder(&readings);
+    let rig = Rig::start(masters(2, 1)).await;
+    let member = rig.member_with("a", |it| it.order(rktmq_consumer::Order::Key)).await;
+    let last = |gauge: &str| *readings.of(gauge).last().unwrap();
+    let unread = || readings.of("unread_queues shipping").iter().sum::<f64>();
+    rig.queues[0].put(numbered(0).order_key("stuck"));
+    member.next().await.retry_after(secs(3600));
+    for number in 1..100 {
+        rig.queues[0].put(numbered(number).order_key("healthy"));
+    }
+    member.drain().await;
+    sleep(secs(60)).await;
+    assert_eq!(last("lag shipping orders broker-a/0"), 100.0);
+    assert_eq!(last("unfinished_messages shipping orders broker-a/0"), 1.0);
+    assert!((50.0..65.0).contains(&last("oldest_unfinished_seconds shipping orders broker-a/0")));
+    assert_eq!((last("lag shipping orders broker-b/0"), unread()), (0.0, 0.0));
+
+    rig.cluster.broker(1).stop();
+    for wait in [15, 3600] {
+        sleep(secs(wait)).await;
+        assert!(last("lag shipping orders broker-b/0").is_nan() && unread() >= 1.0, "{wait}");
+    }
+    rig.cluster.broker(1).restart().unwrap();
+    sleep(secs(40)).await;
+    assert_eq!((last("lag shipping orders broker-b/0"), unread()), (0.0, 0.0));
 }

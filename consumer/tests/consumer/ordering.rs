@@ -23,7 +23,7 @@ async fn a_failed_message_comes_again_before_the_next_one_however_often_it_fails
     }
     member.next().await.retry_after(ms(2500));
     member.next().await.ack();
-    assert_eq!(started.elapsed().as_secs(), 32);
+    assert_eq!(started.elapsed().as_secs(), 63 + 24 * 60 + 2);
     assert_eq!(member.drain().await, [1]);
     assert!(rig.group.retries().is_empty() && rig.group.dead_letters().is_empty());
 }

@@ -19,6 +19,7 @@ const MESSAGES: u32 = 3000;
 const QUEUES: u32 = 4;
 /// A multiple of the queues, so that each key stays in one.
 const KEYS: u32 = 40;
+const AT_A_RETRY: &str = "waits for its next attempt";
 
 /// What the handlers of all members have done.
 #[derive(Default)]
@@ -27,6 +28,8 @@ struct Tally {
     lanes: Option<u32>,
     running: BTreeSet<u32>,
     acks: BTreeMap<u32, u32>,
+    /// A queue was handed over behind a message that waited for its next attempt.
+    may_repeat: bool,
     cancelled_waits: u32,
     cancelled_handlers: u32,
     /// A panic in a handler would only count as its failure.
@@ -189,11 +192,16 @@ async fn stress(seed: u64) -> Tally {
     for member in &members {
         member.resume();
     }
-    members.remove(0).close().await.unwrap();
+    if let Err(error) = members[0].close().await {
+        assert!(error.to_string().ends_with(AT_A_RETRY), "{error}");
+        tally.lock().unwrap().may_repeat = true;
+    }
     within(secs(60), || rig.group.lag(TOPIC) == 0).await;
-    for member in members {
+    for member in &members[1..] {
         member.close().await.unwrap();
     }
+    let has_repeats = |it: &Member| it.saw(|event| event.to_string().ends_with(AT_A_RETRY));
+    tally.lock().unwrap().may_repeat |= members.iter().any(has_repeats);
     receivers.join_all().await;
     let tally = std::mem::take(&mut *tally.lock().unwrap());
     // Without an order, a failed message waits in the broker for longer than the test runs.
@@ -211,7 +219,7 @@ async fn the_guarantees_hold_between_threads() {
         let tally = run.unwrap_or_else(|_| panic!("seed {seed} failed"));
         assert_eq!(tally.broken, [""; 0], "seed {seed}");
         let repeated = Vec::from_iter(tally.acks.iter().filter(|(_, acks)| **acks > 1));
-        assert_eq!(repeated, [], "seed {seed}");
+        assert!(repeated.is_empty() || tally.may_repeat, "seed {seed}: {repeated:?}");
         assert!(tally.cancelled_waits > 0 && tally.cancelled_handlers > 0, "seed {seed}");
     }
 }

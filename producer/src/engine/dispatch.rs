@@ -162,7 +162,12 @@ impl Dispatch<'_> {
     /// broker is given up early.
     fn launch(&mut self, lane: usize, index: usize, queue: Queue, may_move_on: bool) {
         let Context { shared, brokers, now, .. } = &mut *self.context;
-        let (entry, target) = (&mut self.lanes.all[lane], &mut self.routing.targets.all[index]);
+        let entry = &mut self.lanes.all[lane];
+        let max_messages = match entry.pin {
+            Some(_) => usize::MAX,
+            None => self.routing.batch_limit(entry.lane.len(), *now),
+        };
+        let target = &mut self.routing.targets.all[index];
         let (broker, settings, now) = (&mut brokers[target.broker], &shared.settings, *now);
         let Some(head) = entry.lane.head() else { return };
         let (is_pinned, is_batchable) = (entry.pin.is_some(), head.submission.batchable);
@@ -174,6 +179,7 @@ impl Dispatch<'_> {
                 let (max_bytes, time_left) =
                     (broker.window.limit(), head_clock + settings.timeout - now);
                 rules = Some(BatchRules {
+                    max_messages,
                     max_bytes,
                     keyless,
                     one_key: fifo,
@@ -184,6 +190,9 @@ impl Dispatch<'_> {
             _ => {}
         }
         let mut records: Vec<Record> = entry.lane.take_request(rules);
+        if !is_pinned {
+            self.routing.spread.note_sent(records.len());
+        }
         let mut oldest_clock: Instant = head_clock;
         for record in &mut records {
             record.clock_start = record.clock(entry.progress_at);

@@ -47,6 +47,7 @@ impl BatchSize {
 /// What may join a record in its request.
 #[derive(Clone, Copy)]
 pub(super) struct BatchRules {
+    pub(super) max_messages: usize,
     pub(super) max_bytes: usize,
     /// Records without keys may be members.
     pub(super) keyless: bool,
@@ -66,6 +67,10 @@ pub(super) struct Lane {
 impl Lane {
     pub(super) fn head(&self) -> Option<&Record> {
         self.records.front()
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.records.len()
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Record> {
@@ -141,7 +146,9 @@ impl Lane {
     /// The largest batch that the first `available` records can make.
     fn measure(&self, rules: BatchRules, available: usize) -> BatchSize {
         let mut batch = BatchSize::default();
-        for record in self.records.iter().take(available.min(BATCH_MESSAGES)) {
+        for record in
+            self.records.iter().take(available.min(rules.max_messages).min(BATCH_MESSAGES))
+        {
             let (submission, larger) = (&record.submission, batch.with(&record.submission));
             if !submission.batchable
                 || !(rules.keyless || submission.message().has_keys())
@@ -193,7 +200,16 @@ mod tests {
             lane.push_back(record);
         }
         let latest_clock = Instant::now();
-        (lane, BatchRules { max_bytes: 50_000, keyless: true, one_key: false, latest_clock })
+        (
+            lane,
+            BatchRules {
+                max_messages: usize::MAX,
+                max_bytes: 50_000,
+                keyless: true,
+                one_key: false,
+                latest_clock,
+            },
+        )
     }
 
     fn requests(mut lane: Lane, rules: BatchRules) -> Vec<Vec<u64>> {

@@ -16,6 +16,7 @@ mod ledger;
 mod question;
 mod retry;
 mod routing;
+mod spread;
 mod target;
 mod targets;
 mod timeouts;

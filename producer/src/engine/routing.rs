@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::broker::Broker;
 use super::lanes::{Entry, Pin};
+use super::spread::Spread;
 use super::target::Target;
 use super::targets::Targets;
 use crate::interceptor::shielded;
@@ -30,6 +31,7 @@ pub(super) struct Routing {
     /// Whether that is still the client's route.
     pub(super) is_current: bool,
     pub(super) targets: Targets,
+    pub(super) spread: Spread,
     /// The proxy has said that the topic is FIFO.
     pub(super) is_fifo: bool,
     /// When a lookup may start. `None` while one is under way.
@@ -47,6 +49,7 @@ impl Routing {
             route: None,
             is_current: false,
             targets: Targets::default(),
+            spread: Spread::new(now),
             is_fifo: false,
             lookup_at: Some(now),
             last_error: None,
@@ -148,6 +151,12 @@ impl Routing {
             return Ok(pin(queue));
         }
         Ok(shared.settings.select(message, queues)?.and_then(pin))
+    }
+
+    /// The most messages for the next automatic batch that may go to any queue.
+    pub(super) fn batch_limit(&mut self, waiting: usize, now: Instant) -> usize {
+        let queues = self.route.as_ref().map_or(1, |route| route.write_queues().len());
+        self.spread.limit(waiting, queues, now)
     }
 
     /// Whether the name servers no longer list a pinned lane's queue as writable.

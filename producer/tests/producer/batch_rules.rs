@@ -17,7 +17,7 @@ const V5_5_1: Version = Version(515);
 
 /// A producer that knows its one broker well enough to batch.
 async fn acquainted(version: Version) -> Rig {
-    let rig = Rig::start(masters(1).version(version)).await;
+    let rig = Rig::start(one_queue().version(version)).await;
     rig.send(order("hello").flag(-1)).await;
     rig
 }
@@ -48,7 +48,7 @@ async fn an_offset_that_the_broker_does_not_know_is_unknown_for_every_member() {
 async fn a_batch_that_lost_its_leader_midway_may_be_stored() {
     for version in [Version::V4_9_8, V5_1_0, Version::V5_3_3, V5_5_1] {
         for (is_explicit, is_proxied) in [(false, false), (true, false), (false, true)] {
-            let cluster = masters(1).version(version);
+            let cluster = one_queue().version(version);
             let cluster = if is_proxied { cluster.proxy() } else { cluster };
             let rig = Rig::start(cluster).await;
             rig.send(order("hello")).await;
@@ -73,7 +73,7 @@ async fn a_batch_that_lost_its_leader_midway_may_be_stored() {
 
 #[tokio::test(start_paused = true)]
 async fn a_producer_that_must_make_no_duplicates_does_not_repeat_such_a_batch() {
-    let rig = Rig::with(masters(1), |producer| producer.retry_unknown(false)).await;
+    let rig = Rig::with(one_queue(), |producer| producer.retry_unknown(false)).await;
     rig.send(order("hello")).await;
     rig.cluster.broker(0).lose_leadership_in_batch(2);
     assert!(rig.results(orders(5)).await.iter().all(Result::is_err));
@@ -84,7 +84,7 @@ async fn a_producer_that_must_make_no_duplicates_does_not_repeat_such_a_batch() 
 async fn a_denied_account_stores_nothing_however_it_sends() {
     for version in [V4_5_2, V4_9_2, Version::V4_9_8, Version::V5_0_0, V5_1_0, V5_5_1] {
         for form in [SendForm::V2, SendForm::V1] {
-            let cluster = masters(1).version(version).topic("open", 1).account("key", "secret");
+            let cluster = one_queue().version(version).topic("open", 1).account("key", "secret");
             let sign =
                 |client: ClientBuilder| client.credentials(Credentials::new("key", "secret"));
             let rig = Rig::with_client(cluster, sign, |producer| producer.send_form(form)).await;
@@ -167,7 +167,7 @@ async fn an_explicit_batch_over_the_brokers_limit_is_not_stored_and_not_repeated
 /// Brokers count a batch's members in 16 bits, and would give later messages the same offsets.
 #[tokio::test(start_paused = true)]
 async fn an_explicit_batch_of_more_members_than_a_broker_can_count_is_refused() {
-    let rig = Rig::start(masters(1)).await;
+    let rig = Rig::start(one_queue()).await;
     let error = rig.producer.send_batch(vec![order("x"); 32_768]).await.map(drop).unwrap_err();
     assert_eq!(verdict(&error), (ErrorKind::Invalid, Outcome::NotStored));
 }
@@ -224,7 +224,7 @@ fn questions(broker: &Server) -> usize {
 #[tokio::test(start_paused = true)]
 async fn a_5_x_broker_is_asked_about_keys_once_and_stores_nothing_for_it() {
     for (version, expected) in [(Version::V4_9_8, 0), (V5_5_1, 1)] {
-        let rig = Rig::start(masters(1).version(version)).await;
+        let rig = Rig::start(one_queue().version(version)).await;
         for _ in 0..3 {
             rig.producer.send_batch(orders(2)).await.unwrap();
         }

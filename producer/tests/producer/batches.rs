@@ -24,7 +24,7 @@ async fn a_consumer_cannot_tell_whether_a_message_was_batched() {
     for version in [Version::V4_9_8, Version::V5_3_3] {
         let mut views = Vec::new();
         for batching in [true, false] {
-            let rig = Rig::with(masters(1).version(version), |p| p.batching(batching)).await;
+            let rig = Rig::with(one_queue().version(version), |p| p.batching(batching)).await;
             let messages = varied().into_iter().enumerate().map(|(n, m)| m.id(format!("id-{n}")));
             rig.send_all(messages).await;
             assert_eq!(
@@ -43,7 +43,7 @@ async fn a_consumer_cannot_tell_whether_a_message_was_batched() {
 
 #[tokio::test(start_paused = true)]
 async fn members_carry_their_ids_and_end_with_a_separator_and_the_envelope_is_bare() {
-    let rig = Rig::start(masters(1)).await;
+    let rig = Rig::start(one_queue()).await;
     rig.send(order("shows that batches are safe")).await;
     let mut receipts = rig.send_all(varied().into_iter().take(3)).await;
     receipts.extend(rig.producer.send_batch(varied()).await.unwrap());
@@ -60,7 +60,7 @@ async fn members_carry_their_ids_and_end_with_a_separator_and_the_envelope_is_ba
 
 #[tokio::test(start_paused = true)]
 async fn an_idle_producer_sends_at_once_and_never_as_a_batch_of_one() {
-    let rig = Rig::start(masters(1)).await;
+    let rig = Rig::start(one_queue()).await;
     assert_eq!(timed(rig.send(order("alone"))).await.1, ms(0));
     rig.producer.send_batch([order("alone too")]).await.unwrap();
     assert!(rig.sends().iter().map(|request| request.batch).eq([false; 2]));
@@ -81,7 +81,7 @@ async fn a_busy_producer_fills_batches_up_to_1024_and_rotates_them() {
 
 #[tokio::test(start_paused = true)]
 async fn messages_that_a_batch_would_change_travel_alone() {
-    let rig = Rig::start(masters(1).topic("%RETRY%readers", 1)).await;
+    let rig = Rig::start(one_queue().topic("%RETRY%readers", 1)).await;
     for message in [
         order("x").delay_level(DelayLevel::SECONDS_1),
         order("x").deliver_after(secs(5)),
@@ -104,7 +104,7 @@ async fn no_property_size_damages_a_broker_or_is_refused_by_it() {
     let namespace = "n".repeat(100);
     let topic = format!("{namespace}%{TOPIC}");
     let rig =
-        Rig::with_client(masters(1).topic(&topic, 1), |c| c.namespace(namespace), |p| p).await;
+        Rig::with_client(one_queue().topic(&topic, 1), |c| c.namespace(namespace), |p| p).await;
     let sizes = (15_000..17_000).step_by(250).chain((30_000..33_000).step_by(50));
     for size in sizes {
         let message = order("x").property("large", "x".repeat(size)).order_key("k".repeat(1024));
@@ -123,7 +123,7 @@ async fn no_property_size_damages_a_broker_or_is_refused_by_it() {
 
 #[tokio::test(start_paused = true)]
 async fn large_messages_never_add_up_to_more_than_a_broker_takes() {
-    let rig = Rig::start(masters(1)).await;
+    let rig = Rig::start(one_queue()).await;
     let largest = noise(Message::MAX_BODY_BYTES);
     let sizes = [100, largest.len(), 100, 3 << 20, 2 << 20, 100];
     rig.send_all(sizes.map(|size| Message::new(TOPIC, largest.slice(..size)))).await;
@@ -132,7 +132,7 @@ async fn large_messages_never_add_up_to_more_than_a_broker_takes() {
 
 #[tokio::test(start_paused = true)]
 async fn members_of_a_refused_automatic_batch_are_tried_singly() {
-    let rig = Rig::start(masters(1)).await;
+    let rig = Rig::start(one_queue()).await;
     let illegal = || Fault::error(ResponseCode::MESSAGE_ILLEGAL, "");
     rig.cluster.broker(0).script_sends(move |request| carries(request, "poison").then(illegal));
     let messages = || ["good", "poison", "fine"].map(order);
@@ -177,7 +177,7 @@ async fn bodies_are_compressed_once_from_4_kib_and_only_where_it_helps() {
         Compression::Zstd,
     ];
     for format in formats {
-        let rig = Rig::with(masters(1), |producer| producer.compression(format)).await;
+        let rig = Rig::with(one_queue(), |producer| producer.compression(format)).await;
         let text = |bytes| vec![b'x'; bytes];
         for (body, is_packed) in [
             (text(4095), false),
@@ -197,7 +197,7 @@ async fn bodies_are_compressed_once_from_4_kib_and_only_where_it_helps() {
 
 #[tokio::test(start_paused = true)]
 async fn compressed_and_plain_bodies_of_one_ordered_stream_share_a_batch() {
-    let rig = Rig::start(masters(1)).await;
+    let rig = Rig::start(one_queue()).await;
     let bodies: Vec<String> =
         (0..12).map(|n| n.to_string().repeat(if n % 4 < 2 { 5000 } else { 1 })).collect();
     rig.send_all(bodies.iter().map(|body| order(body).order_key("k"))).await;
@@ -205,4 +205,37 @@ async fn compressed_and_plain_bodies_of_one_ordered_stream_share_a_batch() {
     let shapes =
         rig.sends().into_iter().map(|send| (size(&send), send.sys_flag & sys_flag::COMPRESSED));
     assert_eq!(shapes.collect::<Vec<_>>(), [(1, 1), (11, 1)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_spreads_over_the_queues_after_silence_and_after_a_trickle() {
+    for trickle in [0, 200] {
+        let rig = Rig::start(masters(1)).await;
+        for _ in 0..=trickle {
+            rig.send(order("earlier")).await;
+            tokio::time::sleep(ms(27)).await;
+        }
+        let requests = rig.sends().len();
+        let mut by_queue = [0; 4];
+        for receipt in rig.send_all(orders(203)).await {
+            by_queue[receipt.queue().id as usize] += 1;
+        }
+        assert!(by_queue.iter().all(|count| (30..=60).contains(count)), "{by_queue:?}");
+        assert_eq!(rig.sends().len() - requests, 4);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_steady_stream_keeps_its_whole_batches() {
+    let rig = Rig::start(masters(1)).await;
+    rig.send(order("first")).await;
+    for _ in 0..10 {
+        rig.send_all(orders(64)).await;
+    }
+    let requests = rig.sends().len();
+    for _ in 0..100 {
+        rig.send_all(orders(64)).await;
+        tokio::time::sleep(ms(10)).await;
+    }
+    assert_eq!(rig.sends().len() - requests, 100);
 }

@@ -232,8 +232,8 @@ async fn every_way_to_send_builds_its_request_anew_for_each_attempt() {
         sleep(secs(2)).await;
 
         assert!(style == "one-way" || wide.sends().len() >= 5, "{style} hardly met the fault");
-        // The message that tries the busy broker out goes alone, and so it comes on alone.
-        let expected = if style == "pipelined" { 20 } else { 10 };
+        // Three messages are a burst that is spread over the queues.
+        let expected = if style == "pipelined" { 30 } else { 10 };
         assert_eq!(narrow.sends().len(), expected, "{style}: the broker refused a request");
         let requests = sends(&narrow);
         assert_eq!(narrow.messages(TOPIC).len(), requests.iter().map(size).sum::<usize>());

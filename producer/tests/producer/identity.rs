@@ -8,7 +8,7 @@ use crate::rig::*;
 
 #[tokio::test(start_paused = true)]
 async fn two_clusters_with_the_same_addresses_topic_and_group_share_nothing() {
-    let batching = Rig::start(masters(1)).await;
+    let batching = Rig::start(one_queue()).await;
     let single = Rig::with(masters(1), |producer| producer.batching(false)).await;
     assert_eq!(batching.cluster.name_server(), single.cluster.name_server());
     tokio::join!(batching.send_all(orders(30)), single.send_all(orders(20)));

@@ -4,6 +4,7 @@ mod absent_brokers;
 mod access;
 mod batch_rules;
 mod batches;
+mod config;
 mod delays;
 mod faults;
 mod identity;

@@ -13,7 +13,7 @@ async fn requests_name_their_broker_wherever_a_proxy_looks() {
     for (form, fields) in [(SendForm::V2, &["n"][..]), (SendForm::V1, &["bname"])] {
         let rig = Rig::with(masters(2).proxy(), |producer| producer.send_form(form)).await;
         assert_eq!(stored_on(&rig.trickle(4).await, "broker-a"), 2);
-        let receipts = rig.send_all(orders(3)).await;
+        let receipts = rig.producer.send_batch(keyed_orders(3)).await.unwrap();
         let batch = rig.cluster.proxy().unwrap().sends().pop().unwrap();
         for field in fields {
             assert_eq!(batch.fields.get(field), Some(&*receipts[0].queue().broker));

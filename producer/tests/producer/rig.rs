@@ -37,6 +37,12 @@ pub(crate) fn masters(count: usize) -> Builder {
     Cluster::builder().in_memory().brokers(count).auto_create(false).topic(TOPIC, 4)
 }
 
+/// One master with one queue, so that even a few messages share a batch and are not spread.
+pub(crate) fn one_queue() -> Builder {
+    prepare_tracing();
+    Cluster::builder().in_memory().brokers(1).auto_create(false).topic(TOPIC, 1)
+}
+
 /// The id decides which queue gets the first message, so it is fixed.
 pub(crate) fn client_of(cluster: &Cluster) -> ClientBuilder {
     Client::builder(cluster.name_server()).transport(cluster.transport()).client_id("test")

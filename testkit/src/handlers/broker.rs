@@ -58,6 +58,8 @@ impl World {
             RequestCode::CHECK_CLIENT_CONFIG => self.check_filter(request),
             RequestCode::QUERY_TOPIC_CONSUME_BY_WHO => self.topic_groups(node, request),
             RequestCode::GET_ALL_SUBSCRIPTIONGROUP_CONFIG => self.all_groups(master, request),
+            RequestCode::UPDATE_AND_CREATE_SUBSCRIPTIONGROUP => self.create_group(master, request),
+            RequestCode::DELETE_SUBSCRIPTIONGROUP => self.delete_group(master, request),
             RequestCode::GET_ALL_CONSUMER_OFFSET => {
                 success(request, &self.nodes[master].offsets.all())
             }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rktmq_protocol::consumer::{CreateGroup, DeleteGroup};
 use rktmq_protocol::operator::{
     ConsumeDirectly, GetRunningInfo, GroupAccess, InvokeReset, NewOffsets, ResetOffsets,
     UpdateGroupAccess,
@@ -72,6 +73,24 @@ impl World {
         success(request, &GroupAccess { readable: !forbidden.contains(&pair) })
     }
 
+    pub(crate) fn create_group(&mut self, master: usize, request: &Frame) -> Handled {
+        let group = request.parse::<CreateGroup>()?.consumer_group;
+        self.nodes[master].read_rules.disabled.remove(&group);
+        self.nodes[master].groups.insert(group);
+        success(request, &())
+    }
+
+    pub(crate) fn delete_group(&mut self, master: usize, request: &Frame) -> Handled {
+        let DeleteGroup { consumer_group, remove_offsets, clean_offsets } = request.parse()?;
+        let node = &mut self.nodes[master];
+        node.groups.remove(&consumer_group);
+        let with_offsets = if node.is_5x() { clean_offsets } else { remove_offsets };
+        if with_offsets {
+            node.offsets.delete_group(&consumer_group);
+        }
+        success(request, &())
+    }
+
     /// The time -1 stands for the queue's end.
     pub(crate) fn offset_for_reset(&self, master: usize, topic: &str, queue: u32, ms: i64) -> i64 {
         match ms {
@@ -116,12 +135,13 @@ impl World {
     }
 
     pub(crate) fn relay_message(&mut self, node: usize, request: &Frame) -> Handled {
-        let mut direct: ConsumeDirectly = request.parse()?;
+        let direct: ConsumeDirectly = request.parse()?;
         let id = direct.offset_id.as_deref().and_then(|id| id.parse::<OffsetId>().ok());
         let message = id.and_then(|id| self.log.get(self.nodes[node].master, id.commit_log_offset));
         let message = message.ok_or_else(|| Refusal::system("can not find the message"))?;
-        direct.broker_name = Some(self.nodes[node].name.clone());
-        let mut frame = Frame::request(&direct);
+        // Fields that the broker does not know are passed on too.
+        let mut frame = request.clone();
+        frame.fields.set("brokerName", &self.nodes[node].name);
         vec![message.clone()].write(&mut frame);
         let client_id = direct.client_id.unwrap_or_default();
         Ok(Step::Relayed(self.ask_member(node, &direct.consumer_group, &client_id, frame)?))

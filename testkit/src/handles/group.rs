@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::{fmt, io};
 
-use rktmq_protocol::consumer::TopicQueue;
+use rktmq_protocol::consumer::{GUARDED_HOLDER, TopicQueue};
 use rktmq_protocol::heartbeat::Subscription;
 use rktmq_protocol::name::{DLQ_PREFIX, RETRY_PREFIX};
 use rktmq_protocol::operator::{
@@ -102,7 +102,8 @@ impl Group {
     /// The client that holds a queue's lock under this group's name, unless it has expired.
     pub fn lock_holder(&self, queue: &TopicQueue) -> Option<String> {
         let world = self.shared.lock();
-        world.nodes[world.master_of(queue)].locks.holder(&self.name, queue).map(Into::into)
+        let holder = world.nodes[world.master_of(queue)].locks.holder(&self.name, queue)?;
+        Some(holder.strip_suffix(GUARDED_HOLDER).unwrap_or(holder).into())
     }
 
     /// The copies that were stored for a retry, oldest first, whether or not they are due.

@@ -60,6 +60,10 @@ impl Offsets {
         self.resets.retain(|place, _| place.topic != topic);
     }
 
+    pub(crate) fn delete_group(&mut self, group: &str) {
+        self.stored.retain(|place, _| place.group != group);
+    }
+
     pub(crate) fn begin_reset(&mut self, place: GroupQueue, offset: i64) {
         self.resets.insert(place, offset);
     }

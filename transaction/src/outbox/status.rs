@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use serde::Serialize;
 use sqlx::Result;
 
 use crate::sql::{Dialect, Table};
 
 /// The committed messages that are due, and that no broker has acknowledged.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Backlog {
     /// How many there are. Timers count once they are due.

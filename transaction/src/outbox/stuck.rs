@@ -1,6 +1,7 @@
 //! The operator's tools for messages that cannot be sent.
 
 use rktmq_producer::{Bytes, Message, MessageId};
+use serde::Serialize;
 use sqlx::Result;
 
 use super::cancel::is_possible_id;
@@ -24,16 +25,20 @@ pub enum Stuck<'a> {
 }
 
 /// A message whose last attempt failed. Later messages of its order key wait for it.
-#[derive(Clone, Debug)]
+///
+/// Its serialized form leaves out `message` and `body`, which may be large or private.
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct FailedMessage {
     /// The id that [`add`](crate::Outbox::add) returned.
     pub id: MessageId,
     /// The message, unless its row is damaged.
+    #[serde(skip)]
     pub message: Option<Message>,
     /// Its topic, even if its row is damaged.
     pub topic: String,
     /// Its body, even if its row is damaged.
+    #[serde(skip)]
     pub body: Bytes,
     /// How many attempts have failed.
     pub failures: u64,

@@ -1,10 +1,11 @@
 //! What a row keeps of its message, and rows that other programs have written.
 
 use anyhow::Result;
-use opentelemetry::trace::{SpanContext, TraceContextExt, TraceFlags};
+use rktmq_transaction::opentelemetry;
+use rktmq_transaction::opentelemetry::trace::{SpanContext, TraceContextExt, TraceFlags};
 use rktmq_transaction::sqlx::{self, AssertSqlSafe};
+use rktmq_transaction::tracing_opentelemetry::{self, OpenTelemetrySpanExt};
 use tracing::Instrument;
-use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::layer::SubscriberExt;
 
 use crate::shop::Shop;

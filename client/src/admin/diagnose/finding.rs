@@ -2,8 +2,11 @@
 
 use std::fmt::{self, Display};
 
+use serde::Serialize;
+
 /// How much a [`Finding`] matters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Severity {
     /// A check that passed.
     Ok,
@@ -27,10 +30,10 @@ impl Severity {
 macro_rules! kinds {
     ($($(#[$doc:meta])* $name:ident = $text:literal: $severity:ident $(=> $remedy:literal)?,)*) => {
         /// What a [`Finding`] is about.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
         #[non_exhaustive]
         pub enum FindingKind {
-            $($(#[$doc])* $name,)*
+            $($(#[$doc])* #[serde(rename = $text)] $name,)*
         }
 
         impl FindingKind {
@@ -124,6 +127,9 @@ kinds! {
         and it and its brokers read permission (perm 6), with mqadmin updateTopic",
     /// A broker has only slaves.
     NoMaster = "no_master": Fault => "start the master (brokerId 0), or check its namesrvAddr",
+    /// A group's members had queues on a broker that name servers no longer list.
+    BrokerMissing = "broker_missing": Fault => "start its master, whose messages wait until then; if \
+        it has been retired, restart the members",
     /// The address that a broker advertises cannot be reached.
     BrokerUnreachable = "broker_unreachable": Fault => "if the broker is up, set its brokerIP1 to \
         an address that clients reach (a container's own address is not one) and publish its \
@@ -151,8 +157,8 @@ kinds! {
     GroupDisabled = "group_disabled": Fault => "set the group's consumeEnable, with mqadmin \
         updateSubGroup",
     /// A broker that holds queues of the group's topics does not have the group.
-    GroupNotOnBroker = "group_not_on_broker": Fault => "create the group there, with mqadmin \
-        updateSubGroup; if that broker creates groups by itself, check that the members reach it",
+    GroupNotOnBroker = "group_not_on_broker": Fault => "create the group there; if \
+        that broker creates groups by itself, check that the members reach it",
     /// An operator has forbidden the group to read a topic.
     TopicForbidden = "topic_forbidden": Fault => "unless that is meant, allow it again with the \
         Java admin client's updateAndGetGroupReadForbidden",
@@ -176,17 +182,20 @@ kinds! {
         still silent, see its log",
     /// No member reads a queue.
     QueueWithoutOwner = "queue_without_owner": Fault => "check that all members have the same \
-        allocation strategy; after a member crashed, its locks take up to 60 s to run out",
+        allocation strategy; the queues of a member that has crashed wait for 15 to 60 s",
     /// Several members read one queue.
     QueueWithSeveralOwners = "queue_with_several_owners": Fault => "check that all members have \
         the same allocation strategy, and different client ids",
     /// Messages are waiting in a queue, and the group's offset there does not move.
     StuckOffset = "stuck_offset": Fault => "look in that member's log: a handler may hang or keep \
         failing on this message, or the member may be paused or have its pulls refused",
+    /// The group has given up messages in the last 5 minutes, and they wait for a redrive.
+    DeadLetters = "dead_letters": Warning => "read them with their reasons, remove the cause, and \
+        give them back",
 }
 
 /// The result of one check by [`Client::diagnose`](crate::Client::diagnose).
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
     /// What was found.

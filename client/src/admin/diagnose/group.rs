@@ -7,7 +7,7 @@ use rktmq_protocol::heartbeat::ConsumeType;
 use rktmq_protocol::name::RETRY_PREFIX;
 
 use super::obstacles::Obstacles;
-use super::{Finding, FindingKind as Kind, Severity};
+use super::{Finding, FindingKind as Kind, Severity, dead_letters};
 use crate::admin::group::{
     Group, GroupMember, GroupRules, MemberReport, QueueLag, Servers, lag, members,
 };
@@ -83,6 +83,9 @@ async fn diagnose_group(servers: &Servers<'_>, topic: Option<&str>) -> Result<Ve
         look => look?,
     };
     let mut findings: Vec<Finding> = first.errors.iter().map(|it| of_error(subject, it)).collect();
+    let dead_letters = dead_letters::finding(servers.link, subject, servers.group).await;
+    let has_counted_dead_letters = dead_letters.is_ok();
+    findings.extend(dead_letters.ok().flatten());
     if first.members.is_empty() {
         findings.extend(first.obstacles().findings(subject, topic, &[]));
         let place = if servers.knows_all_members() { "" } else { " on the brokers that answered" };
@@ -92,6 +95,11 @@ async fn diagnose_group(servers: &Servers<'_>, topic: Option<&str>) -> Result<Ve
         return Ok(findings);
     }
     findings.extend(of_members(subject, &first, servers.capabilities.reaches_members()));
+    let used: BTreeSet<&String> = first.members.iter().flat_map(GroupMember::brokers).collect();
+    findings.extend(used.into_iter().filter(|name| !servers.lists(name)).map(|name| {
+        let detail = format!("had queues on {name}, which name servers no longer list");
+        Kind::BrokerMissing.about(subject, detail)
+    }));
     let subscribed = servers.online().flat_map(|list| list.subscriptions.keys());
     let subscribed: BTreeSet<String> =
         subscribed.map(|it| servers.link.namespace().bare(it)).collect();
@@ -122,7 +130,10 @@ async fn diagnose_group(servers: &Servers<'_>, topic: Option<&str>) -> Result<Ve
     }
     if findings.is_empty() {
         let lag = first.waiting.map_or("unknown".into(), |it| it.to_string());
-        let detail = format!("members: {}; lag: {lag}", first.members.len());
+        let mut detail = format!("members: {}; lag: {lag}", first.members.len());
+        if !has_counted_dead_letters {
+            detail.push_str("; its dead letters could not be counted");
+        }
         findings.push(Kind::Healthy.about(subject, detail));
     }
     let unchecked = match (servers.capabilities.shows_brokers(), first.rules.errors.is_empty()) {
@@ -221,9 +232,10 @@ fn of_queues(subject: &str, first: &Look, second: &[&QueueLag]) -> Vec<Finding> 
             .next()
             .map(|id| format!(" on member {id}"))
             .unwrap_or_default();
+        let id = worst.oldest_id.iter().map(|id| format!("; its id is {id}")).collect::<String>();
         let detail = format!(
             "its offset has not moved for {WATCH_TIME:?} in {}; the message {} {}@{} has \
-             waited {waited}{owner}",
+             waited {waited}{owner}{id}",
             names(&stuck),
             worst.topic,
             worst.queue,

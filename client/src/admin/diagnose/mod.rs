@@ -1,5 +1,6 @@
 //! Finding out why sends fail, without sending.
 
+mod dead_letters;
 mod finding;
 mod group;
 mod obstacles;

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
-use rktmq_protocol::Queue;
+use rktmq_protocol::{Queue, StoredMessage};
+use serde::Serialize;
 
 use super::members::GroupMember;
 use super::servers::{Servers, stored_offset};
@@ -12,7 +13,7 @@ use crate::admin::read::Reader;
 use crate::error::{Error, ErrorKind};
 
 /// A group's progress in one queue.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct QueueLag {
     /// The topic.
@@ -30,6 +31,8 @@ pub struct QueueLag {
     /// When the oldest of those was stored. This is also `None` if that message cannot be read, as
     /// by an account that may not pull as the group `TOOLS_CONSUMER`.
     pub oldest_waiting: Option<SystemTime>,
+    /// That message's id.
+    pub oldest_id: Option<String>,
     /// The ids of the members that say they read the queue. There should be exactly one, unless
     /// they pop. This is `None` if no member says so and some members could not be asked, as behind
     /// the proxy.
@@ -115,12 +118,13 @@ async fn of_queue(
     let offset = stored_offset(servers.link, servers.group, topic, queue).await.map_err(context)?;
     let held = reader.bounds(topic, queue).await.map_err(context)?;
     let next = offset.filter(|offset| *offset <= held.end).unwrap_or(held.start);
-    let oldest_waiting = match next.max(held.start) {
-        oldest if oldest < held.end => stored_at(reader, topic, queue, oldest).await,
+    let oldest = match next.max(held.start) {
+        oldest if oldest < held.end => message_at(reader, topic, queue, oldest).await,
         _ => None,
     };
 
-    let owners = members.iter().filter(|it| it.owns(topic, queue) || it.pops(topic, queue));
+    let owners =
+        members.iter().filter(|it| it.owned(topic, queue).is_some() || it.pops(topic, queue));
     let owners: Vec<String> = owners.map(|member| member.id.clone()).collect();
     let tells = |member: &GroupMember| member.report.as_ref().is_ok_and(|it| !it.hides_queues);
     let is_known = !owners.is_empty() || servers.knows_all_members() && members.iter().all(tells);
@@ -130,27 +134,28 @@ async fn of_queue(
         offset,
         lag: (held.end - next).max(0),
         held,
-        oldest_waiting,
+        oldest_waiting: oldest.as_ref().and_then(store_time),
+        oldest_id: oldest.map(|message| message.id().into()),
         owners: is_known.then_some(owners),
         is_popped: members.iter().any(|member| member.pops(topic, queue)),
     })
 }
 
-/// When the first message at or after `offset` was stored.
+/// The first message at or after `offset`.
 ///
 /// This pulls as the tools' group, even for an account that may not: a pull under the group's own
 /// name would take a waiting reset away from the queue's owner.
-async fn stored_at(
+async fn message_at(
     reader: Reader<'_>,
     topic: &str,
     queue: &Queue,
     offset: i64,
-) -> Option<SystemTime> {
+) -> Option<StoredMessage> {
     let (_, mut records) = reader.records(topic, queue, offset, 1).await.ok()?;
-    let message = match records.next()? {
-        Ok(message) => message,
-        Err(damaged) => *damaged.salvaged?,
-    };
+    records.next()?.map_or_else(|damaged| damaged.salvaged.map(|it| *it), Some)
+}
+
+fn store_time(message: &StoredMessage) -> Option<SystemTime> {
     let since_epoch = Duration::from_millis(message.store_timestamp.max(0) as u64);
     SystemTime::UNIX_EPOCH.checked_add(since_epoch)
 }

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use rktmq_protocol::consumer::{GetAllGroups, GetProgress, Progress};
 use rktmq_protocol::heartbeat::MessageModel;
 use rktmq_protocol::name;
+use serde::Serialize;
 
+use super::dead_letters::{Pending, topic_of};
 use super::lag::beyond_end;
 use super::servers::Server;
 use crate::admin::listing::Listing;
@@ -14,7 +16,7 @@ use crate::link::Link;
 use crate::link::tasks::concurrently;
 
 /// A consumer group in a few figures, from [`Client::groups`](crate::Client::groups).
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct GroupSummary {
     /// Its name.
@@ -25,6 +27,8 @@ pub struct GroupSummary {
     pub lag: i64,
     /// The topics that it reads or in which it has offsets, sorted, without its retry topic.
     pub topics: Vec<String>,
+    /// How many of its dead letters wait for a redrive, or `None` if they could not be counted.
+    pub dead_letters: Option<i64>,
     /// Whether `members` may be too low, because a broker did not answer.
     pub is_members_unknown: bool,
     /// Whether `lag` may be too low: a broker did not answer, an offset is beyond the end of its
@@ -47,6 +51,7 @@ pub(crate) async fn list(link: &Link) -> Result<Listing<GroupSummary>, Error> {
         for mut summary in listing.absorb(one) {
             summary.is_members_unknown |= is_partial;
             summary.is_lag_unknown |= is_partial;
+            summary.dead_letters.take_if(|_| is_partial);
             listing.items.push(summary);
         }
     }
@@ -90,6 +95,10 @@ async fn summary(link: &Link, servers: &[&Server], group: &str) -> Listing<Group
     }
     summary.is_lag_unknown = is_broadcasting || !listing.errors.is_empty();
     summary.topics = topics.into_iter().filter(|it| !it.starts_with(name::RETRY_PREFIX)).collect();
+    // An account may have the right to list groups, and none to read their dead letters.
+    let dead_letters = topic_of(group);
+    let pending = Pending::all(link, &dead_letters).await;
+    summary.dead_letters = pending.ok().map(|queues| queues.iter().map(Pending::count).sum());
     listing.items.push(summary);
     listing
 }

@@ -48,15 +48,28 @@ pub struct MemberReport {
     pub hides_queues: bool,
     /// Whether it reads in order, under the brokers' locks.
     pub is_ordered: bool,
+    /// Whether it can [skip](super::Group::skip) a message.
+    pub can_skip: bool,
+    /// The brokers of the queues that it should read and cannot. Only rktmq's members say.
+    pub unread_brokers: Vec<String>,
 }
 
 impl GroupMember {
-    pub(super) fn owns(&self, topic: &str, queue: &Queue) -> bool {
-        self.report.iter().flat_map(|report| &report.queues).any(|owned| {
+    /// The member's name for this queue, if it owns it.
+    pub(super) fn owned(&self, topic: &str, queue: &Queue) -> Option<&TopicQueue> {
+        self.report.iter().flat_map(|report| &report.queues).find(|owned| {
             (owned.topic.as_str(), owned.queue_id) == (topic, queue.id)
                 && (*owned.broker_name == *queue.broker
                     || owned.broker_name.starts_with(STATIC_BROKER))
         })
+    }
+
+    /// The brokers from which it reads, or should.
+    pub(crate) fn brokers(&self) -> impl Iterator<Item = &String> {
+        let names = self.report.iter().flat_map(|report| {
+            report.queues.iter().map(|queue| &queue.broker_name).chain(&report.unread_brokers)
+        });
+        names.filter(|name| !name.starts_with(STATIC_BROKER))
     }
 
     pub(super) fn pops(&self, topic: &str, queue: &Queue) -> bool {
@@ -137,6 +150,9 @@ pub(super) async fn running_info(
 impl MemberReport {
     fn new(info: RunningInfo, group_has_pull: bool, namespace: &Namespace) -> Self {
         let is_ordered = info.is_ordered();
+        let can_skip = info.properties.contains_key(RunningInfo::CAN_SKIP);
+        let unread = info.properties.get(RunningInfo::UNREAD_BROKERS).and_then(|it| it.as_str());
+        let unread_brokers = unread.unwrap_or("").split_whitespace().map(String::from).collect();
         let filters =
             info.subscriptions.iter().map(|it| (namespace.bare(&it.topic), Filter::of(it)));
         let queues: Vec<TopicQueue> = kept(info.queues)
@@ -146,7 +162,15 @@ impl MemberReport {
             .map(|queue| PopQueue { topic: namespace.bare(&queue.topic), ..queue })
             .collect();
         let hides_queues = group_has_pull && queues.is_empty() && popped.is_empty();
-        Self { filters: filters.collect(), queues, popped, hides_queues, is_ordered }
+        Self {
+            filters: filters.collect(),
+            queues,
+            popped,
+            hides_queues,
+            is_ordered,
+            can_skip,
+            unread_brokers,
+        }
     }
 }
 

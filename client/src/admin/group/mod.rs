@@ -1,26 +1,34 @@
 //! Consumer groups as an operator sees them, from outside.
 
+pub(crate) mod dead_letters;
 mod lag;
+mod lifecycle;
 mod list;
 mod members;
+mod overtaken;
 mod redrive;
 mod reset;
 mod reset_check;
 mod servers;
+mod skip;
 
 use std::fmt;
 use std::sync::Arc;
+
+use rktmq_protocol::{Queue, StoredMessage};
 
 pub use self::lag::QueueLag;
 pub use self::list::GroupSummary;
 pub(crate) use self::list::list;
 pub use self::members::{GroupMember, MemberReport};
-pub use self::redrive::RedrivePlan;
+pub use self::overtaken::Overtaken;
+pub use self::redrive::{DeadLetter, RedrivePlan};
 pub use self::reset::{OffsetMove, ResetPlan};
 pub(crate) use self::servers::{GroupRules, Servers};
+pub use self::skip::SkipPlan;
 pub(crate) use self::{lag::lag, members::members};
 use crate::admin::listing::Listing;
-use crate::error::Error;
+use crate::error::{Error, TopicReport};
 use crate::link::Link;
 use crate::start::Start;
 
@@ -106,15 +114,63 @@ impl Group {
     ///
     /// A dead letter is a message that the group gave up after too many failures.
     pub async fn plan_redrive(&self) -> Result<RedrivePlan, Error> {
-        redrive::plan(&self.servers().await?).await
+        redrive::plan(&self.link, &self.servers().await?, None).await
+    }
+
+    /// As [`plan_redrive`](Self::plan_redrive), for the letters that `is_wanted` picks. It may pick
+    /// up to 1,000 on each broker. The others go on waiting.
+    ///
+    /// ```
+    /// # async fn example(group: rktmq_client::Group) -> Result<(), rktmq_client::Error> {
+    /// use rktmq_client::Overtaken;
+    ///
+    /// let plan = group.plan_redrive_of(|letter| letter.order_key() == Some("order-42")).await?;
+    /// if plan.letters.iter().all(|letter| letter.overtaken == Overtaken::No) {
+    ///     group.redrive(&plan).await.complete()?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn plan_redrive_of(
+        &self,
+        is_wanted: impl Fn(&StoredMessage) -> bool + Sync,
+    ) -> Result<RedrivePlan, Error> {
+        redrive::plan(&self.link, &self.servers().await?, Some(&is_wanted)).await
     }
 
     /// Gives the plan's dead letters back to this group alone, with their ids and their original
     /// topic. Returns how many it gave back from each queue.
     ///
     /// A message keeps its count of failures, so one more failure makes it a dead letter again.
-    pub async fn redrive(&self, plan: &RedrivePlan) -> Listing<(rktmq_protocol::Queue, u64)> {
+    pub async fn redrive(&self, plan: &RedrivePlan) -> Listing<(Queue, u64)> {
         redrive::apply(&self.link, &self.name, plan).await
+    }
+
+    /// Finds the unfinished message with this id, and the member that has it. Nothing changes yet.
+    /// It fails if that member does not use rktmq, and through the 5.x proxy.
+    pub async fn plan_skip(&self, id: &str) -> Result<SkipPlan, Error> {
+        skip::plan(&self.link, &self.servers().await?, id).await
+    }
+
+    /// Has the member make the message a dead letter, and returns when that is stored. The message
+    /// must be in a handler, or be waiting for its next attempt in place.
+    ///
+    /// `run` cancels its handler. The next message of its key is delivered even if the application
+    /// still has this one from `recv`.
+    pub async fn skip(&self, plan: &SkipPlan) -> Result<(), Error> {
+        skip::apply(&self.link, &self.name, plan).await
+    }
+
+    /// Creates the group on every master of `cluster`, or of the only cluster if that is `None`. Most
+    /// brokers do this by themselves for the first member. Where the group exists, it stays as it is.
+    pub async fn create(&self, cluster: Option<&str>) -> Result<TopicReport, Error> {
+        lifecycle::create(&self.link, &self.name, cluster).await
+    }
+
+    /// Deletes the group with its offsets, its waiting retries and its dead letters from `cluster`,
+    /// or from the only cluster if that is `None`. It fails while a member is running, but brokers
+    /// do not see the members behind the 5.x proxy.
+    pub async fn delete(&self, cluster: Option<&str>) -> Result<TopicReport, Error> {
+        lifecycle::delete(&self.servers().await?, cluster).await
     }
 
     pub(crate) async fn servers(&self) -> Result<Servers<'_>, Error> {

@@ -6,6 +6,7 @@ use rktmq_protocol::consumer::{
     Connections, GetAllGroups, GetConnections, GetProgress, GroupConfig,
 };
 use rktmq_protocol::heartbeat::MessageModel;
+use rktmq_protocol::route::BrokerData;
 use rktmq_protocol::{Frame, Queue, Request, ResponseCode, Version};
 use rktmq_remoting::Address;
 
@@ -28,8 +29,12 @@ impl Server {
             let proxies = link.name_servers.current().await?.into_iter();
             return Ok(proxies.map(|at| Self { name: at.to_string(), address: Ok(at) }).collect());
         }
-        let brokers = link.name_servers.cluster_info().await?.brokers.into_iter();
-        Ok(brokers.map(|(name, data)| Self { name, address: link.master_of(&data) }).collect())
+        let brokers = link.name_servers.cluster_info().await?.brokers;
+        Ok(brokers.values().map(|broker| Self::new(link, broker)).collect())
+    }
+
+    pub(super) fn new(link: &Link, broker: &BrokerData) -> Self {
+        Self { name: broker.broker_name.clone(), address: link.master_of(broker) }
     }
 
     /// The master of a queue.
@@ -141,6 +146,11 @@ impl<'a> Servers<'a> {
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
         Ok(())
+    }
+
+    /// Whether name servers list a broker of this name.
+    pub(crate) fn lists(&self, broker: &str) -> bool {
+        self.all.iter().any(|server| server.name == broker)
     }
 
     /// Whether every server has said which members are connected to it.

@@ -29,6 +29,24 @@ pub(super) struct Source {
     pub(super) filter: Filter,
 }
 
+/// Shows `look` each message among these offsets of a queue, for as long as it returns true.
+pub(crate) async fn visit(
+    link: &Arc<Link>,
+    topic: &str,
+    queue: &Queue,
+    offsets: Range<i64>,
+    mut look: impl FnMut(&StoredMessage) -> bool,
+) -> Result<(), Error> {
+    let source = Source { link: link.clone(), topic: topic.into(), filter: Filter::all() };
+    let mut cursor = Cursor::new(&Arc::new(source), queue.clone(), offsets, MAX_PULLS);
+    loop {
+        cursor.fill().await?;
+        if cursor.messages.is_empty() || !cursor.messages.drain(..).all(|it| look(&it)) {
+            return Ok(());
+        }
+    }
+}
+
 struct Pull {
     offsets: Range<i64>,
     answer: AbortOnDropHandle<Result<Pulled, Error>>,

@@ -14,6 +14,7 @@ mod pull;
 mod scan;
 mod scan_builder;
 
+pub(crate) use cursor::visit;
 pub use decode::Pulled;
 pub(crate) use find::Finder;
 pub use found::Found;

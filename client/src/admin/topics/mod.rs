@@ -113,7 +113,11 @@ impl Admin<'_> {
         self.delete(topic, Some(cluster)).await
     }
 
-    async fn delete(&self, topic: &str, cluster: Option<&str>) -> Result<TopicReport, Error> {
+    pub(crate) async fn delete(
+        &self,
+        topic: &str,
+        cluster: Option<&str>,
+    ) -> Result<TopicReport, Error> {
         check_own_topic(topic)?;
         self.0.refuse_proxy("delete topics").await?;
         let action = format!("delete topic {topic}");
@@ -217,13 +221,15 @@ impl Admin<'_> {
     }
 
     async fn brokers_at(&self, place: &Place) -> Result<Vec<BrokerData>, Error> {
-        let wanted = match place {
-            Place::Beside(key_topic) => {
-                return Ok(self.fetch_route(key_topic).await?.brokers);
-            }
-            Place::Cluster(cluster) => Some(cluster.as_str()),
-            Place::OnlyCluster => None,
-        };
+        match place {
+            Place::Beside(key_topic) => Ok(self.fetch_route(key_topic).await?.brokers),
+            Place::Cluster(cluster) => self.brokers_in(Some(cluster)).await,
+            Place::OnlyCluster => self.brokers_in(None).await,
+        }
+    }
+
+    /// The brokers of the `wanted` cluster, or of the only one.
+    pub(crate) async fn brokers_in(&self, wanted: Option<&str>) -> Result<Vec<BrokerData>, Error> {
         let brokers: Vec<BrokerData> = self.cluster_info().await?.brokers.into_values().collect();
         if brokers.is_empty() {
             let text = "name servers know no broker; start them, or check their namesrvAddr";

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use bytes::Bytes;
 use rktmq_protocol::header::{CheckTransaction, PushReply};
 use rktmq_protocol::operator::{ConsumeDirectly, ConsumeReport, GetMemberOffsets};
-use rktmq_protocol::operator::{MemberOffsets, NewOffsets, RunningInfo};
+use rktmq_protocol::operator::{MemberOffsets, NewOffsets, RunningInfo, SkipMessage};
 use rktmq_protocol::{DecodeError, Frame, Payload, RequestCode, ResponseCode, StoredMessage};
 use rktmq_remoting::{Address, ServerRequest};
 
@@ -47,6 +47,8 @@ pub enum Question {
     RunningInfo(Answer<RunningInfo>),
     /// To handle this message, whose body is still compressed.
     Handle(ConsumeDirectly, Box<StoredMessage>, Answer<ConsumeReport>),
+    /// To make a message a dead letter.
+    Skip(SkipMessage, Answer<ConsumeReport>),
 }
 
 /// The way back to whoever has asked a [`Question`].
@@ -99,6 +101,12 @@ impl Question {
                 Ok(asked) => return Some(Self::Offsets(asked, Answer(request, PhantomData))),
                 Err(error) => error,
             },
+            RequestCode::CONSUME_MESSAGE_DIRECTLY if SkipMessage::is_in(frame) => {
+                match frame.parse() {
+                    Ok(asked) => return Some(Self::Skip(asked, Answer(request, PhantomData))),
+                    Err(error) => error,
+                }
+            }
             RequestCode::CONSUME_MESSAGE_DIRECTLY => match (frame.parse(), only_message(frame)) {
                 (Ok(asked), Ok(message)) => {
                     return Some(Self::Handle(asked, message.into(), Answer(request, PhantomData)));

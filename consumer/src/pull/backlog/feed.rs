@@ -1,24 +1,24 @@
 //! One queue's messages, from one start offset until the queue is reset, lost or given up.
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use rktmq_client::Error;
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::queue::{Backlog, Taken, Ticket};
 use super::strays::Strays;
+use super::window::Place;
 use crate::budget::Account;
 use crate::event::ResetCause;
-use crate::lock;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, Reason};
 use crate::pull::progress::{Bookmark, Mark};
 use crate::retry::Rules;
 use crate::status::QueueStatus;
+use crate::{earliest, lock};
 
 /// What others can ask of the owner of a queue.
 pub(crate) enum Command {
@@ -51,8 +51,9 @@ pub(crate) struct Feed {
     pub(crate) owner: mpsc::UnboundedSender<Command>,
     /// Tells the owner to look at the state.
     pub(crate) changed: Arc<Notify>,
-    /// Cancels the handlers that `run` has started for its messages, and counts them.
-    pub(crate) ended: CancellationToken,
+    /// Tells the handlers that `run` has started to look whether their messages were taken back.
+    recalls: Notify,
+    /// Counts those handlers.
     pub(crate) handlers: TaskTracker,
     state: Mutex<FeedState>,
 }
@@ -96,7 +97,8 @@ impl FeedState {
 
     /// Whether a hand-over now would repeat nothing, or waiting longer cannot help.
     pub(crate) fn is_drained(&self) -> bool {
-        self.backlog.is_idle() && (self.paused || !self.backlog.has_gaps())
+        let backlog = &self.backlog;
+        backlog.is_idle() && (self.paused || !backlog.has_gaps() || backlog.is_oldest_delayed())
     }
 
     pub(crate) fn bookmark(&self) -> Bookmark {
@@ -142,7 +144,7 @@ impl Feed {
             account,
             owner,
             changed,
-            ended: CancellationToken::new(),
+            recalls: Notify::new(),
             handlers: TaskTracker::new(),
             state: Mutex::new(state),
         })
@@ -165,9 +167,9 @@ impl Feed {
 
     /// Returns whether the feed needs a turn.
     #[inline]
-    pub(crate) fn settle(&self, ticket: Ticket, outcome: Outcome) -> bool {
+    pub(crate) fn settle(&self, ticket: Ticket, outcome: Outcome, reason: Reason) -> bool {
         let mut state = self.state();
-        state.backlog.settle(ticket, outcome, Instant::now);
+        state.backlog.settle(ticket, outcome, reason, Instant::now);
         state.strays.remove(&ticket);
         self.note_progress(&mut state);
         if outcome != Outcome::Ack {
@@ -211,14 +213,33 @@ impl Feed {
         let mut strays = state.backlog.end(Instant::now());
         state.strays.append(&mut strays);
         drop(state);
-        self.ended.cancel();
+        self.recalls.notify_waiters();
         self.handlers.close();
+    }
+
+    /// Waits until the feed has ended, or an operator has skipped the message.
+    pub(crate) async fn recalled(&self, ticket: Ticket) {
+        loop {
+            let recall = self.recalls.notified();
+            if !self.state().backlog.is_unsettled(ticket) {
+                return;
+            }
+            recall.await;
+        }
+    }
+
+    /// See [`Backlog::skip`].
+    pub(crate) fn skip(&self, id: &str) -> Result<Place, &'static str> {
+        let place = self.state().backlog.skip(id)?;
+        self.recalls.notify_waiters();
+        self.changed.notify_one();
+        Ok(place)
     }
 
     pub(crate) fn status(&self) -> QueueStatus {
         let (mut state, now) = (self.state(), Instant::now());
-        let oldest_unsettled: Option<Duration> =
-            state.backlog.oldest_unsettled(now).map(|since| now - since);
+        let unsettled_since = state.backlog.oldest_unsettled(now);
+        let unfinished_since = earliest([unsettled_since, state.backlog.oldest_failing()]);
         QueueStatus {
             queue: TopicQueue::clone(&self.queue),
             offset: state.backlog.offset(),
@@ -228,7 +249,8 @@ impl Feed {
             buffered: state.backlog.unfinished(),
             buffered_bytes: self.account.held(),
             unsettled: state.backlog.unsettled(),
-            oldest_unsettled,
+            oldest_unsettled: unsettled_since.map(|since| now - since),
+            oldest_unfinished: unfinished_since.map(|since| now - since),
             paused: state.paused,
         }
     }

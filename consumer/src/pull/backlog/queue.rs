@@ -2,11 +2,11 @@
 //! queue can be handed over. There is no I/O here, and the caller supplies the time.
 //!
 //! Each unfinished message of the window is in exactly one place: unseen, waiting behind its key in
-//! `keys`, `ready`, `delayed`, with the application, or being sent back. The last two are counted.
+//! `keys`, `ready`, `delayed`, `passed_over`, with the application, or being sent back. The last two are counted.
 //! In an ordered queue, a message holds its key from its claim until it is finished, through all
 //! its attempts. The offset to commit never passes an unfinished message.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use super::keys::Keys;
 use super::strays::{Stray, Strays};
 use super::window::{Place, Slot, State, Window};
 use crate::batch::{Batch, Record};
-use crate::outcome::Outcome;
+use crate::outcome::{OVERDUE, Outcome, Reason};
 use crate::retry::{Rules, Step, Target};
 
 /// Proves which delivery of which message is being settled.
@@ -40,6 +40,9 @@ pub(crate) struct SendBack {
     /// `None` if the message was finished, and its copy is in doubt.
     place: Option<Place>,
     pub(crate) target: Target,
+    pub(crate) reason: Reason,
+    /// How often the message has been delivered.
+    pub(crate) attempts: u32,
     /// If no broker has taken a retry by the time that it is due, it is made in place.
     pub(crate) gives_up_at: Option<Instant>,
 }
@@ -92,6 +95,10 @@ pub(crate) struct Backlog {
     ready: VecDeque<Place>,
     /// Failed messages, by the end of their pause.
     delayed: BTreeSet<(Instant, Place)>,
+    /// Messages whose turn came during a drain, which had no need of them.
+    passed_over: Vec<Place>,
+    /// When each message that has failed here was first delivered.
+    failing_since: BTreeMap<Place, Instant>,
     send_backs: VecDeque<SendBack>,
     /// The offsets of finished messages whose copies a broker may have lost.
     doubted: BTreeSet<i64>,
@@ -112,6 +119,8 @@ impl Backlog {
             keys: Keys::default(),
             ready: VecDeque::new(),
             delayed: BTreeSet::new(),
+            passed_over: Vec::new(),
+            failing_since: BTreeMap::new(),
             send_backs: VecDeque::new(),
             doubted: BTreeSet::new(),
             unsettled: 0,
@@ -144,8 +153,12 @@ impl Backlog {
         self.phase == Phase::Open
     }
 
+    pub(crate) fn has_ended(&self) -> bool {
+        self.phase == Phase::Ended
+    }
+
     pub(crate) fn push(&mut self, batch: Batch, offsets: Range<i64>) {
-        if self.is_open() {
+        if !self.has_ended() {
             self.window.push(batch, offsets);
         }
     }
@@ -162,7 +175,13 @@ impl Backlog {
 
     /// If this is false, so is [`take`](Self::take) until something else changes.
     pub(crate) fn may_deliver(&self) -> bool {
-        !self.ready.is_empty() || self.is_open() && self.window.has_unseen() && self.keys.has_room()
+        match self.phase {
+            Phase::Open => {
+                !self.ready.is_empty() || self.window.has_unseen() && self.keys.has_room()
+            }
+            Phase::Draining => !self.ready.is_empty() && !self.is_oldest_delayed(),
+            Phase::Ended => false,
+        }
     }
 
     /// The next message to deliver.
@@ -172,11 +191,12 @@ impl Backlog {
             let Slot { batch, index, entry } = self.window.get(place)?;
             // Delivering anything newer would make new gaps, and the drain might never end.
             if self.phase == Phase::Draining && entry.offset >= self.highest {
+                self.passed_over.push(place);
                 continue;
             }
             self.highest = self.highest.max(entry.offset);
             if entry.is_damaged {
-                self.send_back(place, Target::DeadLetters, None);
+                self.send_back(place, Target::DeadLetters, None, None);
                 continue;
             }
             // The next sweep starts its clock, so a quick handler costs no look at the time.
@@ -207,16 +227,33 @@ impl Backlog {
         None
     }
 
+    /// Whether the application's verdict on this delivery would still count.
+    pub(crate) fn is_unsettled(&mut self, ticket: Ticket) -> bool {
+        self.window.get(ticket.place).is_some_and(|Slot { entry, .. }| {
+            matches!(entry.state, State::Unsettled { .. }) && entry.attempts == ticket.attempt
+        })
+    }
+
     /// Applies the application's verdict, unless the delivery was overdue and taken back.
-    pub(crate) fn settle(&mut self, ticket: Ticket, outcome: Outcome, now: impl Fn() -> Instant) {
+    pub(crate) fn settle(
+        &mut self,
+        ticket: Ticket,
+        outcome: Outcome,
+        reason: Reason,
+        now: impl Fn() -> Instant,
+    ) {
         let place = ticket.place;
-        let Some(Slot { entry, .. }) = self.window.get(place) else { return };
+        let Some(Slot { batch, index, entry }) = self.window.get(place) else { return };
         // After a timeout the message may be with the application again, under another ticket.
-        if !matches!(entry.state, State::Unsettled { .. }) || entry.attempts != ticket.attempt {
+        let State::Unsettled { since } = entry.state else { return };
+        if entry.attempts != ticket.attempt {
             return;
         }
         self.unsettled -= 1;
-        match self.rules.next_step(outcome, ticket.attempt) {
+        if outcome != Outcome::Ack {
+            self.failing_since.entry(place).or_insert(since.unwrap_or_else(&now));
+        }
+        match self.rules.next_step(outcome, ticket.attempt, &batch.records[index]) {
             Step::Finish => self.finish(place),
             // Its key stays claimed during the pause, so no later message overtakes it.
             Step::InPlace(pause) => {
@@ -224,13 +261,41 @@ impl Backlog {
                 self.delayed.insert((now() + pause, place));
             }
             Step::SendBack(target, due_in) => {
-                self.send_back(place, target, due_in.map(|time| now() + time));
+                self.send_back(place, target, reason, due_in.map(|time| now() + time));
             }
         }
     }
 
+    /// Makes a dead letter of a message that the application has, or that waits for its next attempt.
+    pub(crate) fn skip(&mut self, id: &str) -> Result<Place, &'static str> {
+        let (place, state) = self.window.find_id(id).ok_or("it does not have the message")?;
+        match state {
+            State::Unsettled { .. } => self.unsettled -= 1,
+            State::Waiting if self.failing_since.contains_key(&place) => {
+                self.delayed.retain(|(_, other)| *other != place);
+                self.ready.retain(|other| *other != place);
+                self.passed_over.retain(|other| *other != place);
+            }
+            State::Waiting => return Err("it has not delivered the message yet"),
+            State::SendingBack | State::Finished => return Err("it is giving the message back"),
+        }
+        self.send_back(place, Target::DeadLetters, Some("an operator skipped it".into()), None);
+        Ok(place)
+    }
+
+    /// Whether a broker has yet to confirm the copy of this message.
+    pub(crate) fn is_sending_back(&mut self, place: Place) -> bool {
+        self.window.get(place).is_some_and(|slot| slot.entry.state == State::SendingBack)
+    }
+
     /// The message keeps its key busy, and holds the offset back, until it is [`stored`](Self::stored).
-    fn send_back(&mut self, place: Place, target: Target, gives_up_at: Option<Instant>) {
+    fn send_back(
+        &mut self,
+        place: Place,
+        target: Target,
+        reason: Reason,
+        gives_up_at: Option<Instant>,
+    ) {
         if let Some(Slot { batch, index, entry }) = self.window.get(place) {
             entry.state = State::SendingBack;
             self.sending_back += 1;
@@ -240,6 +305,8 @@ impl Backlog {
                 index,
                 place: Some(place),
                 target,
+                reason,
+                attempts: entry.attempts,
                 gives_up_at,
             });
         }
@@ -263,7 +330,7 @@ impl Backlog {
 
     /// A broker has confirmed the copy of a message that was sent back.
     pub(crate) fn stored(&mut self, item: &SendBack) {
-        if self.phase == Phase::Ended {
+        if self.has_ended() {
             return;
         }
         self.sending_back -= 1;
@@ -288,6 +355,7 @@ impl Backlog {
         {
             self.ready.extend(self.keys.release(entry.key));
         }
+        self.failing_since.remove(&place);
         self.window.finish(place);
     }
 
@@ -318,7 +386,7 @@ impl Backlog {
             }
         }
         for ticket in overdue {
-            self.settle(ticket, Outcome::Retry, || now);
+            self.settle(ticket, Outcome::Retry, Some(OVERDUE.into()), || now);
         }
 
         sweep.has_freed = self.window.compact();
@@ -351,12 +419,40 @@ impl Backlog {
         since.min()
     }
 
+    /// When the oldest of the messages that are being retried here was first delivered.
+    pub(crate) fn oldest_failing(&self) -> Option<Instant> {
+        self.failing_since.values().min().copied()
+    }
+
     /// Starts a hand-over. A queue has one stored offset, so the next owner repeats nothing only
     /// if the finished messages have no unfinished one before them.
     pub(crate) fn drain(&mut self) {
         if self.is_open() {
             self.phase = Phase::Draining;
         }
+    }
+
+    /// Puts a hand-over off. Returns the highest offset that has been delivered.
+    pub(crate) fn reopen(&mut self) -> i64 {
+        if self.phase == Phase::Draining {
+            self.phase = Phase::Open;
+            self.ready.extend(self.passed_over.drain(..));
+        }
+        self.highest
+    }
+
+    /// Whether the application has a message with this offset or an earlier one.
+    pub(crate) fn has_unsettled_up_to(&mut self, offset: i64) -> bool {
+        let mut earlier = self.window.seen().take_while(|(_, entry)| entry.offset <= offset);
+        earlier.any(|(_, entry)| matches!(entry.state, State::Unsettled { .. }))
+    }
+
+    /// Whether the oldest unfinished message only waits for its next attempt. The next owner would
+    /// repeat everything after it, so a drain has nothing to gain.
+    pub(crate) fn is_oldest_delayed(&self) -> bool {
+        let Some(oldest) = self.window.oldest() else { return false };
+        self.failing_since.contains_key(&oldest)
+            && self.delayed.iter().any(|(_, place)| *place == oldest)
     }
 
     /// Whether the application and the brokers have answered for every message that they got.

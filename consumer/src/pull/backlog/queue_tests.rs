@@ -9,9 +9,13 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One message for each key, at offsets from 0.
 fn backlog(ordered: bool, max_attempts: Option<u32>, keys: &[u64]) -> Backlog {
-    let rules = Rules { ordered, retry_in_place: ordered, max_attempts, ack_timeout: TIMEOUT };
+    let rules = Rules { ordered, retry_in_place: ordered, ack_timeout: TIMEOUT };
     let mut backlog = Backlog::new(0, rules);
-    backlog.push(Batch::of((0..).zip(keys.iter().copied())), 0..keys.len() as i64);
+    let mut batch = Batch::of((0..).zip(keys.iter().copied()));
+    for record in &mut batch.records {
+        record.max_attempts = max_attempts.and_then(std::num::NonZeroU32::new);
+    }
+    backlog.push(batch, 0..keys.len() as i64);
     backlog
 }
 
@@ -24,7 +28,7 @@ fn offsets(taken: &[Taken]) -> Vec<i64> {
 }
 
 fn settle(backlog: &mut Backlog, taken: &Taken, outcome: Outcome) {
-    backlog.settle(taken.ticket, outcome, Instant::now);
+    backlog.settle(taken.ticket, outcome, None, Instant::now);
 }
 
 #[test]
@@ -55,7 +59,7 @@ fn keys_run_in_parallel_and_each_in_order() {
 fn an_ordered_message_is_retried_in_place_and_then_keeps_its_key_until_it_is_a_dead_letter() {
     let mut backlog = backlog(true, Some(2), &[1, 1]);
     let (first, now) = (take_all(&mut backlog), Instant::now());
-    backlog.settle(first[0].ticket, Outcome::Retry, || now);
+    backlog.settle(first[0].ticket, Outcome::Retry, None, || now);
     assert_eq!(backlog.end_pauses(now), Some(now + RETRY_PAUSE));
     assert!(backlog.take().is_none());
     assert_eq!(backlog.end_pauses(now + RETRY_PAUSE), None);

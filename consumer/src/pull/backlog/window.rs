@@ -105,6 +105,23 @@ impl Window {
         first.expect("a finished chunk leaves the window").offset
     }
 
+    /// The first unfinished message.
+    pub(crate) fn oldest(&self) -> Option<Place> {
+        let chunk = self.chunks.front()?;
+        let first = chunk.entries.iter().find(|entry| entry.state != State::Finished)?;
+        Some(Place { chunk: chunk.number, number: first.number })
+    }
+
+    /// The first unfinished message with this id.
+    pub(crate) fn find_id(&self, id: &str) -> Option<(Place, State)> {
+        self.chunks.iter().find_map(|chunk| {
+            let mut messages = chunk.entries.iter().zip(&chunk.batch.records);
+            let (entry, _) = messages
+                .find(|(entry, it)| entry.state != State::Finished && it.message.id() == id)?;
+            Some((Place { chunk: chunk.number, number: entry.number }, entry.state))
+        })
+    }
+
     pub(crate) fn end(&self) -> i64 {
         self.end
     }

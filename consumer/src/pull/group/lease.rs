@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// A broker keeps a lock for 60 s. Like the Java client, we rely on it for half of that, which
-/// leaves the last message time to finish.
-const TRUSTED_FOR: Duration = Duration::from_secs(30);
-const RENEW_AFTER: Duration = Duration::from_secs(10);
+/// A broker keeps a lock for 60 s, but another member may [evict](super::eviction) this one sooner.
+pub(super) const TRUSTED_FOR: Duration = Duration::from_secs(10);
+const RENEW_AFTER: Duration = Duration::from_secs(3);
+/// Nothing depends on an advisory lock but the next hand-over.
+const RENEW_ADVISORY_AFTER: Duration = Duration::from_secs(10);
 /// A planned hand-over is usually over within this time, so the lock is asked for often.
 const EAGER_FOR: Duration = Duration::from_secs(3);
 const EAGER_PAUSE: Duration = Duration::from_millis(100);
@@ -34,6 +35,8 @@ pub(super) enum Answer {
     Granted,
     /// It was granted, but an earlier unlock of ours may still be waiting in the broker.
     Revocable,
+    /// It was granted without its guard, which a member that takes us for dead is holding.
+    Unguarded,
     /// Another member has it.
     Refused,
     /// There was no answer, or an error that may pass.
@@ -45,7 +48,7 @@ pub(super) enum Answer {
 pub(super) struct Lease {
     locking: Locking,
     wanted_since: Instant,
-    /// When the last request that was granted was sent. The broker's 60 s began no earlier.
+    /// When the last request that was granted was sent. The broker granted it no earlier.
     granted_at: Option<Instant>,
     /// The last request got no answer from the broker, which may be restarting.
     is_unconfirmed: bool,
@@ -76,12 +79,13 @@ impl Lease {
     }
 
     pub(super) fn answered(&mut self, answer: Answer, asked_at: Instant, now: Instant) {
-        let waited = now - self.wanted_since;
+        let waited = self.waited(now);
+        let is_advisory = self.locking != Locking::Required;
         let pause = match answer {
+            Answer::Granted | Answer::Unavailable if is_advisory => RENEW_ADVISORY_AFTER,
             Answer::Granted => RENEW_AFTER,
             Answer::Revocable => BACKLOG_TIME,
-            Answer::Unavailable if self.locking != Locking::Required => RENEW_AFTER,
-            Answer::Refused if waited < EAGER_FOR => EAGER_PAUSE,
+            Answer::Refused | Answer::Unguarded if waited < EAGER_FOR => EAGER_PAUSE,
             _ => PAUSE,
         };
         self.ask_at = Some(now + pause);
@@ -90,7 +94,7 @@ impl Lease {
         match answer {
             Answer::Granted => self.granted_at = Some(asked_at),
             Answer::Refused => self.granted_at = None,
-            Answer::Revocable | Answer::Failed | Answer::Unavailable => {}
+            Answer::Revocable | Answer::Unguarded | Answer::Failed | Answer::Unavailable => {}
         }
         if let Locking::Advisory(patience) = self.locking {
             self.wait_is_over |=
@@ -126,7 +130,11 @@ impl Lease {
 
     /// Whether the wait is long enough to tell the user about.
     pub(super) fn is_slow(&self, now: Instant) -> bool {
-        now - self.wanted_since >= EAGER_FOR
+        self.waited(now) >= EAGER_FOR
+    }
+
+    pub(super) fn waited(&self, now: Instant) -> Duration {
+        now - self.wanted_since
     }
 }
 
@@ -140,7 +148,7 @@ mod tests {
     fn an_ordered_consumer_never_reads_without_the_lock() {
         let start = Instant::now();
         let mut lease = Lease::new(Locking::Required, start);
-        for answer in [Answer::Refused, Answer::Failed, Answer::Unavailable] {
+        for answer in [Answer::Refused, Answer::Unguarded, Answer::Failed, Answer::Unavailable] {
             let now = start + 3600 * SECOND;
             lease.answered(answer, now, now);
             assert!(!lease.may_read(now));
@@ -152,10 +160,11 @@ mod tests {
     fn a_lock_is_trusted_from_when_it_was_asked_for() {
         let start = Instant::now();
         let mut lease = Lease::new(Locking::Required, start);
-        lease.answered(Answer::Granted, start, start + 20 * SECOND);
-        lease.answered(Answer::Failed, start + 25 * SECOND, start + 28 * SECOND);
-        assert!(lease.may_read(start + 29 * SECOND) && lease.is_suspended());
-        assert!(!lease.may_read(start + 30 * SECOND));
+        lease.answered(Answer::Granted, start, start + 2 * SECOND);
+        lease.answered(Answer::Unguarded, start + 5 * SECOND, start + 5 * SECOND);
+        lease.answered(Answer::Failed, start + 6 * SECOND, start + 8 * SECOND);
+        assert!(lease.may_read(start + 9 * SECOND) && lease.is_suspended());
+        assert!(!lease.may_read(start + 10 * SECOND));
     }
 
     #[test]

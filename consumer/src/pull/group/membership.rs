@@ -10,9 +10,12 @@ use rktmq_client::{Address, Error, ErrorKind};
 use rktmq_protocol::consumer::{GetMembers, TopicQueue};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::TaskTracker;
 
+use super::eviction::Eviction;
 use super::queue_lock::handover_group;
 use super::share::{Members, Share};
+use crate::health::Stage;
 use crate::lock;
 use crate::pull::context::Context;
 use crate::roster::{Roster, subscriptions};
@@ -51,10 +54,13 @@ impl Hints {
 }
 
 pub(super) struct Membership<'a> {
-    context: &'a Context,
+    context: &'a Arc<Context>,
     registration: &'a Registration,
     hints: Arc<Hints>,
     members: Members,
+    evictions: TaskTracker,
+    /// Tells the evictions who is in the group.
+    listed: watch::Sender<Vec<String>>,
     /// When each server last failed to list the members.
     failed_at: BTreeMap<Replica, Instant>,
     failures: u32,
@@ -65,15 +71,18 @@ pub(super) struct Membership<'a> {
 
 impl<'a> Membership<'a> {
     pub(super) fn new(
-        context: &'a Context,
+        context: &'a Arc<Context>,
         registration: &'a Registration,
         hints: Arc<Hints>,
+        evictions: TaskTracker,
     ) -> Self {
         Self {
             context,
             registration,
             hints,
             members: Members::default(),
+            evictions,
+            listed: watch::Sender::default(),
             failed_at: BTreeMap::new(),
             failures: 0,
             retry_route_due: Instant::now(),
@@ -96,6 +105,8 @@ impl<'a> Membership<'a> {
                 let _ = timeout(PATIENCE, join_all(routes.iter().map(RouteWatch::refresh))).await;
                 gone = std::mem::replace(&mut self.members.ids, ids.clone());
                 gone.retain(|id| !ids.contains(id));
+                self.listed.send_replace(ids.clone());
+                self.evict(&gone);
                 self.check_ids();
             }
             self.publish(shares);
@@ -148,6 +159,7 @@ impl<'a> Membership<'a> {
             match self.ask(&to).await {
                 Ok(members) => {
                     self.failures = 0;
+                    context.troubles.set(None, Stage::Members, None);
                     let rejoined_at = self.hints.rejoined_at(&to.address);
                     if rejoined_at.is_none_or(|time| time.elapsed() >= RECONNECT_TIME) {
                         return Some((Some(to), members));
@@ -162,7 +174,9 @@ impl<'a> Membership<'a> {
         let error = failure?;
         self.failures += 1;
         if self.failures > 1 {
-            context.events.error(error.context("cannot list the group's members"));
+            let error = error.context("cannot list the group's members");
+            context.troubles.set(None, Stage::Members, Some(error.clone()));
+            context.events.error(error);
         }
         None
     }
@@ -187,22 +201,43 @@ impl<'a> Membership<'a> {
         Err(Error::new(ErrorKind::Server, text))
     }
 
-    /// Frees the hand-over locks of those who have left, in case they crashed. An ordered group's
-    /// locks must run out instead: their holder may only be cut off, and still be at work.
+    /// Begins to free the ordered queues of those who have left, in case they crashed.
+    fn evict(&self, gone: &[String]) {
+        for member in gone {
+            for (master, queues) in self.queues_by_master(true) {
+                let name = self.context.brokers.unique_name();
+                let context = self.context.clone();
+                let eviction = Eviction { context, master, queues, member: member.clone(), name };
+                self.evictions.spawn(eviction.run(self.listed.subscribe()));
+            }
+        }
+    }
+
+    /// The queues of each ordered topic, or of each unordered one, on each of its masters.
+    fn queues_by_master(&self, ordered: bool) -> Vec<(Replica, Vec<TopicQueue>)> {
+        let (settings, brokers) = (&self.context.settings, &self.context.brokers);
+        let mut all: Vec<(Replica, Vec<TopicQueue>)> = Vec::new();
+        for topic in settings.filters.keys().filter(|it| settings.is_ordered(it) == ordered) {
+            let mut by_master: BTreeMap<Replica, Vec<TopicQueue>> = BTreeMap::new();
+            for queue in brokers.queues(topic).unwrap_or_default() {
+                if let Ok(master) = brokers.master(&queue) {
+                    by_master.entry(master).or_default().push(queue);
+                }
+            }
+            all.extend(by_master);
+        }
+        all
+    }
+
+    /// Frees their hand-over locks. That needs no proof, since the price of a mistake is a few
+    /// repeated messages.
     async fn unlock_for(&self, gone: &[String]) {
         let settings = &self.context.settings;
         let brokers = &self.context.brokers;
-        if gone.is_empty() || settings.order.is_ordered() {
+        if gone.is_empty() {
             return;
         }
-        let mut by_master: BTreeMap<Replica, Vec<TopicQueue>> = BTreeMap::new();
-        for queue in
-            settings.filters.keys().flat_map(|topic| brokers.queues(topic).unwrap_or_default())
-        {
-            if let Ok(master) = brokers.master(&queue) {
-                by_master.entry(master).or_default().push(queue);
-            }
-        }
+        let by_master = self.queues_by_master(false);
         let group = handover_group(&settings.group);
         let unlock_at = async |master: &Replica, queues: &Vec<TopicQueue>| {
             // A member that one broker does not list may yet be reading at another.

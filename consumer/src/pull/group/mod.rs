@@ -1,6 +1,7 @@
 //! The task that takes part in the group. It runs one [`Owner`] for each queue of its share.
 
 mod copies;
+mod eviction;
 mod lease;
 mod membership;
 mod operator;
@@ -23,7 +24,7 @@ use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::operator::NewOffsets;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout_at};
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use self::membership::{Hints, Membership};
 use self::owner::{Owner, Parting};
@@ -127,10 +128,11 @@ impl Group {
     ) -> Result<(), Error> {
         let Joined { registration, hints, mut events } = joined;
         let context = self.context.clone();
+        let evictions = TaskTracker::new();
         let deadline: Instant = {
             let (publish, mut shares) = watch::channel(Share::default());
-            let mut following =
-                pin!(Membership::new(&context, &registration, hints).follow(&publish));
+            let membership = Membership::new(&context, &registration, hints, evictions.clone());
+            let mut following = pin!(membership.follow(&publish));
             loop {
                 tokio::select! {
                     biased;
@@ -160,7 +162,8 @@ impl Group {
         });
         let Self { fetcher, fetcher_task, running, .. } = self;
         drop((fetcher, running));
-        let _ = tokio::join!(registration.unregister(), fetcher_task);
+        evictions.close();
+        let _ = tokio::join!(registration.unregister(), fetcher_task, evictions.wait());
         result
     }
 

@@ -8,6 +8,9 @@
 //! cancels its handlers, and the ordered messages that the application still has become *strays*.
 //! A stray's key is delivered by no later feed, and its queue is not unlocked, until it is settled
 //! or overdue. Only a close does not wait for that.
+//!
+//! A drain stops all keys of its queue, so it never outlasts the drain timeout. If the next owner
+//! would then overtake a message, the hand-over is put off until that one is settled.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +24,8 @@ use super::queue_lock::QueueLock;
 use super::reading::Reading;
 use crate::budget::Account;
 use crate::event::{Event, ResetCause};
+use crate::health::Stage;
+use crate::meters::Figures;
 use crate::pull::backlog::{Command, EndedFeeds, Feed};
 use crate::pull::context::Context;
 use crate::pull::fetch::Change;
@@ -29,8 +34,10 @@ use crate::retry::Rules;
 use crate::{MAX_WAIT, backoff, earliest};
 
 /// The pause after a failure to find out where a truncated queue goes on, and between two looks at
-/// a hand-over that is overdue.
+/// a hand-over that was put off.
 const PAUSE: Duration = Duration::from_secs(1);
+/// After so many times the drain timeout, a hand-over that was put off stops waiting for calm.
+const PUT_OFF_DRAINS: u32 = 6;
 /// How long `run` gets to drop the handlers of a feed that has ended.
 const CANCELLING_TIME: Duration = Duration::from_secs(1);
 /// One reset can reach us twice: as the stored offset, and in the answer to a pull.
@@ -42,6 +49,17 @@ pub(super) struct Parting {
     pub(super) bookmark: Option<Bookmark>,
     /// An error means that some messages will be repeated.
     pub(super) result: Result<(), Error>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum HandOver {
+    NotWanted,
+    DrainUntil(Instant),
+    /// Reading goes on while the application has a message with this offset or an earlier one.
+    PutOff {
+        offset: i64,
+        since: Instant,
+    },
 }
 
 pub(super) struct Owner {
@@ -58,8 +76,8 @@ pub(super) struct Owner {
     /// Where this member's last feed of the queue stood.
     bookmark: Option<Bookmark>,
     ended: EndedFeeds,
-    /// When the drain for a hand-over ends, and when the drain for a close does.
-    hand_over_by: Option<Instant>,
+    hand_over: HandOver,
+    /// When the drain for a close ends.
     close_by: Option<Instant>,
     is_wanted_back: bool,
     /// The offset that reading began at, unless a reset has moved it.
@@ -92,7 +110,7 @@ impl Owner {
             changed: Arc::default(),
             bookmark,
             ended: EndedFeeds::default(),
-            hand_over_by: None,
+            hand_over: HandOver::NotWanted,
             close_by: None,
             is_wanted_back: false,
             began_at: None,
@@ -118,22 +136,41 @@ impl Owner {
             }
         }
         self.lock.release().await;
+        self.context.troubles.forget(&self.queue);
+        if !self.context.troubles.has(&self.queue, Stage::Route) {
+            self.context.meters.queue(&self.queue, Figures::default());
+        }
         let bookmark = self.bookmark.filter(|_| !self.lock.was_shared);
         Parting { queue: (*self.queue).clone(), bookmark, result }
     }
 
     fn is_leaving(&self) -> bool {
-        self.hand_over_by.is_some() || self.close_by.is_some()
+        self.hand_over != HandOver::NotWanted || self.close_by.is_some()
     }
 
-    /// A lock that has lapsed here still lasts a while on the broker, and that keeps the next owner
-    /// from overtaking a stray. If the queue comes back meanwhile, the hand-over is called off.
+    fn hand_over_by(&self) -> Option<Instant> {
+        match self.hand_over {
+            HandOver::DrainUntil(by) => Some(by),
+            HandOver::NotWanted | HandOver::PutOff { .. } => None,
+        }
+    }
+
+    fn is_draining(&self) -> bool {
+        self.hand_over_by().is_some() || self.close_by.is_some()
+    }
+
+    fn begin_hand_over(&mut self) {
+        self.hand_over = HandOver::DrainUntil(Instant::now() + self.context.settings.drain_timeout);
+    }
+
+    /// A lock that has lapsed here still lasts a while on the broker, unless this member is evicted,
+    /// and that keeps the next owner from overtaking a stray. If the queue comes back meanwhile, the hand-over is called off.
     async fn wait_for_strays(&mut self) {
         while let Some(due) = self.expire_strays()
             && self.close_by.is_none()
         {
             if std::mem::take(&mut self.is_wanted_back) {
-                self.hand_over_by = None;
+                self.hand_over = HandOver::NotWanted;
                 self.bookmark = None;
                 self.lock.restart();
                 return;
@@ -159,6 +196,7 @@ impl Owner {
     async fn acquire(&mut self) -> Option<Reading> {
         let mut failures: u32 = 0;
         while !self.is_leaving() {
+            self.context.meters.queue(&self.queue, Figures::UNKNOWN);
             self.lock.maintain().await;
             let mut wake_at: Option<Instant> = self.lock.lease.ask_at();
             if self.lock.lease.may_read(Instant::now()) {
@@ -205,15 +243,23 @@ impl Owner {
     fn open(&mut self, bookmark: Bookmark, is_first_reading: bool) -> Reading {
         let settings = &self.context.settings;
         let rules = Rules {
-            ordered: settings.order.is_ordered(),
+            ordered: settings.is_ordered(&self.queue.topic),
             retry_in_place: settings.retries_in_place(),
-            max_attempts: settings.attempt_limit(),
             ack_timeout: settings.ack_timeout,
         };
         let (queue, account) = (self.queue.clone(), self.account.clone());
         let feed = Feed::new(queue, bookmark, rules, account, self.sender(), self.changed.clone());
         self.permit_delivery(&feed);
-        Reading::start(self.context.clone(), self.fetcher.clone(), feed, is_first_reading)
+        let mut reading =
+            Reading::start(self.context.clone(), self.fetcher.clone(), feed, is_first_reading);
+        self.end_with_lease(&mut reading);
+        reading
+    }
+
+    fn end_with_lease(&self, reading: &mut Reading) {
+        if let Some(time) = self.lock.lease.trusted_until() {
+            reading.end_at(time);
+        }
     }
 
     fn end(&mut self, reading: &mut Reading) {
@@ -230,14 +276,16 @@ impl Owner {
             if self.lock.lease.may_read(Instant::now()) {
                 self.lock.maintain().await;
             }
-            if !self.lock.lease.may_read(Instant::now()) {
+            if !self.lock.lease.may_read(Instant::now()) || reading.feed.state().backlog.has_ended()
+            {
                 return self.lose(reading);
             }
+            self.end_with_lease(&mut reading);
             let recovery_due = self.recover(&mut reading).await;
             let stray_due = self.expire_strays();
+            self.review_hand_over(&reading.feed);
             self.permit_delivery(&reading.feed);
             let upkeep_due = reading.tend().await;
-            let looked_at = Instant::now();
             if self.may_release(&reading.feed) {
                 return self.release(reading).await;
             }
@@ -250,7 +298,10 @@ impl Owner {
                 commit_due,
                 self.lock.lease.ask_at(),
                 self.lock.lease.trusted_until(),
-                self.hand_over_by.map(|by| if by > looked_at { by } else { looked_at + PAUSE }),
+                // During a close, a hand-over may be overdue.
+                self.hand_over_by()
+                    .filter(|_| self.close_by.is_none() || !self.is_held(&reading.feed)),
+                matches!(self.hand_over, HandOver::PutOff { .. }).then(|| Instant::now() + PAUSE),
                 self.close_by,
             ]);
             tokio::select! {
@@ -267,29 +318,52 @@ impl Owner {
         let until = if self.lock.lease.is_suspended() {
             Some(Instant::now())
         } else {
-            earliest([self.lock.lease.trusted_until(), self.hand_over_by])
+            earliest([self.lock.lease.trusted_until(), self.hand_over_by()])
         };
         let busy_keys = self.ended.keys();
         self.context.update(feed, |state| {
             state.deliver_until = until;
             state.backlog.hold_keys(busy_keys);
-            if self.is_leaving() {
+            if self.is_draining() {
                 state.backlog.drain();
             }
         });
     }
 
+    fn review_hand_over(&mut self, feed: &Feed) {
+        if has_passed(self.hand_over_by()) && self.close_by.is_none() && self.is_held(feed) {
+            let offset = feed.state().backlog.reopen();
+            self.hand_over = HandOver::PutOff { offset, since: Instant::now() };
+            self.context.budget.wake_fetcher();
+            self.context.events.emit(Event::HandOverPutOff { queue: (*self.queue).clone() });
+        }
+        let HandOver::PutOff { offset, since } = self.hand_over else { return };
+        // Each drain stops all keys, so the next one waits for a moment at which it is likely to succeed.
+        let is_calm = feed.status().oldest_unsettled.is_none_or(|age| age < PAUSE);
+        let is_time =
+            is_calm || since.elapsed() >= PUT_OFF_DRAINS * self.context.settings.drain_timeout;
+        if std::mem::take(&mut self.is_wanted_back) {
+            self.hand_over = HandOver::NotWanted;
+        } else if is_time && !self.has_strays() && !feed.state().backlog.has_unsettled_up_to(offset)
+        {
+            self.begin_hand_over();
+        }
+    }
+
+    fn has_strays(&self) -> bool {
+        self.ended.next_due().is_some()
+    }
+
+    /// Whether the next owner would overtake a message from `recv`, which cannot be cancelled.
+    fn is_held(&self, feed: &Feed) -> bool {
+        self.context.settings.is_ordered(&self.queue.topic)
+            && (self.has_strays() || feed.state().backlog.unsettled() > feed.handlers.len())
+    }
+
     fn may_release(&self, feed: &Feed) -> bool {
-        let has_strays = self.ended.next_due().is_some();
-        let state = feed.state();
-        let has_passed = |time: Option<Instant>| time.is_some_and(|time| time <= Instant::now());
-        // A message from `recv` cannot be cancelled, and the next owner would overtake it. So the
-        // hand-over of an ordered queue waits for it, which takes at most the ack timeout.
-        let is_held = self.context.settings.order.is_ordered()
-            && (has_strays || state.backlog.unsettled() > feed.handlers.len());
-        self.is_leaving() && state.is_drained() && !has_strays
+        self.is_draining() && !self.has_strays() && feed.state().is_drained()
             || has_passed(self.close_by)
-            || has_passed(self.hand_over_by) && !is_held
+            || has_passed(self.hand_over_by()) && !self.is_held(feed)
     }
 
     /// A command that is dropped tells its sender that the queue is not being read.
@@ -298,7 +372,9 @@ impl Owner {
         // If the process was frozen, the queue may be another member's by now.
         match (command, reading.filter(|_| self.lock.lease.may_read(now))) {
             (Command::HandOver, _) => {
-                self.hand_over_by.get_or_insert(now + self.context.settings.drain_timeout);
+                if self.hand_over == HandOver::NotWanted {
+                    self.begin_hand_over();
+                }
                 self.is_wanted_back = false;
             }
             (Command::Keep, _) => self.is_wanted_back = true,
@@ -374,6 +450,10 @@ impl Owner {
 
     async fn release(&mut self, mut reading: Reading) -> Result<(), Error> {
         let is_drained = reading.feed.state().backlog.is_drained();
+        let cause = match reading.feed.state().backlog.is_oldest_delayed() {
+            true => ", which waits for its next attempt",
+            false => "; settle messages sooner, or allow a longer drain",
+        };
         self.end(&mut reading);
         let feed = &reading.feed;
         let _ = timeout(CANCELLING_TIME, feed.handlers.wait()).await;
@@ -398,13 +478,17 @@ impl Owner {
         if result.is_ok() && !is_drained {
             let text = format!(
                 "{} was given up with unfinished messages, so it will be read again from offset \
-                 {offset}; settle messages sooner, or allow a longer drain",
+                 {offset}{cause}",
                 self.queue
             );
             result = Err(Error::new(ErrorKind::Timeout, text));
         }
         result
     }
+}
+
+fn has_passed(time: Option<Instant>) -> bool {
+    time.is_some_and(|time| time <= Instant::now())
 }
 
 fn never() -> Instant {

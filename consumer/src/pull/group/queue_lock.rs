@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rktmq_client::{Error, ErrorKind};
-use rktmq_protocol::consumer::TopicQueue;
+use rktmq_protocol::consumer::{GUARDED_HOLDER, TopicQueue};
 use tokio::time::Instant;
 
 use super::lease::{Answer, Lease, Locking};
 use crate::event::Event;
+use crate::health::Stage;
 use crate::lock;
 use crate::pull::context::Context;
 
@@ -31,6 +32,10 @@ pub(super) struct QueueLock {
     context: Arc<Context>,
     queue: Arc<TopicQueue>,
     group: String,
+    /// The name under which the lock is held.
+    holder: String,
+    /// The queue, and its guard if it is read in order.
+    locks: Vec<TopicQueue>,
     locking: Locking,
     pub(super) lease: Lease,
     /// A broker may have granted it, even if we never heard so.
@@ -48,16 +53,24 @@ impl QueueLock {
             if is_alone { ALONE_PATIENCE } else { settings.drain_timeout + HANDOVER_MARGIN };
         let (locking, group) = if settings.is_broadcast {
             (Locking::None, String::new())
-        } else if settings.order.is_ordered() {
+        } else if settings.is_ordered(&queue.topic) {
             (Locking::Required, settings.group.clone())
         } else {
             (Locking::Advisory(patience), handover_group(&settings.group))
         };
+        let mut holder: String = context.brokers.client().id().into();
+        let mut locks = vec![TopicQueue::clone(&queue)];
+        if locking == Locking::Required {
+            locks.push(queue.guard(&holder));
+            holder.push_str(GUARDED_HOLDER);
+        }
         let lease = Lease::new(locking, Instant::now());
         Self {
             context,
             queue,
             group,
+            holder,
+            locks,
             locking,
             lease,
             may_be_held: false,
@@ -83,18 +96,16 @@ impl QueueLock {
         if self.lease.ask_at().is_none_or(|due| asked_at < due) {
             return;
         }
-        let brokers = &self.context.brokers;
-        let queue = TopicQueue::clone(&self.queue);
-        let locking =
-            async { brokers.link().lock(&brokers.master(&self.queue)?, &self.group, queue).await };
-        let answer = match locking.await {
-            Ok(true) if lock(&self.context.late_unlocks).remove(&self.queue) => Answer::Revocable,
-            Ok(true) => Answer::Granted,
-            Ok(false) => Answer::Refused,
-            Err(error) => self.on_error(error),
-        };
-        self.may_be_held |= matches!(answer, Answer::Granted | Answer::Revocable | Answer::Failed);
-        self.was_shared |= answer == Answer::Refused || asked_at > self.asked_at + LOCK_TIME;
+        let result = self.ask().await;
+        let trouble = self.trouble(&result, asked_at);
+        self.context.troubles.set(Some(&self.queue), Stage::Lock, trouble);
+        let answer = result.unwrap_or_else(|error| self.on_error(error));
+        // A guard is granted even when its queue is not.
+        let has_guard = self.locking == Locking::Required;
+        self.may_be_held |= matches!(answer, Answer::Granted | Answer::Failed)
+            || has_guard && answer != Answer::Unavailable;
+        self.was_shared |= matches!(answer, Answer::Refused | Answer::Unguarded)
+            || asked_at > self.asked_at + LOCK_TIME;
         self.asked_at = asked_at;
         let now = Instant::now();
         self.lease.answered(answer, asked_at, now);
@@ -103,6 +114,41 @@ impl QueueLock {
         if is_waiting && self.lease.is_slow(now) && !self.has_reported_wait {
             self.has_reported_wait = true;
             self.context.events.emit(Event::WaitingForLock { queue: (*self.queue).clone() });
+        }
+    }
+
+    async fn ask(&self) -> Result<Answer, Error> {
+        let brokers = &self.context.brokers;
+        let master = brokers.master(&self.queue)?;
+        let held = brokers.link().lock(&master, &self.group, &self.holder, self.locks.clone());
+        let held = held.await?;
+        Ok(if !held.contains(&self.queue.queue_id) {
+            Answer::Refused
+        } else if held.len() < self.locks.len() {
+            Answer::Unguarded
+        } else if lock(&self.context.late_unlocks).remove(&self.queue) {
+            Answer::Revocable
+        } else {
+            Answer::Granted
+        })
+    }
+
+    /// What this answer means for the member's health. A planned hand-over is no trouble.
+    fn trouble(&self, result: &Result<Answer, Error>, now: Instant) -> Option<Error> {
+        let is_required = self.locking == Locking::Required;
+        let longest_hand_over = self.context.settings.drain_timeout + HANDOVER_MARGIN;
+        let is_overdue = self.lease.waited(now) > longest_hand_over;
+        match result {
+            Ok(Answer::Refused | Answer::Unguarded)
+                if is_required && !self.lease.may_read(now) && is_overdue =>
+            {
+                let text = "another member holds its lock; it has crashed in the last minute, or \
+                            has an unsettled message";
+                Some(Error::new(ErrorKind::Busy, text))
+            }
+            Ok(_) => None,
+            Err(error) if is_required || error.code().is_none() => Some(error.clone()),
+            Err(_) => None,
         }
     }
 
@@ -129,8 +175,7 @@ impl QueueLock {
         let Some(to) = brokers.last_master(&self.queue).ok().filter(|_| self.may_be_held) else {
             return;
         };
-        let me: &str = brokers.client().id();
-        let unlock = || brokers.link().unlock(&to, &self.group, me, vec![(*self.queue).clone()]);
+        let unlock = || brokers.link().unlock(&to, &self.group, &self.holder, self.locks.clone());
         let Err(error) = unlock().await else { return };
         if self.locking == Locking::Required && error.kind() == ErrorKind::Timeout {
             lock(&self.context.late_unlocks).insert((*self.queue).clone());

@@ -5,13 +5,17 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use rktmq_client::ErrorKind;
 use tokio::sync::mpsc;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::copies::RecentCopies;
 use super::send_back::{Sent, send_back};
 use crate::earliest;
 use crate::event::Event;
+use crate::health::Stage;
+use crate::meters::Figures;
 use crate::pull::backlog::Feed;
 use crate::pull::context::Context;
 use crate::pull::fetch::Change;
@@ -34,6 +38,8 @@ pub(super) struct Reading {
     sweep_at: Option<Instant>,
     /// Its part of the gauge of buffered bytes.
     metered_bytes: isize,
+    /// The task that ends the feed at this time.
+    timer: Option<(Instant, AbortOnDropHandle<()>)>,
 }
 
 impl Reading {
@@ -54,6 +60,19 @@ impl Reading {
             recent_copies: RecentCopies::default(),
             sweep_at: None,
             metered_bytes: 0,
+            timer: None,
+        }
+    }
+
+    /// Ends the feed at this time, even if its owner is then waiting for a broker.
+    pub(super) fn end_at(&mut self, time: Instant) {
+        if self.timer.as_ref().is_none_or(|(earlier, _)| *earlier != time) {
+            let feed = self.feed.clone();
+            let task = tokio::spawn(async move {
+                sleep_until(time).await;
+                feed.end();
+            });
+            self.timer = Some((time, AbortOnDropHandle::new(task)));
         }
     }
 
@@ -72,7 +91,6 @@ impl Reading {
         self.feed.end();
         self.context.dispatcher.remove(&self.feed);
         let _ = self.fetcher.send(Change::Remove(self.feed.clone()));
-        self.context.meters.lag(&self.feed.queue, 0);
         self.context.meters.buffered(-std::mem::take(&mut self.metered_bytes));
     }
 
@@ -145,19 +163,26 @@ impl Reading {
         };
     }
 
-    /// Returns whether the lag can grow without any activity here.
+    /// Returns whether they can change without any activity here.
     async fn update_gauges(&mut self, was_active: bool) -> bool {
         let (context, feed) = (&self.context, &self.feed);
-        if !was_active && let Ok(end) = context.queue_end(feed).await {
-            feed.state().queue_end = end;
+        let mut is_end_known = !context.troubles.has(&feed.queue, Stage::Pull);
+        if !was_active && is_end_known {
+            match context.queue_end(feed).await {
+                Ok(end) => feed.state().queue_end = end,
+                // An account that may only subscribe learns the end from its pulls.
+                Err(error) => is_end_known = error.kind() == ErrorKind::Denied,
+            }
         }
-        let held = feed.account.held() as isize;
+        let status = feed.status();
+        let held = status.buffered_bytes as isize;
         context.meters.buffered(held - std::mem::replace(&mut self.metered_bytes, held));
-        let (lag, paused) = {
-            let state = feed.state();
-            (state.lag(), state.paused)
+        let figures = Figures {
+            lag: if is_end_known { status.lag as f64 } else { f64::NAN },
+            unfinished: status.buffered,
+            oldest_unfinished: status.oldest_unfinished.unwrap_or_default(),
         };
-        context.meters.lag(&feed.queue, lag);
-        paused || lag > 0
+        context.meters.queue(&feed.queue, figures);
+        status.paused || status.lag > 0 || !is_end_known
     }
 }

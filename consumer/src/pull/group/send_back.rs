@@ -14,6 +14,8 @@ use crate::retry::{Failed, Target};
 /// be unable to write, or may no longer have it. The two ways take turns, in case it is the copy
 /// that no broker will accept.
 const ROUND: u32 = 4;
+/// A message's properties may leave 1 KiB, and a copy needs some of that for its origin.
+const MAX_REASON_BYTES: usize = 400;
 
 /// What became of a send-back.
 pub(super) enum Sent {
@@ -29,13 +31,18 @@ pub(super) async fn send_back(context: Arc<Context>, item: SendBack) -> Sent {
     if let Some(error) = item.record().damage.as_deref().filter(|_| !item.is_repeat()) {
         context.events.emit(Event::Damaged { queue: queue.clone(), offset, error: error.clone() });
     }
-    let failed = Failed { record: item.record(), queue, target: item.target };
+    let reason = (item.target == Target::DeadLetters).then(|| dead_reason(&item));
+    let SendBack { target, attempts, .. } = item;
+    let record = item.record();
+    let failed = Failed { record, queue, target, attempts, reason: reason.as_deref() };
     for attempt in 1_u32.. {
         let ends_round = attempt.is_multiple_of(ROUND);
         let stored = if ends_round {
             failed.store_anywhere(&context).await
         } else {
-            failed.store_at_home(&context, item.is_repeat()).await
+            // A dead letter without its reason is better than none.
+            let wants_reason = reason.is_some() && attempt % ROUND < ROUND - 1;
+            failed.store_at_home(&context, item.is_repeat() || wants_reason).await
         };
         let Err(error) = stored else { break };
         let topic = &queue.topic;
@@ -46,9 +53,24 @@ pub(super) async fn send_back(context: Arc<Context>, item: SendBack) -> Sent {
         }
         sleep(backoff(attempt.saturating_add(2))).await;
     }
-    if item.target == Target::DeadLetters && !item.is_repeat() {
-        context.meters.dead_letter();
-        context.events.emit(Event::DeadLettered { queue: queue.clone(), offset });
+    if let Some(reason) = reason.filter(|_| !item.is_repeat()) {
+        let message = &record.message;
+        context.meters.dead_letter(&message.topic);
+        context.events.emit(Event::DeadLettered {
+            queue: queue.clone(),
+            offset,
+            id: message.id().into(),
+            key: message.main_key().map(String::from),
+            reason,
+        });
     }
     Sent::Stored(item)
+}
+
+/// As a property can hold it: short, and without the bytes that separate properties.
+fn dead_reason(item: &SendBack) -> String {
+    let damage = item.record().damage.as_ref().map(|error| format!("it is damaged: {error}"));
+    let given = damage.as_deref().or(item.reason.as_deref()).filter(|text| !text.is_empty());
+    let whole = given.unwrap_or("the application gave no reason");
+    whole[..whole.floor_char_boundary(MAX_REASON_BYTES)].replace(char::is_control, " ")
 }

@@ -8,6 +8,8 @@ use rktmq_protocol::consumer::TopicQueue;
 use tokio::time::Instant;
 
 use crate::context::Context;
+use crate::health::Stage;
+use crate::meters::Figures;
 use crate::shielded;
 
 /// Brokers register every 30 s, so a name server that has restarted knows them all after this time.
@@ -23,6 +25,8 @@ pub(super) struct Share {
     pub(super) is_alone: bool,
     /// Since when name servers have not listed the broker of one of our queues.
     absent_since: BTreeMap<TopicQueue, Instant>,
+    /// The queues that were given up for that. Nobody reads the messages that they may hold.
+    lost: BTreeSet<TopicQueue>,
 }
 
 /// The group's members, as far as the division of queues depends on them.
@@ -103,8 +107,25 @@ impl Share {
             if since.elapsed() < ABSENCE_TIME {
                 next.queues.insert(queue.clone());
                 next.absent_since.insert(queue.clone(), since);
+            } else if brokers.was_writable(queue) {
+                // A broker that is retired on purpose is made read-only first.
+                next.lost.insert(queue.clone());
+                let text = format!("name servers no longer list {}; start it", queue.broker_name);
+                report(context, queue, Some(Error::new(ErrorKind::NoMaster, text)));
+            }
+        }
+        for queue in &self.lost {
+            if brokers.is_listed(queue) {
+                report(context, queue, None);
+            } else {
+                next.lost.insert(queue.clone());
             }
         }
         next
     }
+}
+
+fn report(context: &Context, lost: &TopicQueue, error: Option<Error>) {
+    context.meters.queue(lost, if error.is_some() { Figures::UNKNOWN } else { Figures::default() });
+    context.troubles.set(Some(lost), Stage::Route, error);
 }

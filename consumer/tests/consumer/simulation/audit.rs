@@ -6,7 +6,7 @@ use std::time::Duration;
 use rktmq_consumer::{Outcome, TopicQueue};
 
 /// A member learns that a broker has forgotten its lock at the next renewal, at the latest.
-const RENEWAL_TIME: Duration = Duration::from_secs(15);
+const RENEWAL_TIME: Duration = Duration::from_secs(8);
 
 /// A queue and an offset in it.
 pub(crate) type Spot = (TopicQueue, i64);
@@ -46,6 +46,8 @@ pub(crate) enum Entry {
     },
     Committed(Spot),
     Reset(Spot),
+    /// A member has handed a queue over at this offset.
+    GaveUp(Spot),
     /// The member has crashed, or is closing and cannot cancel its handlers.
     Abandons {
         member: u32,
@@ -87,6 +89,8 @@ struct History {
     is_dead: bool,
     /// A reset moved the group past it, or its topic was deleted.
     is_skipped: bool,
+    /// Its queue was handed over while an earlier message waited for its next attempt.
+    may_repeat: bool,
 }
 
 impl History {
@@ -133,7 +137,7 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                 require(!message.is_damaged, "a damaged record was delivered")?;
                 require(attempt <= rules.max_attempts, "there were too many attempts")?;
                 require(
-                    !rules.is_planned || !message.is_finished(),
+                    !rules.is_planned || !message.is_finished() || message.may_repeat,
                     "a planned run repeated a message",
                 )?;
                 if let (Some(limit), 0) = (rules.max_wait, message.deliveries) {
@@ -166,7 +170,7 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                     message.acks += 1;
                     acked.insert((spot, number));
                     require(
-                        !rules.is_planned || message.acks == 1,
+                        !rules.is_planned || message.acks == 1 || message.may_repeat,
                         "a planned run repeated a message",
                     )?;
                 } else {
@@ -177,6 +181,15 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
             Entry::Dropped { member, number, .. } => {
                 running.retain(|one| (one.0, one.1) != (member, number));
                 messages.get_mut(&number).unwrap().failures += 1;
+            }
+            Entry::GaveUp(spot) => {
+                let oldest = contents.get(&spot).and_then(|(number, _)| messages.get(number));
+                if oldest.is_some_and(|it| it.lane.is_some() && it.failures > 0) {
+                    let is_later = |it: &&mut History| it.spot.0 == spot.0 && it.spot.1 > spot.1;
+                    for message in messages.values_mut().filter(is_later) {
+                        message.may_repeat |= message.deliveries + message.copies > 0;
+                    }
+                }
             }
             Entry::Abandons { member } => drop(abandoning.insert(member)),
             Entry::LocksForgotten { broker } => drop(forgotten_at.insert(broker, *time)),
@@ -195,8 +208,9 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                     || message.failures >= rules.max_attempts;
                 require(!is_dead || deserves_death, "a message became a dead letter too early")?;
                 message.copies += 1;
-                let has_multiplied =
-                    message.copies > message.failures + u32::from(message.is_damaged);
+                let has_multiplied = message.copies
+                    > message.failures + u32::from(message.is_damaged)
+                    && !message.may_repeat;
                 require(!rules.is_planned || !has_multiplied, "a failure was sent back twice")?;
                 message.copied = message.copied.max(failures);
                 message.is_dead |= is_dead;
@@ -254,6 +268,7 @@ fn the_audit_catches_planted_faults() {
         (vec![got(0, 0), got(1, 0)], Some("ran at once")),
         (vec![got(0, 0), Entry::Abandons { member: 0 }, got(0, 0)], Some("ran at once")),
         (vec![got(0, 0), ack(0), got(1, 0)], Some("repeated")),
+        (vec![got(0, 0), ack(0), Entry::GaveUp(spot(0)), got(1, 0)], Some("repeated")),
         (vec![got(0, 0), settle(0, Outcome::Retry), dead], Some("too early")),
     ];
     let rules =

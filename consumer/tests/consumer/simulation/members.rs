@@ -69,7 +69,9 @@ impl Simulation {
         }
         self.leaving.spawn(async move {
             let closed = member.close().await;
-            assert!(closed.is_ok() || !is_planned, "{closed:?}");
+            if let Some(error) = closed.err().filter(|_| is_planned) {
+                assert!(error.to_string().ends_with("waits for its next attempt"), "{error}");
+            }
             receiver.await.unwrap();
         });
     }
@@ -81,6 +83,9 @@ fn note_event(journal: &Journal, member: u32, event: &Event) {
         Event::Damaged { queue, offset, .. } => {
             journal.note("a damaged record");
             journal.write(Entry::ReportedDamage((queue.clone(), *offset)));
+        }
+        Event::Revoked { queue, offset, .. } => {
+            journal.write(Entry::GaveUp((queue.clone(), *offset)))
         }
         Event::Lost { .. } => journal.note("a lost lock"),
         Event::Reset { cause: ResetCause::Truncated, .. } => journal.note("a new topic"),

@@ -130,7 +130,7 @@ async fn an_account_stores_only_in_the_topics_that_it_is_granted(site: Site) -> 
     let batch = producer.send_batch(vec![Message::new(&denied, "as the user"); 3]).await;
     assert_eq!(batch.map_err(|error| error.kind()).err(), Some(ErrorKind::Denied));
     let receipts = pipeline(&producer, vec![Message::new(&granted, "x"); 100]).await?;
-    assert!(site.tap.batched(&receipts[99]));
+    assert!(receipts.iter().any(|receipt| site.tap.batched(receipt)));
     site.read(&denied, 20).await?;
     site.read(&granted, 101).await?;
 

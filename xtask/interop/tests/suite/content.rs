@@ -53,7 +53,10 @@ async fn single_and_batched_messages_look_alike(site: Site) -> Result<()> {
     for (topic, batching) in [(alone, false), (together, true)] {
         let producer = site.producer_on(&client).batching(batching).build().await?;
         let warm_ups = warm_up(&producer, &topic).await?;
-        let mut sent = samples(&topic);
+        // So few would otherwise be spread over the queues, and travel alone.
+        let queue = producer.queues(&topic).await?.remove(0);
+        let mut sent =
+            Vec::from_iter(samples(&topic).into_iter().map(|it| it.queue(queue.clone())));
         let small = sent.len();
         sent.extend([
             Message::new(&topic, "y").property("longest", "p".repeat(31_000)),
@@ -138,7 +141,8 @@ async fn filters_and_queries_find_batched_messages(site: Site) -> Result<()> {
         message.key(format!("键{n}")).key("all").property("amount", n.to_string())
     };
     warm_up(&producer, &topic).await?;
-    let receipts = pipeline(&producer, (0..9).map(order)).await?;
+    let queue = producer.queues(&topic).await?.remove(0);
+    let receipts = pipeline(&producer, (0..9).map(|n| order(n).queue(queue.clone()))).await?;
     assert!(
         receipts.iter().all(|receipt| site.tap.batched(receipt) == site.gets_automatic_batches())
     );

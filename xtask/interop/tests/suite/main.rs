@@ -76,3 +76,4 @@ mod topics;
 mod trace;
 mod transaction_log;
 mod transactions;
+mod workers;

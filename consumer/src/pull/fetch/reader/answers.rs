@@ -58,7 +58,10 @@ impl Reader {
             }
         };
         self.probes.heard(Instant::now());
-        self.is_interrupted = false;
+        // A queue that is paused or full makes only probes, and must not seem sick for that.
+        if std::mem::take(&mut self.is_interrupted) {
+            self.set_trouble(None);
+        }
         self.is_on_5x = reply.is_5x;
         let answer = match pull.probe {
             Some(probe) => {
@@ -150,7 +153,7 @@ impl Reader {
             }
             Verdict::Advanced | Verdict::Expired => match self.decode(&pull, reply) {
                 Ok(decoded) => {
-                    self.failures = 0;
+                    self.note_success();
                     Some(Answer { pull, decoded, charge, queue_end })
                 }
                 Err(error) => {
@@ -163,7 +166,7 @@ impl Reader {
                 None
             }
             Verdict::Nothing | Verdict::Reset(_) => {
-                self.failures = 0;
+                self.note_success();
                 self.planner.found_nothing(queue_end);
                 self.feed.state().queue_end = queue_end;
                 self.report_expiry();

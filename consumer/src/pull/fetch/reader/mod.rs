@@ -21,6 +21,7 @@ use super::probes::{Doubt, Probe, Probes};
 use crate::backoff;
 use crate::budget::Room;
 use crate::event::Event;
+use crate::health::Stage;
 use crate::pull::backlog::{Command, Feed};
 use crate::pull::context::Context;
 use crate::pull::progress::Mark;
@@ -319,13 +320,27 @@ impl Reader {
             error.kind() == TopicNotFound && self.context.settings.is_retry_topic(topic);
         // A single failure is routine: servers close connections and ask clients to reconnect.
         if self.failures > 1 && !is_harmless {
+            self.set_trouble(Some(error.clone()));
             self.context.events.error(error.context(format!("cannot read topic {topic}")));
         }
+    }
+
+    fn note_success(&mut self) {
+        if std::mem::take(&mut self.failures) > 1 {
+            self.set_trouble(None);
+        }
+    }
+
+    /// The owner then looks at the queue's gauges.
+    fn set_trouble(&self, error: Option<Error>) {
+        self.context.troubles.set(Some(&self.feed.queue), Stage::Pull, error);
+        self.feed.note_activity(&mut self.feed.state());
     }
 }
 
 impl Drop for Reader {
     fn drop(&mut self) {
         self.report_expiry();
+        self.context.troubles.set(Some(&self.feed.queue), Stage::Pull, None);
     }
 }

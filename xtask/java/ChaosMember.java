@@ -14,7 +14,8 @@ import org.apache.rocketmq.common.message.MessageExt;
  * Java's member in the consumers' chaos run, with default settings but for longer time limits.
  * It reads the topic in two groups, prints each delivery, and shuts down when its input closes.
  *
- * <p>Arguments: the topic, and the handler's time in milliseconds.
+ * <p>Arguments: the topic, the handler's time in milliseconds, and "ordered" to join only that group.
+ * The handler of a body "sick UNTIL" lasts until that epoch millisecond.
  */
 public final class ChaosMember {
     public static void main(String[] args) throws Exception {
@@ -32,7 +33,8 @@ public final class ChaosMember {
             handle("ordered", messages, workNanos);
             return ConsumeOrderlyStatus.SUCCESS;
         });
-        for (var consumer : List.of(unordered, ordered)) {
+        var consumers = args.length > 2 ? List.of(ordered) : List.of(unordered, ordered);
+        for (var consumer : consumers) {
             consumer.setNamesrvAddr(System.getenv("NAMESRV_ADDR"));
             consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
             consumer.setMqClientApiTimeout(20_000);
@@ -41,16 +43,23 @@ public final class ChaosMember {
         }
         System.out.println("ready");
         System.in.readAllBytes();
-        unordered.shutdown();
-        ordered.shutdown();
+        consumers.forEach(DefaultMQPushConsumer::shutdown);
         Runtime.getRuntime().halt(0);
     }
 
     private static void handle(String group, List<MessageExt> messages, long workNanos) {
         for (MessageExt message : messages) {
+            String body = new String(message.getBody());
+            if (body.startsWith("sick ")) {
+                long until = Long.parseLong(body.substring(5));
+                while (System.currentTimeMillis() < until) {
+                    LockSupport.parkUntil(until);
+                }
+                continue;
+            }
             LockSupport.parkNanos(workNanos);
             long micros = ChronoUnit.MICROS.between(Instant.EPOCH, Instant.now());
-            System.out.println(String.join(" ", group, new String(message.getBody()),
+            System.out.println(String.join(" ", group, body,
                     message.getStoreTimestamp() + "", micros + "",
                     message.getBrokerName() + "/" + message.getQueueId() + "/" + message.getQueueOffset()));
         }

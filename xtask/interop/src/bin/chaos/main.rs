@@ -6,6 +6,7 @@ mod consumers;
 mod faults;
 mod figure;
 mod load;
+mod workers;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -31,6 +32,7 @@ const DEPLOYMENTS: [Deployment; 5] = [
 
 /// Kills a master, freezes one and restarts the name server under load, then reads everything
 /// back with the Java client. Then restarts, kills and freezes the members of a consumer group.
+/// Then measures how long healthy keys wait for sick neighbours, and whether monitoring says why.
 /// Exits with 1 if a figure misses its limit.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask chaos")]
@@ -44,7 +46,7 @@ struct Args {
     /// Keep the producer's and the servers' logs in this folder
     #[arg(long, value_name = "FOLDER")]
     logs: Option<PathBuf>,
-    /// Run only this part. The consumers' runs on 4.9, 5 and the proxy
+    /// Run only this part. The consumers' runs on 4.9, 5 and the proxy, and the workers' on 4.9 and 5
     #[arg(long)]
     only: Option<Part>,
     #[command(flatten)]
@@ -52,18 +54,25 @@ struct Args {
     /// Be a member that reads this topic; the consumers' part starts these
     #[arg(long, hide = true)]
     member: Option<String>,
+    /// The same, for the workers' part
+    #[arg(long, hide = true)]
+    worker: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Producer,
     Consumers,
+    Workers,
 }
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
     if let Some(topic) = &args.member {
         return consumers::member::run(topic).map(|()| ExitCode::SUCCESS);
+    }
+    if let Some(topic) = &args.worker {
+        return workers::member::run(topic).map(|()| ExitCode::SUCCESS);
     }
     if let Some(folder) = &args.logs {
         fs::create_dir_all(folder)?;
@@ -72,10 +81,12 @@ fn main() -> Result<ExitCode> {
     }
     let (mut all_met, mut ran_any) = (true, false);
     for &deployment in &args.server {
-        let has_producer = args.only != Some(Part::Consumers);
+        let is_wanted = |part: Part| args.only.is_none_or(|only| only == part);
+        let has_producer = is_wanted(Part::Producer);
         let has_consumers =
-            args.only != Some(Part::Producer) && consumers::DEPLOYMENTS.contains(&deployment);
-        if has_producer || has_consumers {
+            is_wanted(Part::Consumers) && consumers::DEPLOYMENTS.contains(&deployment);
+        let has_workers = is_wanted(Part::Workers) && workers::DEPLOYMENTS.contains(&deployment);
+        if has_producer || has_consumers || has_workers {
             println!("RocketMQ {} (--server {deployment})", deployment.version());
             ran_any = true;
         }
@@ -85,8 +96,11 @@ fn main() -> Result<ExitCode> {
         if has_consumers {
             all_met &= consumers::run(deployment, &args.consumers)?;
         }
+        if has_workers {
+            all_met &= workers::run(deployment)?;
+        }
     }
-    ensure!(ran_any, "the consumers' part runs only on the servers 4.9, 5 and proxy");
+    ensure!(ran_any, "that part does not run on these servers; see --help");
     Ok(if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

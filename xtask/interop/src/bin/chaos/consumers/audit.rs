@@ -25,7 +25,7 @@ pub(super) fn rate(sent: &Sent) -> Figure {
 }
 
 /// How many acknowledged messages have not been delivered.
-pub(super) fn missing(counts: &[u32], deliveries: &[Delivery]) -> usize {
+pub(crate) fn missing(counts: &[u32], deliveries: &[Delivery]) -> usize {
     let acknowledged = deliveries.iter().filter(|d| d.number < counts[d.key as usize]);
     let delivered: HashSet<(u32, u32)> = acknowledged.map(|d| (d.key, d.number)).collect();
     counts.iter().sum::<u32>() as usize - delivered.len()
@@ -80,7 +80,7 @@ pub(super) fn figures(
 }
 
 /// Counts the first deliveries that came after a later message of their key.
-fn out_of_order(deliveries: &[Delivery]) -> usize {
+pub(crate) fn out_of_order(deliveries: &[Delivery]) -> usize {
     let mut seen: HashSet<(u32, u32)> = HashSet::new();
     let mut highest: HashMap<u32, u32> = HashMap::new();
     let mut count = 0;

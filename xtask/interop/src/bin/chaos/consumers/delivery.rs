@@ -8,26 +8,26 @@ use std::time::UNIX_EPOCH;
 use anyhow::{Error, Result, bail};
 
 /// Members run on one machine, so this clock orders the deliveries of them all.
-pub(super) fn epoch_micros() -> i64 {
+pub(crate) fn epoch_micros() -> i64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Delivery {
+pub(crate) struct Delivery {
     /// Which of the member's two groups got it.
-    pub(super) ordered: bool,
-    pub(super) key: u32,
+    pub(crate) ordered: bool,
+    pub(crate) key: u32,
     /// The message's place among those of its key.
-    pub(super) number: u32,
-    pub(super) stored_millis: i64,
-    pub(super) handled_micros: i64,
+    pub(crate) number: u32,
+    pub(crate) stored_millis: i64,
+    pub(crate) handled_micros: i64,
     /// The broker, queue and offset. A message that the producer sent twice has two.
-    pub(super) record: Arc<str>,
+    pub(crate) record: Arc<str>,
 }
 
 impl Delivery {
     /// The broker and the queue.
-    pub(super) fn queue(&self) -> &str {
+    pub(crate) fn queue(&self) -> &str {
         self.record.rsplit_once('/').map_or(&self.record, |(queue, _)| queue)
     }
 }
@@ -61,15 +61,15 @@ impl FromStr for Delivery {
 
 /// The deliveries of all members of one run.
 #[derive(Clone, Default)]
-pub(super) struct Deliveries(Arc<Mutex<Vec<Delivery>>>);
+pub(crate) struct Deliveries(Arc<Mutex<Vec<Delivery>>>);
 
 impl Deliveries {
-    pub(super) fn push(&self, delivery: Delivery) {
+    pub(crate) fn push(&self, delivery: Delivery) {
         self.0.lock().expect("pushing does not panic").push(delivery);
     }
 
     /// One group's, in the order in which they were handled.
-    pub(super) fn of_group(&self, ordered: bool) -> Vec<Delivery> {
+    pub(crate) fn of_group(&self, ordered: bool) -> Vec<Delivery> {
         let mut deliveries = self.0.lock().expect("pushing does not panic").clone();
         deliveries.retain(|delivery| delivery.ordered == ordered);
         deliveries.sort_by_key(|delivery| delivery.handled_micros);

@@ -1,29 +1,27 @@
-//! The messages of the consumers' run. Each key's are numbered, and stored in that order.
+//! The messages of the consumers' and the workers' runs. Each key's are numbered, and stored in that order.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
-use rktmq_producer::{Client, Message, NewTopic, Producer};
+use rktmq_producer::{Client, Message, NewTopic, Producer, Receipt};
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use xtask::Cluster;
 
 const KEYS: u32 = 240;
-/// With that many keys, 1,200 messages a second.
-const KEY_INTERVAL: Duration = Duration::from_millis(200);
 const QUEUES_ON_EACH_BROKER: u32 = 8;
 
 /// What brokers have acknowledged.
-pub(super) struct Sent {
+pub(crate) struct Sent {
     /// For each key, the messages numbered from 0 up to this.
-    pub(super) counts: Vec<u32>,
-    pub(super) elapsed: Duration,
+    pub(crate) counts: Vec<u32>,
+    pub(crate) elapsed: Duration,
 }
 
-pub(super) struct Load {
+pub(crate) struct Load {
     runtime: Runtime,
     senders: JoinSet<()>,
     shared: Arc<Shared>,
@@ -33,13 +31,15 @@ struct Shared {
     producer: Producer,
     topic: String,
     started: Instant,
+    /// The time between two messages of one key.
+    interval: Duration,
     counts: Vec<AtomicU32>,
     stopped: AtomicBool,
 }
 
 impl Load {
     /// Creates the topic and starts sending.
-    pub(super) fn start(cluster: &Cluster, topic: &str) -> Result<Self> {
+    pub(crate) fn start(cluster: &Cluster, topic: &str, interval: Duration) -> Result<Self> {
         let runtime = Runtime::new()?;
         let producer = runtime.block_on(async {
             let admin = Client::builder(cluster.admin_name_server());
@@ -52,6 +52,7 @@ impl Load {
             producer,
             topic: topic.into(),
             started: Instant::now(),
+            interval,
             counts: (0..KEYS).map(|_| AtomicU32::new(0)).collect(),
             stopped: AtomicBool::new(false),
         });
@@ -63,11 +64,16 @@ impl Load {
     }
 
     /// As [`Sent::counts`], so far.
-    pub(super) fn counts(&self) -> Vec<u32> {
+    pub(crate) fn counts(&self) -> Vec<u32> {
         self.shared.counts.iter().map(|count| count.load(Relaxed)).collect()
     }
 
-    pub(super) fn stop(mut self) -> Result<Sent> {
+    /// Sends one more message, which is not counted.
+    pub(crate) fn send(&self, message: Message) -> Result<Receipt> {
+        Ok(self.runtime.block_on(self.shared.producer.send(message))?)
+    }
+
+    pub(crate) fn stop(mut self) -> Result<Sent> {
         let elapsed = self.shared.started.elapsed();
         self.shared.stopped.store(true, Relaxed);
         self.runtime.block_on(std::mem::take(&mut self.senders).join_all());
@@ -81,15 +87,15 @@ impl Shared {
     /// up for the lost time.
     async fn send_key(self: Arc<Self>, key: u32) {
         let (count, first_due) =
-            (&self.counts[key as usize], self.started + KEY_INTERVAL * key / KEYS);
+            (&self.counts[key as usize], self.started + self.interval * key / KEYS);
         while !self.stopped.load(Relaxed) {
             let number = count.load(Relaxed);
-            sleep_until(first_due + KEY_INTERVAL * number).await;
+            sleep_until(first_due + self.interval * number).await;
             let message =
                 Message::new(&self.topic, format!("{key} {number}")).order_key(key as i32);
             match self.producer.send(message).await {
                 Ok(_) => count.store(number + 1, Relaxed),
-                Err(_) => sleep(KEY_INTERVAL).await,
+                Err(_) => sleep(self.interval).await,
             }
         }
     }

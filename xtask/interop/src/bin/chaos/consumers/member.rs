@@ -9,9 +9,9 @@ use tokio::task::{JoinSet, spawn_blocking};
 use super::delivery::{Delivery, epoch_micros};
 
 /// A handler takes this long, so that every restart meets running ones.
-pub(super) const HANDLER_MILLIS: u64 = 2;
+pub(crate) const HANDLER_MILLIS: u64 = 2;
 /// As many as Java has threads.
-const CONCURRENCY: usize = 20;
+pub(crate) const CONCURRENCY: usize = 20;
 
 /// Reads the topic in two groups, prints each delivery, and closes when standard input ends.
 #[tokio::main]
@@ -38,7 +38,8 @@ pub(crate) async fn run(topic: &str) -> Result<()> {
     Ok(())
 }
 
-async fn handle(message: Envelope, ordered: bool) -> Result<(), BoxError> {
+/// Prints the delivery of one of the load's messages.
+pub(crate) async fn handle(message: Envelope, ordered: bool) -> Result<(), BoxError> {
     tokio::time::sleep(Duration::from_millis(HANDLER_MILLIS)).await;
     let (key, number) = str::from_utf8(&message.body)?.split_once(' ').ok_or("a strange body")?;
     let queue = message.queue();

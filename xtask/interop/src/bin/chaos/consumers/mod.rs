@@ -1,11 +1,11 @@
 //! The consumers' run: three member processes are restarted, killed and frozen under load, and a
 //! broker is restarted. rktmq's members go through it first, and then Java's.
 
-mod audit;
-mod delivery;
-mod load;
+pub(crate) mod audit;
+pub(crate) mod delivery;
+pub(crate) mod load;
 pub(crate) mod member;
-mod process;
+pub(crate) mod process;
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -26,6 +26,8 @@ use crate::figure::Figure;
 pub(crate) const DEPLOYMENTS: [Deployment; 3] = [Deployment::V4, Deployment::V5, Deployment::Proxy];
 
 const MEMBERS: usize = 3;
+/// With 240 keys, 1,200 messages a second.
+const KEY_INTERVAL: Duration = Duration::from_millis(200);
 /// The time between two steps of the schedule.
 const STEP: Duration = Duration::from_secs(4);
 /// Longer than a dead member's locks last, with a rebalance of Java's on top.
@@ -57,7 +59,7 @@ pub(crate) fn run(deployment: Deployment, settings: &Settings) -> Result<bool> {
         let name = if kind == Kind::Rktmq { "rktmq" } else { "java" };
         let topic = format!("chaos-{name}");
         let mut run = Run::new(&mut cluster, kind, &topic)?;
-        let load = Load::start(run.cluster, &topic)?;
+        let load = Load::start(run.cluster, &topic, KEY_INTERVAL)?;
         let marks = run.follow_schedule(&load, Duration::from_secs(settings.freeze))?;
         let sent = load.stop()?;
         run.catch_up(&sent.counts);
@@ -162,7 +164,8 @@ impl<'a> Run<'a> {
                 command
             }
         };
-        self.members.push(Member::start(&mut command, self.deliveries.clone())?);
+        let on_remark = |line: String| eprintln!("a member said: {line}");
+        self.members.push(Member::start(&mut command, self.deliveries.clone(), on_remark)?);
         Ok(())
     }
 

@@ -14,15 +14,19 @@ use super::delivery::Deliveries;
 const LIMIT: Duration = Duration::from_secs(90);
 
 /// Dropping it kills the process.
-pub(super) struct Member {
+pub(crate) struct Member {
     child: Child,
     /// Gets one signal when the member is ready, and closes at the end of its output.
     output: Receiver<()>,
 }
 
 impl Member {
-    /// Returns once the member has joined its groups.
-    pub(super) fn start(command: &mut Command, deliveries: Deliveries) -> Result<Self> {
+    /// Returns once the member has joined its groups. `on_remark` gets its other lines.
+    pub(crate) fn start(
+        command: &mut Command,
+        deliveries: Deliveries,
+        on_remark: impl Fn(String) + Send + 'static,
+    ) -> Result<Self> {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let lines = BufReader::new(child.stdout.take().expect("standard output is piped")).lines();
         let (ready, output) = mpsc::channel();
@@ -31,7 +35,7 @@ impl Member {
                 match line.parse() {
                     Ok(delivery) => deliveries.push(delivery),
                     Err(_) if line == "ready" => drop(ready.send(())),
-                    Err(_) => eprintln!("a member said: {line}"),
+                    Err(_) => on_remark(line),
                 }
             }
         });
@@ -41,7 +45,7 @@ impl Member {
     }
 
     /// A planned stop: a member closes its consumers when its input ends.
-    pub(super) fn stop(mut self) -> Result<()> {
+    pub(crate) fn stop(mut self) -> Result<()> {
         drop(self.child.stdin.take());
         let ended = self.output.recv_timeout(LIMIT) == Err(RecvTimeoutError::Disconnected);
         ensure!(ended, "a member did not stop");
@@ -51,11 +55,11 @@ impl Member {
     }
 
     /// SIGKILL.
-    pub(super) fn kill(self) {
+    pub(crate) fn kill(self) {
         drop(self);
     }
 
-    pub(super) fn set_frozen(&mut self, frozen: bool) -> Result<()> {
+    pub(crate) fn set_frozen(&mut self, frozen: bool) -> Result<()> {
         let signal = if frozen { Signal::STOP } else { Signal::CONT };
         Ok(kill_process(Pid::from_child(&self.child), signal)?)
     }

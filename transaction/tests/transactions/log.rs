@@ -67,6 +67,8 @@ async fn a_transaction_that_outlives_its_fence_is_still_delivered() -> Result<()
 
     transaction.commit(shop.work().await?).await?;
     assert_eq!((check(&shop.cluster).await, shop.counts().await), (0, (1, 0)));
+    // The place is written in the background, and must be in the row before that is aged.
+    shop.sent().await;
     shop.age_rows().await?;
     assert_eq!(other.upkeep().await?.resent, 1);
     check(&shop.cluster).await;

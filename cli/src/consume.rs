@@ -39,6 +39,9 @@ pub(crate) struct Consume {
     /// Keep each queue's order, under the brokers' locks, and retry a failed message in place
     #[arg(long)]
     ordered: bool,
+    /// Share all queues with the group's other members, which must pop too; needs 5.x brokers
+    #[arg(long)]
+    pop: bool,
     /// Stop after N messages
     #[arg(short, long, value_name = "N")]
     count: Option<u64>,
@@ -59,7 +62,7 @@ impl Consume {
             Some(condition) => Filter::sql(condition),
             None => self.tag.clone().unwrap_or_else(Filter::all),
         };
-        let consumer = Consumer::builder(&client, &self.group)
+        let builder = Consumer::builder(&client, &self.group)
             .subscribe(&self.topic, filter)
             .start(self.from)
             .order(if self.ordered { Order::Queue } else { Order::None })
@@ -67,9 +70,8 @@ impl Consume {
                 if !matches!(event, Event::Assigned { .. } | Event::Revoked { .. }) {
                     note(event);
                 }
-            })
-            .build()
-            .await?;
+            });
+        let consumer = if self.pop { builder.pop() } else { builder }.build().await?;
         tokio::spawn(close_when_stopped(consumer.clone(), Interrupts::new()?));
 
         let count = self.count.unwrap_or(u64::MAX);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use rktmq_testkit::{Address, Cluster};
+use rktmq_testkit::{Address, Cluster, Version};
 
 use crate::messages::MessageOption;
 use crate::output::note;
@@ -37,6 +37,7 @@ impl Dev {
         exit_when_stopped()?;
         let port = self.namesrv.unwrap_or(self.port);
         let cluster = Cluster::builder().brokers(1).port(port).retention(RETENTION_BYTES);
+        let cluster = cluster.version(Version::V5_5_0);
         let cluster = cluster.check_interval(CHECK_INTERVAL).recall(true).start().await;
         let cluster = cluster
             .with_context(|| format!("cannot listen on 127.0.0.1:{port}; try another --port"))?;

@@ -20,7 +20,9 @@ use crate::event::{Event, Events, Listener};
 use crate::health::Troubles;
 use crate::interceptor::Interceptor;
 use crate::meters::Meters;
+use crate::mode::Mode;
 use crate::order::Order;
+use crate::pop::Pop;
 use crate::pull::Pull;
 use crate::pull::offset_store::OffsetStore;
 use crate::settings::{Handling, Settings};
@@ -71,6 +73,35 @@ impl ConsumerBuilder {
     /// Where the group starts in a topic that it has never read. Default: the earliest message.
     pub fn start(mut self, start: Start) -> Self {
         self.settings.start = start;
+        self
+    }
+
+    /// Has the brokers hand out messages one by one, so that any number of members can share any
+    /// number of queues. It needs RocketMQ 5.1.3 or later without the proxy, and all members of the
+    /// group must pop.
+    ///
+    /// ```
+    /// # use rktmq_consumer::{Client, Consumer, Filter};
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let cluster = rktmq_testkit::Cluster::builder().topic("mail", 1).start().await?;
+    /// # cluster.put(rktmq_protocol::Message::new("mail", "welcome"));
+    /// # let client = Client::connect(cluster.name_server()).await?;
+    /// let builder = Consumer::builder(&client, "mailer").subscribe("mail", Filter::all());
+    /// let consumer = builder.pop().build().await?;
+    /// consumer.recv().await.ok_or("closed")?.ack();
+    /// consumer.close().await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn pop(mut self) -> Self {
+        self.settings.pops = true;
+        self
+    }
+
+    /// With [`pop`](Self::pop), how long a dead member's messages wait for another: from 5 s to an
+    /// hour. A living member keeps a message hidden for as long as its handler runs. Default: 30 s.
+    pub fn invisible_for(mut self, time: Duration) -> Self {
+        self.settings.invisible_for = time;
         self
     }
 
@@ -203,8 +234,11 @@ impl ConsumerBuilder {
         };
         let group: String = context.settings.group.clone();
         let context = Arc::new(context);
-        let pull = Pull::new(context.clone(), offset_store);
-        let started = Consumer::start(context, pull, trace_writer).await;
+        let mode = match context.settings.pops {
+            true => Mode::Pop(Pop::new(context.clone())),
+            false => Mode::Pull(Pull::new(context.clone(), offset_store)),
+        };
+        let started = Consumer::start(context, mode, trace_writer).await;
         started.map_err(|error| error.context(format!("cannot join group {group}")))
     }
 }
@@ -239,6 +273,15 @@ fn add_subscriptions(
 }
 
 fn check_limits(settings: &Settings) -> Result<(), InvalidInput> {
+    if settings.pops && settings.is_broadcast {
+        let problem =
+            "a popped message goes to one member, so a broadcast must pull; leave out pop";
+        return Err(InvalidInput::new("pop", problem));
+    }
+    // Brokers' timers have whole seconds, and a renewal needs some time to spare.
+    if !(Duration::from_secs(5)..=Duration::from_secs(3600)).contains(&settings.invisible_for) {
+        return Err(InvalidInput::new("invisible_for", "give 5 s to an hour"));
+    }
     let mut handling = settings.handling.values().chain([&settings.default_handling]);
     let zeros: [(&str, bool); 3] = [
         ("max_bytes", settings.max_bytes == 0),

@@ -35,6 +35,11 @@ pub struct ConsumerConfig {
     pub start: Option<StartName>,
     /// Which messages must wait for each other.
     pub order: Option<OrderName>,
+    /// Whether to pop. `false` changes nothing.
+    pub pop: Option<bool>,
+    /// How long a dead member's popped messages wait.
+    #[serde(with = "humantime_serde")]
+    pub invisible_for: Option<Duration>,
     /// The most memory for messages.
     pub max_bytes: Option<usize>,
     /// The failed attempts after which a message becomes a dead letter.
@@ -102,6 +107,8 @@ impl ConsumerConfig {
         Ok(Self {
             start: env::choice("RKTMQ_CONSUMER_START")?,
             order: env::choice("RKTMQ_CONSUMER_ORDER")?,
+            pop: env::switch("RKTMQ_CONSUMER_POP")?,
+            invisible_for: env::duration("RKTMQ_CONSUMER_INVISIBLE_FOR")?,
             max_bytes: env::value("RKTMQ_CONSUMER_MAX_BYTES")?,
             max_attempts: env::value("RKTMQ_CONSUMER_MAX_ATTEMPTS")?,
             ack_timeout: env::duration("RKTMQ_CONSUMER_ACK_TIMEOUT")?,
@@ -118,6 +125,8 @@ impl ConsumerBuilder {
     pub fn config(self, config: &ConsumerConfig) -> Self {
         self.maybe(config.start.map(Start::from), Self::start)
             .maybe(config.order.map(Order::from), Self::order)
+            .maybe(config.pop.filter(|is_on| *is_on), |builder, _| builder.pop())
+            .maybe(config.invisible_for, Self::invisible_for)
             .maybe(config.max_bytes, Self::max_bytes)
             .maybe(config.max_attempts, Self::max_attempts)
             .maybe(config.ack_timeout, Self::ack_timeout)

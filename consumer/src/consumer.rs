@@ -12,8 +12,8 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 use crate::context::Context;
+use crate::mode::Mode;
 use crate::position::Position;
-use crate::pull::Pull;
 use crate::received::Received;
 use crate::status::QueueStatus;
 use crate::{MAX_WAIT, crashed, health};
@@ -28,14 +28,14 @@ const TRACE_FLUSH_TIME: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub struct Consumer {
     pub(crate) context: Arc<Context>,
-    pull: Pull,
+    mode: Mode,
     /// Takes the deadline of a close.
     close: mpsc::UnboundedSender<Instant>,
     closed: watch::Receiver<Option<Result<(), Error>>>,
 }
 
 /// Ends every `recv` however the consumer's task ends, even by a panic.
-struct EndDelivery(Pull);
+struct EndDelivery(Mode);
 
 impl Drop for EndDelivery {
     fn drop(&mut self) {
@@ -46,13 +46,13 @@ impl Drop for EndDelivery {
 impl Consumer {
     pub(crate) async fn start(
         context: Arc<Context>,
-        pull: Pull,
+        mode: Mode,
         trace: Option<Arc<TraceWriter>>,
     ) -> Result<Self, Error> {
         let (close, deadlines) = mpsc::unbounded_channel();
         let (report, closed) = watch::channel(None);
-        let running = pull.join(deadlines).await?;
-        let end = EndDelivery(pull.clone());
+        let running = mode.join(deadlines).await?;
+        let end = EndDelivery(mode.clone());
         let events = context.events.clone();
         tokio::spawn(async move {
             let result = running.await;
@@ -66,7 +66,7 @@ impl Consumer {
             report.send_replace(Some(result));
             drop(end);
         });
-        Ok(Self { context, pull, close, closed })
+        Ok(Self { context, mode, close, closed })
     }
 
     /// Waits for the next message. Returns `None` once the consumer has closed.
@@ -92,7 +92,12 @@ impl Consumer {
     /// # Ok(()) }
     /// ```
     pub async fn recv(&self) -> Option<Received> {
-        let handout = self.context.dispatcher.next().await?;
+        self.recv_first_of(1).await
+    }
+
+    /// As `recv`, for a caller who would take `appetite` messages.
+    pub(crate) async fn recv_first_of(&self, appetite: usize) -> Option<Received> {
+        let handout = self.context.dispatcher.next(appetite).await?;
         Some(Received::new(&self.context, handout))
     }
 
@@ -116,7 +121,7 @@ impl Consumer {
     pub async fn recv_many(&self, messages: &mut Vec<Received>, limit: usize) -> usize {
         let before = messages.len();
         if limit > 0
-            && let Some(first) = self.recv().await
+            && let Some(first) = self.recv_first_of(limit).await
         {
             messages.push(first);
             while messages.len() - before < limit
@@ -155,7 +160,8 @@ impl Consumer {
     /// does this by itself, soon after any progress.
     ///
     /// A queue's offset is that of its oldest unfinished message, so a commit does not cover an
-    /// acked message that comes after an unfinished one.
+    /// acked message that comes after an unfinished one. With pop, it waits until the brokers have
+    /// confirmed all acks, retries and dead letters so far.
     ///
     /// ```
     /// # use rktmq_consumer::{Client, Consumer, Filter};
@@ -174,7 +180,7 @@ impl Consumer {
     /// ```
     pub async fn commit(&self) -> Result<(), Error> {
         self.check_open()?;
-        self.pull.commit().await
+        self.mode.commit().await
     }
 
     /// Stops delivering and pulling until [`resume`](Self::resume). The member keeps its queues,
@@ -200,14 +206,15 @@ impl Consumer {
 
     fn set_paused(&self, queue: Option<&TopicQueue>, paused: bool) {
         self.context.dispatcher.set_paused(queue, paused);
-        self.context.budget.wake_fetcher();
+        self.mode.follow_pauses();
     }
 
     /// Moves the group's offset in one of this member's queues, commits the new offset and returns
     /// it.
     ///
     /// Buffered messages of the queue are dropped, and settling one that was received earlier no
-    /// longer has any effect. If only the commit fails, the move has happened all the same.
+    /// longer has any effect. If only the commit fails, the move has happened all the same. It is not
+    /// supported with pop.
     ///
     /// ```
     /// # use rktmq_consumer::{Consumer, Error, Start};
@@ -221,13 +228,13 @@ impl Consumer {
     /// ```
     pub async fn seek(&self, queue: &TopicQueue, to: impl Into<Position>) -> Result<i64, Error> {
         self.check_open()?;
-        self.pull.seek(queue, to.into()).await
+        self.mode.seek(queue, to.into()).await
     }
 
     /// The progress and lag of each queue that this member reads now, retry queues included.
     ///
     /// It asks the brokers where the queues end. If a broker does not answer, the last known end is
-    /// used.
+    /// used. With pop, every member lists every queue, with the whole group's offset and lag.
     ///
     /// ```
     /// # use rktmq_consumer::{Client, Consumer, Filter};
@@ -244,7 +251,7 @@ impl Consumer {
     /// # Ok(()) }
     /// ```
     pub async fn status(&self) -> Vec<QueueStatus> {
-        self.pull.status().await
+        self.mode.status().await
     }
 
     /// Fails if this member cannot do its share of the group's work, and says why: it is closed, a
@@ -283,7 +290,7 @@ impl Consumer {
     /// As [`close`](Self::close), waiting up to `limit` for unsettled messages. If brokers do not
     /// answer, committing and leaving the group may take some seconds more.
     pub async fn close_within(&self, limit: Duration) -> Result<(), Error> {
-        self.pull.drain();
+        self.mode.drain();
         let _ = self.close.send(Instant::now() + limit.min(MAX_WAIT));
         let mut closed = self.closed.clone();
         let result = closed.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());

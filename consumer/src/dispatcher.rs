@@ -1,34 +1,41 @@
 //! Hands the messages of all queues to the application, one queue after another.
 //!
-//! It asks a feed only to give its next message, to settle one, or to pause.
+//! It asks a source only to give its next message, to settle one, or to pause.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::pin::pin;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use rktmq_protocol::consumer::TopicQueue;
 use tokio::sync::{Notify, oneshot};
-use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::batch::Batch;
 use crate::lock;
 use crate::outcome::{Outcome, Reason};
 use crate::places::Places;
-use crate::pull::{Feed, Ticket};
+use crate::pull::Feed;
+use crate::source::{Origin, Source, Taken};
 
-/// The dispatcher's lock may be held while a feed's is taken, and never the other way round.
+/// The dispatcher's lock may be held while a source's is taken, and never the other way round.
 #[derive(Default)]
 pub(crate) struct Dispatcher {
     state: Mutex<State>,
     /// Wakes one receiver, which wakes the next if it leaves messages behind.
     arrival: Notify,
+    /// How many messages the receivers that are waiting would take now.
+    appetite: AtomicUsize,
+    /// Tells the task that pops that there is work for it.
+    pub(crate) demand: Arc<Notify>,
 }
 
 #[derive(Default)]
 struct State {
     feeds: BTreeMap<TopicQueue, Arc<Feed>>,
-    /// The feeds that may have a message to deliver.
-    turns: VecDeque<Arc<Feed>>,
+    /// The sources that may have a message to deliver.
+    turns: VecDeque<Source>,
+    /// How many calls of `run` there are.
+    runs: usize,
     places: Places,
     /// Messages that an operator wants handled, outside any queue.
     direct: VecDeque<(Batch, oneshot::Sender<Outcome>)>,
@@ -45,34 +52,52 @@ pub(crate) struct Handout {
     pub(crate) attempt: u32,
     pub(crate) number: u64,
     pub(crate) origin: Origin,
+    /// It has one of the places of `run`.
+    pub(crate) has_place: bool,
 }
 
-/// Who hears how a message was settled.
-pub(crate) enum Origin {
-    Queue { feed: Arc<Feed>, ticket: Ticket, has_place: bool },
-    Operator(oneshot::Sender<Outcome>),
+/// What the application could take.
+#[derive(Clone, Copy)]
+pub(crate) struct Demand {
+    /// How many messages it is waiting for.
+    pub(crate) appetite: usize,
+    pub(crate) has_runs: bool,
 }
 
-impl Origin {
-    /// For a handler: what its source waits for before it unlocks, and what cancels the handler.
-    pub(crate) fn enlist(&self) -> Option<(TaskTrackerToken, impl Future<Output = ()>)> {
-        match self {
-            Self::Queue { feed, ticket, .. } => {
-                Some((feed.handlers.token(), feed.recalled(*ticket)))
-            }
-            Self::Operator(_) => None,
-        }
+/// A receiver's appetite, for as long as it waits.
+struct Waiting<'a>(&'a AtomicUsize, usize);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, SeqCst);
+    }
+}
+
+/// A call of `run`, for as long as it lasts.
+pub(crate) struct Run<'a> {
+    dispatcher: &'a Dispatcher,
+    places: i128,
+}
+
+impl Drop for Run<'_> {
+    fn drop(&mut self) {
+        self.dispatcher.change_runs(-1, -self.places);
     }
 }
 
 impl Dispatcher {
-    /// Waits for the next message; `None` once closed. Cancel safe.
-    pub(crate) async fn next(&self) -> Option<Handout> {
+    /// Waits for the next message; `None` once closed. The caller would take `appetite` of them. Cancel
+    /// safe.
+    pub(crate) async fn next(&self, appetite: usize) -> Option<Handout> {
         // A loop over a full buffer would otherwise never let commits and lock renewals run.
         tokio::task::coop::consume_budget().await;
         if let Some(handout) = self.try_next() {
             return Some(handout);
         }
+        // No member has more than this at once, and the sum must not overflow.
+        let appetite = appetite.min(1 << 16);
+        self.appetite.fetch_add(appetite, SeqCst);
+        let _waiting = Waiting(&self.appetite, appetite);
         loop {
             let mut arrival = pin!(self.arrival.notified());
             arrival.as_mut().enable();
@@ -86,6 +111,7 @@ impl Dispatcher {
             if handout.is_some() || is_closed {
                 return handout;
             }
+            self.demand.notify_one();
             arrival.await;
         }
     }
@@ -94,31 +120,51 @@ impl Dispatcher {
         lock(&self.state).take()
     }
 
-    pub(crate) fn settle(&self, origin: Origin, outcome: Outcome, reason: Reason) {
-        match origin {
-            Origin::Operator(report) => drop(report.send(outcome)),
-            Origin::Queue { feed, ticket, has_place } => {
-                if has_place {
-                    let state = &mut *lock(&self.state);
-                    state.turns.extend(state.places.give_back(&feed));
-                    self.arrival.notify_one();
-                }
-                if feed.settle(ticket, outcome, reason) {
-                    self.give_turn(feed);
-                }
-            }
+    #[inline]
+    pub(crate) fn settle(&self, origin: Origin, has_place: bool, outcome: Outcome, reason: Reason) {
+        if has_place {
+            let state = &mut *lock(&self.state);
+            state.turns.extend(state.places.give_back(origin.topic()));
+            self.arrival.notify_one();
+        }
+        if let Some(source) = origin.settle(outcome, reason) {
+            self.give_turn(source);
         }
     }
 
-    /// Adds or removes the places of a call of `run`.
-    pub(crate) fn resize_places(&self, change: i128) {
+    /// With `places`, the topics must share so many.
+    pub(crate) fn begin_run(&self, places: Option<usize>) -> Run<'_> {
+        let places = places.unwrap_or(0) as i128;
+        self.change_runs(1, places);
+        Run { dispatcher: self, places }
+    }
+
+    fn change_runs(&self, runs: isize, places: i128) {
         let state = &mut *lock(&self.state);
-        state.turns.extend(state.places.resize(change));
+        state.runs = state.runs.saturating_add_signed(runs);
+        state.turns.extend(state.places.resize(places));
         self.arrival.notify_one();
     }
 
-    pub(crate) fn give_turn(&self, feed: Arc<Feed>) {
-        lock(&self.state).turns.push_back(feed);
+    pub(crate) fn demand(&self) -> Demand {
+        Demand { appetite: self.appetite.load(SeqCst), has_runs: lock(&self.state).runs > 0 }
+    }
+
+    /// How many more messages of this topic `run` would take.
+    pub(crate) fn places_for(&self, topic: &str) -> usize {
+        let state = lock(&self.state);
+        let places = state.places.are_limited().then(|| state.places.left_for(topic));
+        places.and_then(|left| left.try_into().ok()).unwrap_or(usize::MAX)
+    }
+
+    /// Whether all queues are paused, and which are paused one by one.
+    pub(crate) fn pauses(&self) -> (bool, BTreeSet<TopicQueue>) {
+        let state = lock(&self.state);
+        (state.all_paused, state.paused.clone())
+    }
+
+    pub(crate) fn give_turn(&self, source: Source) {
+        lock(&self.state).turns.push_back(source);
         self.arrival.notify_one();
     }
 
@@ -132,7 +178,7 @@ impl Dispatcher {
     pub(crate) fn remove(&self, feed: &Arc<Feed>) {
         let mut state = lock(&self.state);
         state.feeds.remove(&feed.queue);
-        state.turns.retain(|other| !Arc::ptr_eq(other, feed));
+        state.turns.retain(|other| !matches!(other, Source::Pulled(it) if Arc::ptr_eq(it, feed)));
     }
 
     pub(crate) fn feed(&self, queue: &TopicQueue) -> Option<Arc<Feed>> {
@@ -173,7 +219,7 @@ impl Dispatcher {
         }
         let resumed =
             state.feeds.values().filter(|feed| feed.set_paused(state.is_paused(&feed.queue)));
-        let resumed: Vec<Arc<Feed>> = resumed.cloned().collect();
+        let resumed: Vec<Source> = resumed.cloned().map(Source::Pulled).collect();
         state.turns.extend(resumed);
         self.arrival.notify_one();
     }
@@ -204,35 +250,36 @@ impl State {
         while let Some((batch, report)) = self.direct.pop_front() {
             // An operator who was told that nothing happened must not be proved wrong later.
             if !report.is_closed() {
-                let (attempt, origin) =
-                    (batch.records[0].earlier_attempts() + 1, Origin::Operator(report));
-                return Some(Handout { batch: Arc::new(batch), index: 0, attempt, number, origin });
+                let attempt = batch.records[0].earlier_attempts() + 1;
+                let (batch, origin) = (Arc::new(batch), Origin::Operator(report));
+                return Some(Handout {
+                    batch,
+                    index: 0,
+                    attempt,
+                    number,
+                    origin,
+                    has_place: false,
+                });
             }
         }
         None
     }
 
     fn take_queued(&mut self, number: u64) -> Option<Handout> {
-        while let Some(feed) = self.turns.pop_front() {
+        while let Some(source) = self.turns.pop_front() {
             let has_place = self.places.are_limited();
-            if has_place && !self.places.take(&feed) {
+            if has_place && !self.places.take(&source) {
                 continue;
             }
-            let (taken, needs_turn) = feed.take();
-            if needs_turn {
-                self.turns.push_back(feed.clone());
-            }
+            let (taken, needs_turn) = source.take();
             if has_place && taken.is_none() {
-                self.turns.extend(self.places.give_back(&feed));
+                self.turns.extend(self.places.give_back(source.topic()));
             }
-            if let Some(taken) = taken {
-                return Some(Handout {
-                    batch: taken.batch,
-                    index: taken.index,
-                    attempt: taken.ticket.attempt,
-                    number,
-                    origin: Origin::Queue { feed, ticket: taken.ticket, has_place },
-                });
+            if needs_turn {
+                self.turns.push_back(source);
+            }
+            if let Some(Taken { batch, index, attempt, ticket: origin }) = taken {
+                return Some(Handout { batch, index, attempt, number, origin, has_place });
             }
         }
         None

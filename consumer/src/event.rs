@@ -37,7 +37,8 @@ pub enum Event {
         offset: i64,
     },
     /// This member could not keep a queue's lock, so another member may be reading the queue
-    /// already. Acks since the last commit no longer count.
+    /// already. Acks since the last commit no longer count. With pop, some of the queue's messages
+    /// could not be kept hidden, and will be delivered again.
     #[non_exhaustive]
     Lost {
         /// The queue.

@@ -4,15 +4,15 @@ use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use rktmq_client::link::{GroupEvent, Registration, Role, epoch_ms};
+use rktmq_client::link::{GroupEvent, Registration, Replica, Role, epoch_ms};
 use rktmq_client::{Error, ErrorKind, Start};
 use rktmq_protocol::ResponseCode;
 use rktmq_protocol::consumer::{CheckFilter, TopicQueue};
-use rktmq_protocol::heartbeat::{ConsumeFrom, ConsumeType, ConsumerData};
+use rktmq_protocol::heartbeat::{ConsumeFrom, ConsumerData};
 use tokio::time::{Instant, sleep};
 
 use crate::context::Context;
-use crate::roster::{LOWEST_VERSION, Roster, message_model, subscriptions};
+use crate::roster::{LOWEST_VERSION, Roster, consume_type, message_model, subscriptions};
 
 /// Brokers keep the filter of a member that has just left, until the others have put theirs back.
 const SETTLING_TIME: Duration = Duration::from_secs(3);
@@ -21,6 +21,7 @@ const SETTLING_PAUSE: Duration = Duration::from_millis(250);
 pub(crate) async fn check_subscriptions(context: &Context) -> Result<(), Error> {
     find_topics(context).await?;
     check_sql_filters(context).await?;
+    check_mode(context).await?;
     if !context.settings.replace_subscriptions {
         wait_for_agreement(context).await?;
     }
@@ -39,6 +40,9 @@ pub(crate) async fn register(
         // Of two members that start together, both may have found the group empty.
         joined = compare_with_members(context).await;
     }
+    if joined.is_ok() && settings.pops {
+        joined = check_mode(context).await;
+    }
     if let Err(error) = joined {
         registration.unregister().await;
         return Err(error);
@@ -51,8 +55,7 @@ fn heartbeat(context: &Context) -> ConsumerData {
     let version = if replaces { epoch_ms(SystemTime::now()) } else { LOWEST_VERSION };
     ConsumerData {
         group: context.brokers.wire_name(&context.settings.group),
-        // As Java's push consumer, which also reads the retry topic. Brokers may refuse other kinds.
-        consume_type: ConsumeType::Push,
+        consume_type: consume_type(context),
         message_model: message_model(context),
         consume_from_where: match context.settings.start {
             Start::Earliest => ConsumeFrom::FirstOffset,
@@ -105,6 +108,22 @@ async fn check_sql_filters(context: &Context) -> Result<(), Error> {
             return Err(
                 error.context(format!("cannot use the SQL filter on topic {topic}{remedy}"))
             );
+        }
+    }
+    Ok(())
+}
+
+/// Members that pull and members that pop would move one offset, and repeat each other's messages.
+async fn check_mode(context: &Context) -> Result<(), Error> {
+    let servers = context.brokers.all();
+    let ask = async |to: &Replica| Ok::<_, Error>((to.clone(), Roster::ask(context, to).await?));
+    let mut answers: FuturesUnordered<_> = servers.iter().map(ask).collect();
+    while let Some(answer) = answers.next().await {
+        match answer {
+            Ok((to, Some(roster))) => return roster.check_mode(context, &to).await,
+            Ok((_, None)) => break,
+            // The comparison of subscriptions reports this.
+            Err(_) => {}
         }
     }
     Ok(())

@@ -56,10 +56,14 @@ mod event;
 mod health;
 mod interceptor;
 mod join;
+mod keys;
 mod meters;
+mod mode;
+mod operator;
 mod order;
 mod outcome;
 mod places;
+mod pop;
 mod position;
 mod prepare;
 mod pull;
@@ -68,6 +72,7 @@ mod retry;
 mod roster;
 mod run;
 mod settings;
+mod source;
 mod status;
 mod subscription;
 mod telemetry;
@@ -105,6 +110,11 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Longer than any sensible wait, and short enough to add to any instant.
 const MAX_WAIT: Duration = Duration::from_secs(365 * 86_400);
+
+/// What a close allows, beyond the drain, for the last requests.
+const CLOSING_TIME: Duration = Duration::from_secs(10);
+/// How long `run` gets to drop the handlers that it has been told to cancel.
+const CANCELLING_TIME: Duration = Duration::from_secs(1);
 
 /// No user's code runs under a lock of this crate, so poison carries no information.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -22,3 +22,4 @@ pub(crate) type Reason = Option<Cow<'static, str>>;
 
 /// The reason for a message that was held for too long.
 pub(crate) const OVERDUE: &str = "it was not settled within the ack_timeout";
+pub(crate) const SKIPPED: &str = "an operator skipped it";

@@ -7,11 +7,10 @@
 //! only half of the places, which leaves every topic a quarter.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use rktmq_protocol::name::RETRY_PREFIX;
 
-use crate::pull::Feed;
+use crate::source::Source;
 
 #[derive(Default)]
 pub(crate) struct Places {
@@ -20,8 +19,8 @@ pub(crate) struct Places {
     /// How many are taken by each topic, and by the retry topic.
     topics: HashMap<String, u128>,
     retries: u128,
-    /// The feeds whose turn came while their topics had their fill.
-    parked: Vec<Arc<Feed>>,
+    /// The sources whose turn came while their topics had their fill.
+    parked: Vec<Source>,
 }
 
 impl Places {
@@ -29,8 +28,8 @@ impl Places {
         self.total > 0
     }
 
-    /// Returns the feeds that may now have their turn.
-    pub(crate) fn resize(&mut self, change: i128) -> impl Iterator<Item = Arc<Feed>> {
+    /// Returns the sources that may now have their turn.
+    pub(crate) fn resize(&mut self, change: i128) -> impl Iterator<Item = Source> {
         self.total = self.total.saturating_add_signed(change);
         self.parked.drain(..)
     }
@@ -46,20 +45,20 @@ impl Places {
         for_retries.min(for_a_topic.saturating_sub(fullest))
     }
 
-    /// Takes a place for the feed's next message, or else keeps the feed until one is free.
-    pub(crate) fn take(&mut self, feed: &Arc<Feed>) -> bool {
-        let has_room = self.left_for(&feed.queue.topic) > 0;
+    /// Takes a place for the source's next message, or else keeps the source until one is free.
+    pub(crate) fn take(&mut self, source: &Source) -> bool {
+        let has_room = self.left_for(source.topic()) > 0;
         if has_room {
-            *self.taken_by(&feed.queue.topic) += 1;
+            *self.taken_by(source.topic()) += 1;
         } else {
-            self.parked.push(feed.clone());
+            self.parked.push(source.clone());
         }
         has_room
     }
 
-    /// Returns the feeds that may now have their turn.
-    pub(crate) fn give_back(&mut self, feed: &Feed) -> impl Iterator<Item = Arc<Feed>> + use<'_> {
-        *self.taken_by(&feed.queue.topic) -= 1;
+    /// Returns the sources that may now have their turn.
+    pub(crate) fn give_back(&mut self, topic: &str) -> impl Iterator<Item = Source> + use<'_> {
+        *self.taken_by(topic) -= 1;
         self.parked.drain(..)
     }
 

@@ -2,6 +2,7 @@
 
 use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::TopicQueue;
+use rktmq_protocol::pop::Store;
 use rktmq_protocol::property::RETRY_TOPIC;
 use rktmq_protocol::{DamagedRecord, Decompressor, Frame, StoredMessage};
 
@@ -55,7 +56,9 @@ pub(crate) fn finish(context: &Context, queue: &TopicQueue, records: &mut [Recor
 
 pub(crate) fn restore_names(context: &Context, message: &mut StoredMessage, is_retry: bool) {
     if is_retry && let Some(first_topic) = message.properties().get(RETRY_TOPIC) {
-        message.topic = first_topic.into();
+        // A broker names the topic that it has copied from, which after a pop may be a retry topic.
+        let group = context.brokers.wire_name(&context.settings.group);
+        message.topic = Store::retried_topic(&group, first_topic).unwrap_or(first_topic).into();
     }
     context.brokers.link().namespace().strip_message(message);
 }

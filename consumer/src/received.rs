@@ -14,9 +14,10 @@ use tracing::Span;
 
 use crate::batch::Batch;
 use crate::context::Context;
-use crate::dispatcher::{Handout, Origin};
+use crate::dispatcher::Handout;
 use crate::interceptor::Delivered;
 use crate::outcome::{Outcome, Reason};
+use crate::source::Origin;
 use crate::{MAX_WAIT, lock, shielded, telemetry};
 
 /// A message with what is known about its delivery. It dereferences to [`StoredMessage`].
@@ -160,6 +161,7 @@ pub struct Received {
     envelope: Envelope,
     /// `None` once the message is settled.
     origin: Option<Origin>,
+    has_place: bool,
     number: u64,
     span: Span,
     /// `None` if nobody wants to know how long the application took.
@@ -168,12 +170,13 @@ pub struct Received {
 
 impl Received {
     pub(crate) fn new(context: &Arc<Context>, handout: Handout) -> Self {
-        let Handout { batch, index, attempt, number, origin } = handout;
+        let Handout { batch, index, attempt, number, origin, has_place } = handout;
         let interceptors = &context.settings.interceptors;
         let is_timed = cfg!(feature = "metrics") || !interceptors.is_empty();
         let mut received = Self {
             envelope: Envelope { context: context.clone(), batch, index, attempt, decision: None },
             origin: Some(origin),
+            has_place,
             number,
             span: Span::none(),
             since: is_timed.then(Instant::now),
@@ -203,7 +206,8 @@ impl Received {
 
     /// As [`retry`](Self::retry), after this delay.
     ///
-    /// The delay is exact for a retry in place. Otherwise it is rounded up to one of the brokers'
+    /// The delay is exact for a retry in place. With pop it is exact to a few seconds, and at most a day.
+    /// Otherwise it is rounded up to one of the brokers'
     /// default delay levels, and is at most 2 h.
     pub fn retry_after(mut self, delay: Duration) {
         self.settle(Outcome::RetryAfter(delay.min(MAX_WAIT)), None);
@@ -271,7 +275,7 @@ impl Received {
                 shielded(|| interceptor.on_settle(&delivered, outcome, elapsed));
             }
         }
-        context.dispatcher.settle(origin, outcome, reason);
+        context.dispatcher.settle(origin, self.has_place, outcome, reason);
     }
 }
 

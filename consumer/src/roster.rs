@@ -1,12 +1,16 @@
 //! What a broker knows of the group's members, and whether this member agrees with them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use rktmq_client::link::Replica;
 use rktmq_client::{Error, ErrorKind, Filter};
 use rktmq_protocol::ResponseCode;
 use rktmq_protocol::consumer::{Connections, GetConnections};
 use rktmq_protocol::heartbeat::{ConsumeType, MessageModel, Subscription};
+use rktmq_protocol::name::RETRY_PREFIX;
+use rktmq_protocol::operator::GetRunningInfo;
+use tokio::time::timeout;
 
 use crate::context::Context;
 
@@ -14,11 +18,20 @@ use crate::context::Context;
 /// filter of another member by accident.
 pub(crate) const LOWEST_VERSION: i64 = 1;
 
+/// A member that is frozen must not hold up another's start for long.
+const REPORT_TIME: Duration = Duration::from_secs(1);
+
 /// This member's subscriptions, under wire names.
 pub(crate) fn subscriptions(context: &Context, version: i64) -> Vec<Subscription> {
     let wire = |topic: &str| context.brokers.wire_name(topic);
     let filters = context.settings.filters.iter();
     filters.map(|(topic, filter)| filter.subscription(&wire(topic), version)).collect()
+}
+
+/// One that pulls is like Java's push consumer, which also reads the retry topic. Brokers may refuse
+/// other kinds.
+pub(crate) fn consume_type(context: &Context) -> ConsumeType {
+    if context.settings.pops { ConsumeType::Pop } else { ConsumeType::Push }
 }
 
 pub(crate) fn message_model(context: &Context) -> MessageModel {
@@ -73,6 +86,37 @@ impl Roster {
         versions.max().unwrap_or(0).saturating_add(1)
     }
 
+    /// Fails if some other member pops and this one pulls, or the other way round.
+    pub(crate) async fn check_mode(&self, context: &Context, at: &Replica) -> Result<(), Error> {
+        let settings = &context.settings;
+        let me = context.brokers.client().id();
+        let others = || self.group.members.iter().map(|it| &it.client_id).filter(|id| *id != me);
+        let says_pop = self.group.consume_type == ConsumeType::Pop;
+        // The brokers' record is that of the last heartbeat, and Java's is the same in both modes. So
+        // a member of each client is asked, unless all use rktmq and that record already agrees.
+        let foreign = others().find(|id| self.foreign.contains(*id));
+        let native =
+            others().find(|id| !self.foreign.contains(*id)).filter(|_| says_pop || settings.pops);
+        let can_ask =
+            context.brokers.link().capabilities().await.is_ok_and(|it| it.reaches_members());
+        for id in foreign.into_iter().chain(native) {
+            let is_native = native == Some(id);
+            let reported = if can_ask { pops(context, at, id, is_native).await } else { None };
+            let other_pops = reported.or(is_native.then_some(says_pop));
+            if other_pops.is_some_and(|it| it != settings.pops) {
+                let (theirs, ours) =
+                    if settings.pops { ("pulls", "pop") } else { ("pops", "pull") };
+                let text = format!(
+                    "the running member {id:?} of group {} {theirs}, and this one would {ours}; stop \
+                     all members before you change that",
+                    settings.group
+                );
+                return Err(Error::new(ErrorKind::Invalid, text));
+            }
+        }
+        Ok(())
+    }
+
     /// Each member commits past what its own filter rejects, so a difference would be lost.
     pub(crate) fn check_agreement(&self, context: &Context) -> Result<(), Error> {
         let Some(difference) = self.difference(context) else { return Ok(()) };
@@ -114,4 +158,13 @@ impl Roster {
         let ours = filter.subscription(topic, 0).expression;
         Some(format!("filter topic {topic} by {theirs:?}, and this one by {ours:?}"))
     }
+}
+
+/// `None` if the member does not tell. One of Java's that has no queue yet may do either.
+async fn pops(context: &Context, at: &Replica, id: &str, is_native: bool) -> Option<bool> {
+    let consumer_group = context.settings.group.clone();
+    let request = GetRunningInfo { consumer_group, client_id: id.into(), stacks: false };
+    let info = timeout(REPORT_TIME, context.brokers.call(at, request)).await.ok()?.ok()?;
+    let pulls = info.queues.keys().any(|queue| !queue.topic.starts_with(RETRY_PREFIX));
+    (is_native || pulls || info.pops()).then(|| info.pops())
 }

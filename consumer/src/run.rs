@@ -10,10 +10,10 @@ use tokio::time::timeout;
 use tracing::Instrument;
 
 use crate::consumer::Consumer;
-use crate::dispatcher::{Dispatcher, Origin};
 use crate::event::Event;
 use crate::outcome::{OVERDUE, Outcome};
 use crate::received::{Decision, Envelope, Received};
+use crate::source::Origin;
 use crate::{BoxError, lock};
 
 impl Consumer {
@@ -66,13 +66,14 @@ impl Consumer {
     {
         let concurrency = concurrency.max(1);
         let has_several_topics = self.context.settings.handling.len() > 1;
-        let _places = has_several_topics.then(|| Offer::new(&self.context.dispatcher, concurrency));
+        let _run = self.context.dispatcher.begin_run(has_several_topics.then_some(concurrency));
         let mut running = FuturesUnordered::new();
         loop {
+            let free = concurrency - running.len();
             tokio::select! {
                 biased;
                 Some(()) = running.next(), if !running.is_empty() => {}
-                message = self.recv(), if running.len() < concurrency => match message {
+                message = self.recv_first_of(free), if free > 0 => match message {
                     Some(message) => running.push(self.handle(message, handler.clone())),
                     None => return,
                 },
@@ -154,26 +155,6 @@ impl Consumer {
                 Err(format!("the handler panicked: {}", panic_text(&*panic)))
             }
         }
-    }
-}
-
-/// The places of one call of `run`, for as long as it lasts.
-struct Offer<'a> {
-    dispatcher: &'a Dispatcher,
-    places: i128,
-}
-
-impl<'a> Offer<'a> {
-    fn new(dispatcher: &'a Dispatcher, places: usize) -> Self {
-        let places = places as i128;
-        dispatcher.resize_places(places);
-        Self { dispatcher, places }
-    }
-}
-
-impl Drop for Offer<'_> {
-    fn drop(&mut self) {
-        self.dispatcher.resize_places(-self.places);
     }
 }
 

@@ -32,3 +32,22 @@ pub struct QueueStatus {
     /// Whether delivery is paused.
     pub paused: bool,
 }
+
+impl QueueStatus {
+    /// For a queue of which nothing is known or held.
+    pub(crate) fn idle(queue: TopicQueue, paused: bool) -> Self {
+        Self {
+            queue,
+            offset: 0,
+            committed: None,
+            end: 0,
+            lag: 0,
+            buffered: 0,
+            buffered_bytes: 0,
+            unsettled: 0,
+            oldest_unsettled: None,
+            oldest_unfinished: None,
+            paused,
+        }
+    }
+}

@@ -85,6 +85,13 @@ codes! {
         GET_TOPIC_CONFIG = 351,
         UPDATE_AND_GET_GROUP_FORBIDDEN = 353,
         RECALL_MESSAGE = 370,
+        QUERY_ASSIGNMENT = 400,
+        SET_MESSAGE_REQUEST_MODE = 401,
+        POP_MESSAGE = 200050,
+        ACK_MESSAGE = 200051,
+        CHANGE_MESSAGE_INVISIBLETIME = 200053,
+        NOTIFICATION = 200054,
+        BATCH_ACK_MESSAGE = 200151,
     }
 }
 
@@ -118,6 +125,9 @@ codes! {
         NOT_IN_CURRENT_UNIT = 205,
         CONSUMER_NOT_ONLINE = 206,
         CONSUME_MSG_TIMEOUT = 207,
+        NO_MESSAGE = 208,
+        POLLING_FULL = 209,
+        POLLING_TIMEOUT = 210,
         FLOW_CONTROL = 215,
         NOT_LEADER_FOR_QUEUE = 501,
         ILLEGAL_OPERATION = 604,
@@ -169,9 +179,15 @@ impl Version {
     pub const V4_9_8: Self = Self(409);
     /// RocketMQ 5.0.0, the first with timers.
     pub const V5_0_0: Self = Self(413);
+    /// 5.1.3, the first release that takes the acks of popped messages in batches.
+    pub const V5_1_3: Self = Self(439);
     /// RocketMQ 5.3.3, which new frames announce. A client that does must handle
     /// [`GO_AWAY`](ResponseCode::GO_AWAY).
     pub const V5_3_3: Self = Self(479);
+    /// RocketMQ 5.4.0, the first with priorities.
+    pub const V5_4_0: Self = Self(493);
+    /// RocketMQ 5.5.0, from which a popped message can be given back without counting as a failure.
+    pub const V5_5_0: Self = Self(513);
 }
 
 impl fmt::Display for Version {

@@ -47,6 +47,7 @@ pub mod name;
 pub mod operator;
 mod order;
 mod payload;
+pub mod pop;
 mod prepared;
 pub mod property;
 mod pulled;

@@ -38,6 +38,7 @@ pub struct Message {
     queue: Option<Box<Queue>>,
     has_id: bool,
     has_keys: bool,
+    has_priority: bool,
     /// A broker acts on one of the properties.
     interpreted: bool,
     mistake: Option<Box<InvalidInput>>,
@@ -190,6 +191,16 @@ impl Message {
         Self { queue: Some(Box::new(queue)), ..self }
     }
 
+    /// In a topic with priorities, a group that pops gets the messages with higher numbers first. They
+    /// count from 0, and one that is too high becomes the topic's highest. This needs 5.4 or later.
+    ///
+    /// The priority picks the queue, so the message can have no order key, chosen queue or delay. It
+    /// travels alone, since a broker would not see the priority inside a batch.
+    pub fn priority(mut self, priority: u32) -> Self {
+        self.has_priority = true;
+        self.property(property::PRIORITY, priority.min(i32::MAX as u32).to_string())
+    }
+
     /// Delays delivery by one of the broker's fixed delays. Replaces any other delay.
     pub fn delay_level(mut self, level: DelayLevel) -> Self {
         if level.0 == 0 || level.0 > i32::MAX as u32 {
@@ -284,6 +295,12 @@ impl Message {
             )),
             _ => self.mistake.as_deref().cloned().map_or(Ok(()), Err),
         }?;
+        if self.has_priority
+            && (self.order_key.is_some() || self.queue.is_some() || self.is_delayed())
+        {
+            let problem = "it cannot go with an order key, a chosen queue or a delay";
+            return Err(InvalidInput::new("priority", problem));
+        }
         // The order key is stored as a property.
         let key = self.order_key.as_ref().map_or(0, |key| key.as_str().len());
         if self.text.len() - self.topic_end + key > Self::MAX_PROPERTY_BYTES {

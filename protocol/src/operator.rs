@@ -210,6 +210,10 @@ pub struct RunningInfo {
 impl RunningInfo {
     /// The property by which a member says that it understands a [`SkipMessage`].
     pub const CAN_SKIP: &str = "RKTMQ_CAN_SKIP";
+    /// The property with the id of the popped message that the member has had for longest.
+    pub const OLDEST_ID: &str = "RKTMQ_OLDEST_ID";
+    /// The property that says for how many seconds.
+    pub const OLDEST_SECONDS: &str = "RKTMQ_OLDEST_SECONDS";
     /// The property that lists, with spaces between them, the brokers of the queues that the member
     /// should read and cannot.
     pub const UNREAD_BROKERS: &str = "RKTMQ_UNREAD_BROKERS";
@@ -225,6 +229,13 @@ impl RunningInfo {
         ];
         let properties = properties.into_iter().map(|(name, value)| (name.to_owned(), value));
         Self { properties: properties.collect(), ..Self::default() }
+    }
+
+    /// Whether the member pops. Java's says so only by its queues, and goes on pulling its retry topic.
+    pub fn pops(&self) -> bool {
+        let says_so =
+            self.properties.get("PROP_CONSUME_TYPE").is_some_and(|it| it == "CONSUME_POP");
+        says_so || self.popped.values().any(|queue| !queue.dropped)
     }
 
     /// Whether the member reads in order, under the brokers' locks.

@@ -45,6 +45,10 @@ pub const MSG_TYPE: &str = "MSG_TYPE";
 pub const RETRY_TOPIC: &str = "RETRY_TOPIC";
 /// On a retry or a dead letter, the offset id of the first copy.
 pub const ORIGIN_MESSAGE_ID: &str = "ORIGIN_MESSAGE_ID";
+/// On a retry that a pop has taken, its handle. A broker would keep a stale one.
+pub const POP_HANDLE: &str = "POP_CK";
+/// The priority, which picks the message's queue from 5.4.
+pub const PRIORITY: &str = "_SYS_MSG_PRIORITY_";
 /// On a dead letter, why an rktmq consumer gave it up.
 pub const DEAD_REASON: &str = "RKTMQ_DEAD_REASON";
 /// On a send to a retry topic, how often the message has failed.
@@ -69,7 +73,7 @@ pub fn is_reserved(name: &str) -> bool {
             | "BUYER_ID" | "ORIGIN_MESSAGE_ID" | "ORIGIN_GROUP" | "TRANSFER_FLAG"
             | "CORRECTION_FLAG" | "MQ2_FLAG" | "RECONSUME_TIME" | "MAX_RECONSUME_TIMES"
             | "CONSUME_START_TIME" | "MSG_REGION" | "TRACE_ON" | "ARRIVE_TIME" | "PUSH_REPLY_TIME"
-            | "TRAN_PREPARED_QUEUE_OFFSET" | "TRANS_OFFSET" | "POP_CK" | "POP_CK_OFFSET"
+            | "TRAN_PREPARED_QUEUE_OFFSET" | "TRANS_OFFSET" | POP_HANDLE | "POP_CK_OFFSET"
             | "1ST_POP_TIME" | "DUP_INFO" | "EXTEND_UNIQ_INFO" | "INNER_MULTI_QUEUE_OFFSET"
             | "INNER_NUM" | "INNER_BASE" | "BORN_TIMESTAMP" | "__BORNHOST" | "__CRC32#"
             | "__transactionId__"

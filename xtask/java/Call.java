@@ -25,7 +25,7 @@ final class Call implements AutoCloseable {
     String[] args;
     int atLeast, queues, failures;
     long timeoutMillis;
-    boolean batch, consumers, ordered, circle, lite;
+    boolean batch, consumers, ordered, circle, lite, pop;
     List<HashKey> hashKeys;
     List<Outgoing> messages;
 

@@ -14,10 +14,13 @@ import org.apache.rocketmq.common.message.MessageExt;
  * Java's member in the consumers' chaos run, with default settings but for longer time limits.
  * It reads the topic in two groups, prints each delivery, and shuts down when its input closes.
  *
- * <p>Arguments: the topic, the handler's time in milliseconds, and "ordered" to join only that group.
+ * <p>Arguments: the topic, the handler's time in milliseconds, and "ordered" to join only that group,
+ * or "pop" to pop in the other.
  * The handler of a body "sick UNTIL" lasts until that epoch millisecond.
  */
 public final class ChaosMember {
+    private static boolean pops;
+
     public static void main(String[] args) throws Exception {
         // A cold JVM on a busy machine needs more than the usual 3 s, and its start would fail.
         System.setProperty("com.rocketmq.remoting.client.connect.timeout", "20000");
@@ -33,7 +36,13 @@ public final class ChaosMember {
             handle("ordered", messages, workNanos);
             return ConsumeOrderlyStatus.SUCCESS;
         });
-        var consumers = args.length > 2 ? List.of(ordered) : List.of(unordered, ordered);
+        pops = args.length > 2 && args[2].equals("pop");
+        if (pops) {
+            // This file also compiles against 4.9, whose client cannot pop.
+            unordered.getClass().getMethod("setClientRebalance", boolean.class).invoke(unordered, false);
+            unordered.getClass().getMethod("setPopInvisibleTime", long.class).invoke(unordered, 10_000L);
+        }
+        var consumers = args.length > 2 ? List.of(pops ? unordered : ordered) : List.of(unordered, ordered);
         for (var consumer : consumers) {
             consumer.setNamesrvAddr(System.getenv("NAMESRV_ADDR"));
             consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
@@ -51,6 +60,9 @@ public final class ChaosMember {
         for (MessageExt message : messages) {
             String body = new String(message.getBody());
             if (body.startsWith("sick ")) {
+                if (pops) {
+                    System.out.println("sick");
+                }
                 long until = Long.parseLong(body.substring(5));
                 while (System.currentTimeMillis() < until) {
                     LockSupport.parkUntil(until);

@@ -34,6 +34,10 @@ final class Consuming {
         consumer.setPollNameServerInterval(500);
         consumer.setAwaitTerminationMillisWhenShutdown(Call.TIMEOUT_MILLIS);
         consumer.subscribe(call.topic, call.tags);
+        if (call.pop) {
+            // This file also compiles against 4.9, whose client cannot pop.
+            consumer.getClass().getMethod("setClientRebalance", boolean.class).invoke(consumer, false);
+        }
         if (call.ordered) {
             consumer.registerMessageListener((MessageListenerOrderly) (messages, context) ->
                     handle(messages) ? ConsumeOrderlyStatus.SUCCESS : ConsumeOrderlyStatus.SUSPEND_CURRENT_QUEUE_A_MOMENT);

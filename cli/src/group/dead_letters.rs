@@ -85,6 +85,26 @@ pub(super) async fn redrive(
     Ok(note_errors(&errors))
 }
 
+pub(super) async fn redrive_pop_retries(
+    group: &Group,
+    confirmation: Confirmation,
+    output: &mut Output,
+) -> Result<ExitCode> {
+    let what = format!("hand the due retries of group {} from pop over to pull", group.name());
+    if !confirmation.ask(&what)? {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let done = group.redrive_pop_retries().await?;
+    let rows = done.items.iter().map(|(topic, queue, messages)| RedriveRow {
+        topic,
+        broker: &queue.broker,
+        queue: queue.id,
+        messages: *messages,
+    });
+    table::print(output, &rows.collect::<Vec<RedriveRow<'_>>>())?;
+    Ok(note_errors(&done.errors))
+}
+
 fn warn_of_order(plan: &RedrivePlan) {
     let warnings = [
         (Overtaken::Yes, "have been handled, so it will come out of order"),

@@ -58,6 +58,9 @@ pub(crate) enum Group {
         named: Named,
         #[command(flatten)]
         choice: Choice,
+        /// Give back no dead letters, but the retries of a group that has gone from pop to pull
+        #[arg(long, conflicts_with_all = ["ids", "keys"])]
+        pop_retries: bool,
         #[command(flatten)]
         confirmation: Confirmation,
     },
@@ -139,7 +142,11 @@ impl Group {
                 let group = client.group(&named.group);
                 change::reset(&group, topic.as_deref(), *to, *confirmation, output).await
             }
-            Self::Redrive { named, choice, confirmation } => {
+            Self::Redrive { named, pop_retries: true, confirmation, .. } => {
+                let group = client.group(&named.group);
+                dead_letters::redrive_pop_retries(&group, *confirmation, output).await
+            }
+            Self::Redrive { named, choice, confirmation, .. } => {
                 let group = client.group(&named.group);
                 dead_letters::redrive(&group, choice, *confirmation, output).await
             }

@@ -79,6 +79,11 @@ fn print_lag(queues: &Listing<QueueLag>, output: &mut Output) -> Result<ExitCode
         0 => note(format_args!("total lag: {total}")),
         _ => note(format_args!("total lag: {total}, of which {expired} have expired unread")),
     }
+    if queues.items.iter().any(|queue| queue.is_popped) {
+        note(
+            "the group pops, so this leaves out what its members have and the retries that are not yet due",
+        );
+    }
     Ok(note_errors(&queues.errors))
 }
 
@@ -106,7 +111,7 @@ impl TableRow for GroupRow {
     }
 }
 
-/// The last three are missing for a member that could not be asked.
+/// The last four are missing for a member that could not be asked.
 #[derive(Serialize)]
 struct MemberRow {
     id: String,
@@ -114,6 +119,7 @@ struct MemberRow {
     language: String,
     version: String,
     ordered: Option<bool>,
+    pops: Option<bool>,
     filters: Option<BTreeMap<String, String>>,
     queues: Option<Vec<String>>,
 }
@@ -127,6 +133,7 @@ impl MemberRow {
             language: member.language.clone(),
             version: member.version.to_string(),
             ordered: report.map(|report| report.is_ordered),
+            pops: report.map(|report| !report.popped.is_empty()),
             filters: report.map(|report| {
                 report.filters.iter().map(|(topic, it)| (topic.clone(), it.to_string())).collect()
             }),
@@ -150,7 +157,10 @@ impl TableRow for MemberRow {
             self.id.clone(),
             self.address.clone(),
             format!("{} {}", self.language, self.version),
-            or_unknown(self.queues.as_ref().map(Vec::len)),
+            match self.pops {
+                Some(true) => "pop".into(),
+                _ => or_unknown(self.queues.as_ref().map(Vec::len)),
+            },
             or_unknown(filters),
         ]
     }

@@ -57,8 +57,10 @@ impl Intake {
             let own_key: Option<OrderKey> = own_key.map(|key| key.0.clone());
             // Java's senders keep an order by their choice of queue, and store no key. So a copy
             // keeps the order of the queue that it was read from.
+            let picks_queue =
+                own_key.is_some() || row.priority.is_some() || self.defaults.priority.is_some();
             let queue: Option<&Queue> =
-                origin.as_ref().map(|it| &it.queue).filter(|_| own_key.is_none());
+                origin.as_ref().map(|it| &it.queue).filter(|_| !picks_queue);
             let message = error.map_or_else(|| self.message(row, origin.as_ref(), queue), Err);
             if message.is_err()
                 && let Some(key) = own_key.or_else(|| queue.map(key_of))

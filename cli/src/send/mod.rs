@@ -63,6 +63,9 @@ pub(crate) struct Send {
     /// Deliver after one of the broker's delay levels, from 1
     #[arg(long, value_name = "LEVEL", conflicts_with = "delay")]
     delay_level: Option<u32>,
+    /// The priority, from 0, in a topic that has priorities
+    #[arg(long, value_name = "N")]
+    priority: Option<u32>,
     /// The producer group
     #[arg(long, default_value = "rktmq-cli")]
     group: String,
@@ -135,6 +138,7 @@ impl Send {
             delay_ms: self
                 .delay
                 .map(|delay| Whole(delay.as_millis().try_into().unwrap_or(u64::MAX))),
+            priority: self.priority.map(Whole),
             ..Row::default()
         };
         // A bad option is one error, not one for each line.

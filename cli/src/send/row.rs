@@ -31,6 +31,7 @@ pub(super) struct Row {
     pub(super) order_key: Option<Key>,
     pub(super) delay_level: Option<Whole<u32>>,
     pub(super) delay_ms: Option<Whole<u64>>,
+    pub(super) priority: Option<Whole<u32>>,
     /// It may hold anything.
     pub(super) meta: Option<Box<RawValue>>,
 }
@@ -112,6 +113,9 @@ impl Row {
         }
         message = self.flag.iter().map(|flag| flag.0).fold(message, Message::flag);
         message = self.order_key.iter().map(|key| &key.0).fold(message, Message::order_key);
+        if let Some(Whole(priority)) = self.priority {
+            message = message.priority(priority);
+        }
         if let Some(Whole(level)) = self.delay_level {
             message = message.delay_level(DelayLevel(level));
         }

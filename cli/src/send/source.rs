@@ -16,9 +16,9 @@ pub(super) enum Format {
     /// Each line is a body
     Lines,
     /// Each line is a JSON object: body or body_base64, and optionally id, tag, keys, properties,
-    /// flag, order_key, delay_level or delay_ms
+    /// flag, order_key, delay_level, delay_ms or priority
     Jsonl,
-    /// A header names the columns as in jsonl, and any other column is a property
+    /// A header names the columns as in jsonl. Any other column, and priority too, is a property
     Csv,
     /// The whole input is one body, byte for byte
     Whole,

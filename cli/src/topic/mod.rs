@@ -52,6 +52,9 @@ pub(crate) struct Create {
     /// The messages that a 5.x proxy lets into the topic
     #[arg(long = "type", value_enum, value_name = "TYPE")]
     message_type: Option<Type>,
+    /// Give the topic this many priorities, with a queue for each; needs 5.4
+    #[arg(long, value_name = "N", conflicts_with_all = ["queues", "message_type"])]
+    priorities: Option<u32>,
     /// What clients may do with the topic [default: read-write, or what the topic has]
     #[arg(long, value_enum)]
     permission: Option<Access>,
@@ -110,6 +113,8 @@ impl Create {
             self.queues
                 .map(|count| format!("{count} queues on each broker, which may move order keys")),
             self.message_type.map(|it| format!("the type {:?}", MessageType::from(it))),
+            self.priorities
+                .map(|count| format!("{count} priorities, each with one queue on each broker")),
             self.permission.map(|it| format!("the permission {}", Permission::from(it).name())),
             self.extend.then(|| "queues on every master, which may move order keys".into()),
         ];
@@ -123,6 +128,9 @@ impl Create {
         }
         if let Some(message_type) = self.message_type {
             new = new.message_type(message_type.into());
+        }
+        if let Some(count) = self.priorities {
+            new = new.priorities(count);
         }
         if let Some(access) = self.permission {
             new = new.permission(access.into());

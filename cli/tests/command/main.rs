@@ -15,6 +15,7 @@ mod operator;
 mod options;
 mod outbox;
 mod peers;
+mod pop;
 mod read;
 mod real;
 mod send;

@@ -24,6 +24,11 @@ impl Capabilities {
         self.is_proxy
     }
 
+    /// Whether a pop reaches a broker. The proxy serves pop only over gRPC.
+    pub fn carries_pops(self) -> bool {
+        !self.is_proxy
+    }
+
     /// Whether a reply can reach the sender of a request message.
     pub fn carries_replies(self) -> bool {
         !self.is_proxy

@@ -37,8 +37,8 @@ pub use self::namespace::Namespace;
 pub(crate) use self::queues::pull_size;
 pub use self::queues::{RemoteQueue, Replica, pull_header, reset_in};
 pub use self::replies::{Replies, ReplyWaiter, decompress};
-pub use self::requester::Signed;
-use self::requester::{Requester, parse};
+use self::requester::Requester;
+pub use self::requester::{DataPool, Signed, parse};
 pub use self::routes::RouteWatch;
 use self::routes::{Route, Routes, View};
 use self::settings::Settings;
@@ -124,6 +124,11 @@ impl Link {
     /// Ends when the client is closed. The owners of data connections must then drop them.
     pub fn closed(&self) -> impl Future<Output = ()> + Send + use<> {
         self.tasks.cancelled()
+    }
+
+    /// New connections, which carry no heartbeats.
+    pub fn data_pool(&self) -> DataPool {
+        DataPool::new(self.requester.clone())
     }
 
     /// A data connection to a broker, for the caller to own and poll. It must carry no heartbeat,

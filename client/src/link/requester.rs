@@ -85,10 +85,8 @@ impl Requester {
         // In a task, so that a caller who stops polling does not keep its turn.
         let task = AbortOnDropHandle::new(tokio::spawn(async move {
             let _turn = self.turns.acquire().await;
-            let Settings { transport, connect_timeout, .. } = &*self.settings;
             let spare: Option<Pool> = lock(&self.spare_pools).pop();
-            let pool = spare
-                .unwrap_or_else(|| Pool::new(transport.clone(), Arc::new(()), *connect_timeout));
+            let pool = spare.unwrap_or_else(|| self.new_pool());
             // After a failure the answer may still come, so the connection is not used again.
             let response = self.request_on(&pool, &server, frame, self.deadline()).await?;
             let mut spare_pools = lock(&self.spare_pools);
@@ -97,6 +95,10 @@ impl Requester {
             Ok(response)
         }));
         task.await.unwrap_or_else(|_| Err(closed()))
+    }
+
+    fn new_pool(&self) -> Pool {
+        Pool::new(self.settings.transport.clone(), Arc::new(()), self.settings.connect_timeout)
     }
 
     /// A server that says GO_AWAY has done nothing, so the request is sent again on a new connection.
@@ -136,12 +138,38 @@ impl Requester {
     }
 }
 
+/// Connections of one user's own, for answers that would hold up the control connections. They close
+/// when this is dropped.
+pub struct DataPool {
+    requester: Arc<Requester>,
+    pool: Pool,
+}
+
+impl DataPool {
+    pub(super) fn new(requester: Arc<Requester>) -> Self {
+        Self { pool: requester.new_pool(), requester }
+    }
+
+    /// Returns the response whatever its code.
+    pub async fn request(
+        &self,
+        broker: &Address,
+        frame: Frame,
+        deadline: Instant,
+    ) -> Result<Frame, Error> {
+        self.requester
+            .request_on(&self.pool, broker, frame, deadline)
+            .await
+            .map_err(Error::with_route_hint)
+    }
+}
+
 pub(crate) fn closed() -> Error {
     Error::new(ErrorKind::Closed, "the client is closed")
 }
 
 /// The payload of a successful response.
-pub(crate) fn parse<P: Payload>(server: &Address, response: &Frame) -> Result<P, Error> {
+pub fn parse<P: Payload>(server: &Address, response: &Frame) -> Result<P, Error> {
     if response.response_code() != ResponseCode::SUCCESS {
         return Err(Error::from_response(server, response));
     }

@@ -151,7 +151,7 @@ async fn groups_that_would_ignore_a_reset_or_a_redrive_are_refused() {
         sleep(secs(5)).await;
         let group = client.group(GROUP);
         let (error, cause) = match consume_type {
-            ConsumeType::Pop => (group.plan_redrive().await.unwrap_err(), "uses pop"),
+            ConsumeType::Pop => (group.plan_redrive().await.unwrap_err(), "gRPC clients"),
             _ => (group.plan_reset(None, Start::Earliest).await.unwrap_err(), "stop them first"),
         };
         assert_error(&error, ErrorKind::Unsupported, &[cause]);

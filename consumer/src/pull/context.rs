@@ -15,6 +15,7 @@ use tokio::time::timeout;
 use super::backlog::{Feed, FeedState};
 use super::offset_store::OffsetStore;
 use crate::health::Stage;
+use crate::source::Source;
 use crate::{BoxError, context, lock};
 
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -47,7 +48,7 @@ impl Context {
         let needs_turn = state.claim_turn();
         drop(state);
         if needs_turn {
-            self.dispatcher.give_turn(feed.clone());
+            self.dispatcher.give_turn(Source::Pulled(feed.clone()));
         }
         result
     }

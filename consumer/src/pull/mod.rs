@@ -33,7 +33,7 @@ use crate::lock;
 use crate::position::Position;
 use crate::status::QueueStatus;
 
-/// What a [`Consumer`](crate::Consumer) asks of this way of reading. Its methods are documented there.
+/// What a [`Mode`](crate::mode::Mode) asks of this way of reading.
 #[derive(Clone)]
 pub(crate) struct Pull {
     context: Arc<Context>,
@@ -48,7 +48,11 @@ impl Pull {
         Self { context: Arc::new(Context { shared, offset_store, late_unlocks: Mutex::default() }) }
     }
 
-    /// Joins the group, and returns the member's work, which ends after the deadline of a close.
+    /// Stores where a new group starts, unless that is the beginning.
+    pub(crate) async fn store_start(&self) -> Result<(), Error> {
+        progress::start::begin_all(&self.context).await
+    }
+
     pub(crate) async fn join(
         &self,
         deadlines: mpsc::UnboundedReceiver<Instant>,
@@ -112,14 +116,16 @@ impl Pull {
         join_all(self.context.dispatcher.feeds().into_iter().map(status)).await
     }
 
-    /// From now on, only what a close must finish is delivered.
+    pub(crate) fn follow_pauses(&self) {
+        self.context.budget.wake_fetcher();
+    }
+
     pub(crate) fn drain(&self) {
         for feed in self.context.dispatcher.feeds() {
             feed.state().backlog.drain();
         }
     }
 
-    /// Ends all delivery.
     pub(crate) fn end(&self) {
         for feed in self.context.dispatcher.feeds() {
             feed.end();

@@ -7,7 +7,7 @@ use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::{SendBack, TopicQueue};
 use rktmq_protocol::name::AUTO_CREATE_TOPIC;
 use rktmq_protocol::property::{DEAD_REASON, DELAY, KEYS, ORIGIN_MESSAGE_ID, RETRY_TOPIC};
-use rktmq_protocol::property::{TRAN_MSG, UNIQ_KEY};
+use rktmq_protocol::property::{POP_HANDLE, TRAN_MSG, UNIQ_KEY};
 use rktmq_protocol::{Compression, DelayLevel, SendRequest, StoredMessage, sys_flag};
 
 use super::Target;
@@ -19,26 +19,26 @@ const COMPRESS_FROM: usize = 64 << 10;
 /// The brokers' ladder of retries starts at this delay level.
 const FIRST_RETRY_LEVEL: i32 = 3;
 
-/// A message, the queue that it was read from, and where its copy is to go.
+/// A message, a queue of its topic on its broker, and where its copy is to go.
 #[derive(Clone, Copy)]
-pub(crate) struct Failed<'a> {
-    pub(crate) record: &'a Record,
-    pub(crate) queue: &'a TopicQueue,
-    pub(crate) target: Target,
+pub(super) struct Failed<'a> {
+    pub(super) record: &'a Record,
+    pub(super) queue: &'a TopicQueue,
+    pub(super) target: Target,
     /// How often it has been delivered, here and before.
-    pub(crate) attempts: u32,
+    pub(super) attempts: u32,
     /// For a dead letter. A broker's own copy gets neither this nor the attempts that were made in place.
-    pub(crate) reason: Option<&'a str>,
+    pub(super) reason: Option<&'a str>,
 }
 
 impl Failed<'_> {
     /// Unless it goes `as_copy`, the broker makes the copy itself where it can.
-    pub(crate) async fn store_at_home(self, context: &Context, as_copy: bool) -> Result<(), Error> {
+    pub(super) async fn store_at_home(self, context: &Context, as_copy: bool) -> Result<(), Error> {
         store(context, self, &context.brokers.master(self.queue)?, as_copy).await
     }
 
     /// Fails with the error of the message's own broker.
-    pub(crate) async fn store_anywhere(self, context: &Context) -> Result<(), Error> {
+    pub(super) async fn store_anywhere(self, context: &Context) -> Result<(), Error> {
         let Err(error) = self.store_at_home(context, true).await else { return Ok(()) };
         for to in context.brokers.all() {
             let is_other_master = !to.is_slave && *to.broker != *self.queue.broker_name;
@@ -132,7 +132,8 @@ async fn copy(context: &Context, item: Failed<'_>, to: &Replica) -> SendRequest<
 
     let failures = i32::try_from(item.attempts.max(1)).unwrap_or(i32::MAX);
 
-    let replaced = [DEAD_REASON, DELAY, ORIGIN_MESSAGE_ID, RETRY_TOPIC, TRAN_MSG, UNIQ_KEY];
+    let replaced =
+        [DEAD_REASON, DELAY, ORIGIN_MESSAGE_ID, POP_HANDLE, RETRY_TOPIC, TRAN_MSG, UNIQ_KEY];
     let mut properties = String::new();
     let mut add = |name: &str, value: &str| properties.extend([name, "\u{1}", value, "\u{2}"]);
     for (name, value) in message.properties().iter() {

@@ -1,12 +1,13 @@
 //! What a message's outcome leads to.
 
 mod copy;
+mod send_back;
 
 use std::time::Duration;
 
 use rktmq_protocol::DelayLevel;
 
-pub(crate) use self::copy::Failed;
+pub(crate) use self::send_back::Failure;
 use crate::batch::Record;
 use crate::outcome::Outcome;
 

@@ -17,6 +17,7 @@ mod offsets;
 mod operators;
 mod ordering;
 mod outages;
+mod pop;
 mod positions;
 mod receiving;
 mod retries;

@@ -30,6 +30,7 @@ impl World {
             }
             match first.remove() {
                 Chore::Deliver(master, offset) => self.deliver_delayed(master, offset),
+                Chore::Revive(master, leases) => self.revive(master, leases),
                 Chore::Register(name_server) => self.register_all_with(name_server),
                 Chore::CheckTransactions(interval) => {
                     self.check_transactions(6000);

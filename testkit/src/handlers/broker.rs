@@ -9,7 +9,7 @@ use rktmq_protocol::heartbeat::Heartbeat;
 use rktmq_protocol::operator::BrokerStatus;
 use rktmq_protocol::topic_config::{GetTopicConfig, TopicConfig, TopicConfigs};
 use rktmq_protocol::{
-    Frame, Message, Prepared, RequestCode, ResponseCode, SendRequest, StoredMessage, name,
+    Frame, Message, Prepared, RequestCode, ResponseCode, SendRequest, StoredMessage, Version, name,
 };
 use tokio::time::Instant;
 
@@ -23,6 +23,7 @@ impl World {
     /// `peer` is a connection to `node`, or to the proxy that forwards the request.
     pub(crate) fn as_broker(&mut self, node: usize, peer: Peer, request: &Frame) -> Handled {
         let master = self.nodes[node].master;
+        let serves_pops = node == master && self.nodes[node].is_5x();
         match request.request_code() {
             code if is_send(code) => self.send(node, peer, request),
             RequestCode::END_TRANSACTION => self.end_transaction(node, request, request.parse()?),
@@ -48,6 +49,17 @@ impl World {
                 self.check_puller(master, request)?;
                 self.pull(node, request, request.parse()?)
             }
+            RequestCode::POP_MESSAGE if serves_pops => self.pop(node, request, true),
+            RequestCode::NOTIFICATION if serves_pops => self.watch(node, request, true),
+            RequestCode::ACK_MESSAGE if serves_pops => self.ack(node, request),
+            RequestCode::BATCH_ACK_MESSAGE if serves_pops => self.ack_all(node, request),
+            RequestCode::CHANGE_MESSAGE_INVISIBLETIME if serves_pops => {
+                self.hide_again(node, request)
+            }
+            RequestCode::SET_MESSAGE_REQUEST_MODE if serves_pops => {
+                self.set_request_mode(node, request)
+            }
+            RequestCode::QUERY_ASSIGNMENT if serves_pops => self.assignments(node, request),
             RequestCode::QUERY_CONSUMER_OFFSET => self.query_offset(node, request),
             RequestCode::UPDATE_CONSUMER_OFFSET => self.commit_offset(node, request),
             RequestCode::CONSUMER_SEND_MSG_BACK => self.send_back(node, request),
@@ -191,6 +203,8 @@ impl World {
         if node.is_5x() {
             node.offsets.delete_topic(topic);
         }
+        node.leases.ordered.retain(|place, _| place.topic != topic);
+        node.leases.unordered.retain(|id, _| id.place.topic != topic);
         self.log.delete_topic(master, topic);
     }
 
@@ -226,7 +240,8 @@ impl World {
         let given = attributes.split(',').find_map(|change| change.strip_prefix("+message.type="));
         let message_type = given.or(node.topics.get(&topic).map(|old| &*old.message_type));
         let message_type = message_type.unwrap_or("NORMAL").to_owned();
-        if !MESSAGE_TYPES.contains(&&*message_type) {
+        let has_priorities = message_type == "PRIORITY" && node.version >= Version::V5_4_0;
+        if !has_priorities && !MESSAGE_TYPES.contains(&&*message_type) {
             return Err(Refusal::system(format!("value is not in set: {MESSAGE_TYPES:?}")));
         }
         self.put_topic(master, &topic, Topic { read_queues, write_queues, perm, message_type });

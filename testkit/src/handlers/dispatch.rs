@@ -15,11 +15,13 @@ impl Shared {
         let mut step = self.lock().handle(peer, request);
         if let Ok(Step::Hold(held)) = step {
             step = self.finish_pull(*held, request).await;
+        } else if let Ok(Step::Wait(expiry)) = step {
+            step = self.finish_wait(peer, expiry, request).await;
         }
         let mut response = match step {
             Err(refusal) => refusal.answering(request),
             Ok(Step::Answer(response)) => response,
-            Ok(Step::Silence | Step::Hold(_)) => return None,
+            Ok(Step::Silence | Step::Hold(_) | Step::Wait(_)) => return None,
             Ok(Step::Relayed(answer)) => match members_answer(answer).await {
                 Ok(answer) => Frame { opaque: request.opaque, ..answer },
                 Err(refusal) => refusal.answering(request),

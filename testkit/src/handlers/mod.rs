@@ -1,6 +1,7 @@
 //! What the servers do with each family of requests, and the chores that they do on a timer. It
 //! uses only `state`.
 
+mod ack;
 mod acl;
 mod agenda;
 mod broker;
@@ -9,6 +10,7 @@ mod dispatch;
 mod filter;
 mod name_server;
 mod operator;
+mod pop;
 mod proxy;
 mod pull;
 mod retry;

@@ -16,7 +16,7 @@ use crate::state::{
 };
 
 /// A pull looks at this many messages, or at as many as it asks for.
-const MIN_SCAN: u32 = 800;
+pub(super) const MIN_SCAN: u32 = 800;
 /// A broker looks for expired long polls only this often, so their answers come late.
 const HOLD_CHECK: Duration = Duration::from_secs(5);
 
@@ -36,7 +36,7 @@ impl Found {
 
 impl World {
     pub(crate) fn pull(&mut self, node: usize, request: &Frame, pull: PullMessage) -> Handled {
-        self.check_readable(node, &pull)?;
+        self.check_queue(node, &pull.consumer_group, &pull.topic, pull.queue_id)?;
         let filter = self.filter_for(node, &pull)?;
         let (master, is_slave) = (self.nodes[node].master, self.nodes[node].role == Role::Slave);
         let place = GroupQueue::new(&pull.consumer_group, &pull.topic, pull.queue_id);
@@ -72,14 +72,21 @@ impl World {
         Ok(Step::Answer(Frame { remark, body, ..request.response(found.code, &header) }))
     }
 
-    fn check_readable(&mut self, node: usize, pull: &PullMessage) -> Result<(), Refusal> {
+    /// Whether a group may read a queue here.
+    pub(super) fn check_queue(
+        &mut self,
+        node: usize,
+        group: &str,
+        name: &str,
+        queue: u32,
+    ) -> Result<(), Refusal> {
         let server = &self.nodes[node];
         if server.role == Role::Slave && server.is_5x() && !server.read_rules.slave_reads {
             let remark = "[REJECTREQUEST]system busy, start flow control for a while";
             return Err(Refusal::new(ResponseCode::SYSTEM_BUSY, remark));
         }
-        let (master, name, queue) = (server.master, &pull.topic, pull.queue_id);
-        self.find_or_create_group(master, &pull.consumer_group)?;
+        let master = server.master;
+        self.find_or_create_group(master, group)?;
         let topic = self.nodes[master].topics.get(name).ok_or_else(|| no_such_topic(name))?;
         if topic.perm & perm::READ == 0 {
             let remark = format!("the topic[{name}] pulling message is forbidden");

@@ -332,7 +332,7 @@ fn timer(properties: Properties, now_ms: i64) -> Result<Option<i64>, Refusal> {
 /// The priority that picks a message's queue. A message of any other type loses it.
 fn priority(properties: Properties) -> Option<i32> {
     use property::{SHARDING_KEY, TIMER_DELAY_MS, TIMER_DELAY_SEC, TIMER_DELIVER_MS};
-    let priority = properties.get("_SYS_MSG_PRIORITY_")?.parse().ok()?;
+    let priority = properties.get(property::PRIORITY)?.parse().ok()?;
     let types = [TRAN_MSG, DELAY, TIMER_DELAY_SEC, TIMER_DELAY_MS, TIMER_DELIVER_MS, SHARDING_KEY];
     let has_type = types.into_iter().any(|name| properties.get(name).is_some());
     (priority >= 0 && !has_type).then_some(priority)

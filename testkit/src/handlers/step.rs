@@ -15,6 +15,8 @@ pub(crate) enum Step {
     Silence,
     /// A long poll found nothing.
     Hold(Box<HeldPull>),
+    /// A pop or a watch found nothing, and waits until this time.
+    Wait(Instant),
     /// The request went on to a consumer, whose answer is passed back.
     Relayed(oneshot::Receiver<Frame>),
     /// A reply was pushed to the requester. Its sender gets this answer if the requester agrees.

@@ -10,6 +10,7 @@ use rktmq_protocol::operator::{
     ConsumeDirectly, ConsumeReport, GetMemberOffsets, GetRunningInfo, MemberOffsets, NewOffsets,
     RunningInfo,
 };
+use rktmq_protocol::pop::Store;
 use rktmq_protocol::{Frame, Payload, Queue, ResponseCode, StoredMessage};
 
 use crate::handlers::{LEVEL_TOPIC, members_answer, unpark};
@@ -89,7 +90,8 @@ impl Group {
         self.shared.lock().commits.get(&self.name).cloned().unwrap_or_default()
     }
 
-    /// How many of a topic's messages lie at or after the stored offsets.
+    /// How many of a topic's messages lie at or after the stored offsets. For a group that pops, those
+    /// without an ack and those that wait for a retry count too.
     pub fn lag(&self, topic: &str) -> i64 {
         self.lag_in(&self.shared.lock(), topic)
     }
@@ -212,10 +214,12 @@ impl Group {
     }
 
     fn lag_in(&self, world: &World, topic: &str) -> i64 {
-        let mut lag = 0;
-        for queue in world.read_queues(topic) {
+        let hidden = world.nodes.iter().map(|node| node.leases.hidden(&self.name, topic));
+        let mut lag = hidden.sum::<usize>() as i64;
+        let retries = world.read_queues(&Store::RetryV1.topic(&self.name, topic));
+        for queue in world.read_queues(topic).into_iter().chain(retries) {
             let master = world.master_of(&queue);
-            let (min, max) = world.log.bounds(master, topic, queue.queue_id);
+            let (min, max) = world.log.bounds(master, &queue.topic, queue.queue_id);
             let offset = world.stored_offset(master, &self.place(&queue)).unwrap_or(min);
             lag += max - offset.clamp(min, max);
         }

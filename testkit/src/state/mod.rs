@@ -2,6 +2,7 @@
 //! the lowest layer, and uses no other folder.
 
 mod fault;
+mod leases;
 mod locks;
 mod log;
 mod membership;
@@ -15,6 +16,7 @@ mod world;
 
 pub(crate) use fault::Ending;
 pub use fault::Fault;
+pub(crate) use leases::{Lease, LeaseId, OrderedLease, OrderedLot};
 pub(crate) use log::{as_consumed, break_crc, stored_size};
 pub(crate) use membership::GroupTable;
 pub(crate) use offsets::GroupQueue;

@@ -18,6 +18,7 @@ use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::fault::Fault;
+use super::leases::{LeaseId, Leases};
 use super::locks::Locks;
 use super::log::Log;
 use super::membership::Membership;
@@ -55,6 +56,8 @@ pub(crate) struct World {
 pub(crate) enum Chore {
     /// Moves a master's delayed message, by log offset, to its real topic.
     Deliver(usize, i64),
+    /// Copies the messages of those of a master's leases that have had no ack.
+    Revive(usize, Vec<LeaseId>),
     /// Has the running brokers register with a name server.
     Register(usize),
     CheckTransactions(Duration),
@@ -100,6 +103,7 @@ pub(crate) struct Node {
     pub(crate) membership: Membership,
     pub(crate) offsets: Offsets,
     pub(crate) locks: Locks,
+    pub(crate) leases: Leases,
     /// The share of its disk that it reports as used.
     pub(crate) disk_used: f64,
 }
@@ -177,7 +181,7 @@ impl Shared {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Asks `probe` now, and again whenever a message or an offset is stored or a server thaws.
+    /// Asks `probe` now, and again whenever a message, an offset or an ack is stored or a server thaws.
     pub(crate) async fn until<T>(&self, mut probe: impl FnMut(&mut World) -> Option<T>) -> T {
         let changed = self.lock().changed.clone();
         loop {
@@ -234,6 +238,7 @@ impl World {
             membership: Membership::default(),
             offsets: Offsets::default(),
             locks: Locks::default(),
+            leases: Leases::default(),
             disk_used: 0.0,
         });
     }

@@ -27,6 +27,31 @@ pub enum ReadMode {
     DrainByKey,
     /// 5,000 messages a second, as they are sent
     Tail,
+    /// As drain, by pop
+    Pop,
+    /// As pop, with 30 ms added to each round trip
+    PopFar,
+    /// As drain-by-key, by pop
+    PopByKey,
+    /// 50 messages a second, as they are sent, by pop
+    PopLone,
+}
+
+impl ReadMode {
+    /// Whether the consumer pops.
+    pub fn pops(self) -> bool {
+        matches!(self, Self::Pop | Self::PopFar | Self::PopByKey | Self::PopLone)
+    }
+
+    /// Whether it keeps each key's order.
+    pub fn is_by_key(self) -> bool {
+        matches!(self, Self::DrainByKey | Self::PopByKey)
+    }
+
+    /// Whether it reads messages as they are sent, and measures their latency.
+    pub fn is_live(self) -> bool {
+        matches!(self, Self::Tail | Self::PopLone)
+    }
 }
 
 impl fmt::Display for ReadMode {
@@ -38,7 +63,7 @@ impl fmt::Display for ReadMode {
 /// One stretch of consuming. It is timed from its first message, and ends at either limit.
 ///
 /// A client starts a consumer at the topic's beginning, unless one is open from the job before.
-/// Only `tail` has latencies: its bodies begin with their send time, as epoch nanoseconds in eight
+/// Only `tail` and `pop-lone` have latencies: their bodies begin with their send time, as epoch nanoseconds in eight
 /// big-endian bytes. The other modes count every message under a latency of 0.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReadJob {

@@ -23,6 +23,8 @@ pub struct Joining {
     pub circle: bool,
     /// Whether it is a lite pull consumer, which only holds its queues until it is dropped.
     pub lite: bool,
+    /// Whether it asks the brokers how to read, and so pops if they are set to say that.
+    pub pop: bool,
     /// It fails the messages with this tag. Each retry comes after a second.
     pub fail_tag: Option<String>,
     /// It stops failing a message that has been retried this often.
@@ -39,6 +41,7 @@ impl Joining {
             ordered: false,
             circle: false,
             lite: false,
+            pop: false,
             fail_tag: None,
             failures: 1,
         }

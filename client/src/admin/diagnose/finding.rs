@@ -171,7 +171,7 @@ kinds! {
     /// The group's members do not subscribe to the topic.
     NotSubscribed = "not_subscribed": Fault => "check the topic's name and the namespace in the \
         consumers' settings",
-    /// The members differ in their topics, filters or order.
+    /// The members differ in their topics, filters or order, or in whether they pop.
     MembersDisagree = "members_disagree": Fault => "give all members the same settings, or give \
         each kind a group of its own; until then messages are skipped",
     /// Two members have one client id, so they read the same queues and leave others unread.
@@ -189,6 +189,11 @@ kinds! {
     /// Messages are waiting in a queue, and the group's offset there does not move.
     StuckOffset = "stuck_offset": Fault => "look in that member's log: a handler may hang or keep \
         failing on this message, or the member may be paused or have its pulls refused",
+    /// A member that pops has not finished a message in a minute.
+    StuckMessage = "stuck_message": Warning => "look in that member's log: a handler may hang or keep \
+        failing on this message, which a skip makes a dead letter",
+    /// Retries from the time when the group popped are due, and its members now pull.
+    StrandedRetries = "stranded_retries": Fault => "hand them over, with group redrive --pop-retries",
     /// The group has given up messages in the last 5 minutes, and they wait for a redrive.
     DeadLetters = "dead_letters": Warning => "read them with their reasons, remove the cause, and \
         give them back",

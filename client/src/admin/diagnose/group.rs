@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
-use rktmq_protocol::heartbeat::ConsumeType;
 use rktmq_protocol::name::RETRY_PREFIX;
 
 use super::obstacles::Obstacles;
-use super::{Finding, FindingKind as Kind, Severity, dead_letters};
+use super::{Finding, FindingKind as Kind, Severity, dead_letters, pop};
 use crate::admin::group::{
     Group, GroupMember, GroupRules, MemberReport, QueueLag, Servers, lag, members,
 };
@@ -17,7 +16,7 @@ use crate::error::{Error, ErrorKind};
 /// Java's consumers commit every 5 s.
 const WATCH_TIME: Duration = Duration::from_secs(6);
 /// A message that has waited for less may only have a slow handler, or be skipped by a filter.
-const STUCK_FOR_CERTAIN: Duration = Duration::from_secs(60);
+pub(super) const STUCK_FOR_CERTAIN: Duration = Duration::from_secs(60);
 /// How many queues one finding names.
 const MAX_NAMED: usize = 8;
 
@@ -108,11 +107,12 @@ async fn diagnose_group(servers: &Servers<'_>, topic: Option<&str>) -> Result<Ve
         findings.push(Kind::NotSubscribed.about(subject, detail));
     }
 
-    // With pop no member owns a queue.
-    let owns_queues = servers.online().all(|list| list.consume_type != ConsumeType::Pop);
+    findings.extend(pop::findings(subject, servers, &first.members, &first.queues));
+
     let is_suspect = |it: &QueueLag| {
-        let is_odd = it.waiting() > 0 || owners(it).is_some_and(|count| count != 1);
-        first.obstacles().block(it) || owns_queues && !it.is_popped && is_odd
+        let is_misowned =
+            !it.is_popped && !servers.pops() && owners(it).is_some_and(|count| count != 1);
+        first.obstacles().block(it) || it.waiting() > 0 || is_misowned
     };
     if first.subscribed(servers).any(is_suspect) {
         tokio::time::sleep(WATCH_TIME).await;
@@ -123,8 +123,8 @@ async fn diagnose_group(servers: &Servers<'_>, topic: Option<&str>) -> Result<Ve
         }
         let mut wanted: Vec<&QueueLag> = second.subscribed(&servers).collect();
         findings.extend(second.obstacles().findings(subject, topic, &wanted));
-        wanted.retain(|it| owns_queues && !it.is_popped && !second.obstacles().block(it));
-        findings.extend(of_queues(subject, &first, &wanted));
+        wanted.retain(|it| !second.obstacles().block(it));
+        findings.extend(of_queues(subject, &first, &wanted, servers.pops()));
     } else {
         findings.extend(first.obstacles().findings(subject, topic, &[]));
     }
@@ -192,21 +192,39 @@ fn settings(report: &MemberReport) -> String {
     let filters = report.filters.iter().filter(|(topic, _)| !topic.starts_with(RETRY_PREFIX));
     let topics: Vec<String> =
         filters.map(|(topic, filter)| format!("{topic} ({filter})")).collect();
-    format!("reads {}{}", topics.join(" and "), if report.is_ordered { " in order" } else { "" })
+    let verb = if report.popped.is_empty() { "reads" } else { "pops" };
+    format!("{verb} {}{}", topics.join(" and "), if report.is_ordered { " in order" } else { "" })
 }
 
 /// Only what both looks show counts, since a rebalance or a commit may be under way at either.
-fn of_queues(subject: &str, first: &Look, second: &[&QueueLag]) -> Vec<Finding> {
+fn of_queues(subject: &str, first: &Look, second: &[&QueueLag], pops: bool) -> Vec<Finding> {
     let earlier: BTreeMap<_, &QueueLag> =
         first.queues.iter().map(|it| ((&it.topic, &it.queue), it)).collect();
+    let is_ordered = first.members.iter().flat_map(|it| &it.report).any(|report| report.is_ordered);
+    // An unordered pop may leave a queue for later, as it does those of low priority.
+    let is_put_off = |queue: &QueueLag| {
+        let mut others = second
+            .iter()
+            .filter(|it| it.topic == queue.topic && it.queue.broker == queue.queue.broker);
+        !is_ordered
+            && others.any(|it| {
+                earlier
+                    .get(&(&it.topic, &it.queue))
+                    .is_some_and(|old| position(old) != position(it))
+            })
+    };
     let (mut unowned, mut shared, mut stuck) = (Vec::new(), Vec::new(), Vec::new());
     for &now in second {
         let Some(before) = earlier.get(&(&now.topic, &now.queue)) else { continue };
-        if owners(before) == Some(0) && owners(now) == Some(0) {
+        let is_still =
+            before.waiting() > 0 && now.waiting() > 0 && position(before) == position(now);
+        if pops || now.is_popped {
+            stuck.extend((is_still && !is_put_off(now)).then_some(now));
+        } else if owners(before) == Some(0) && owners(now) == Some(0) {
             unowned.push(now);
         } else if owners(before) > Some(1) && owners(now) > Some(1) {
             shared.push(now);
-        } else if before.waiting() > 0 && now.waiting() > 0 && position(before) == position(now) {
+        } else if is_still {
             stuck.push(now);
         }
     }
@@ -225,13 +243,8 @@ fn of_queues(subject: &str, first: &Look, second: &[&QueueLag]) -> Vec<Finding> 
     if let Some(worst) = stuck.iter().max_by_key(|it| age(it)) {
         let age = age(worst);
         let waited = age.map_or("for an unknown time".into(), |age| format!("{} s", age.as_secs()));
-        let owner = worst
-            .owners
-            .iter()
-            .flatten()
-            .next()
-            .map(|id| format!(" on member {id}"))
-            .unwrap_or_default();
+        let owner = worst.owners.iter().flatten().next().filter(|_| !worst.is_popped);
+        let owner = owner.map(|id| format!(" on member {id}")).unwrap_or_default();
         let id = worst.oldest_id.iter().map(|id| format!("; its id is {id}")).collect::<String>();
         let detail = format!(
             "its offset has not moved for {WATCH_TIME:?} in {}; the message {} {}@{} has \

@@ -4,6 +4,7 @@ mod dead_letters;
 mod finding;
 mod group;
 mod obstacles;
+mod pop;
 mod probe;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -3,10 +3,12 @@
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
+use rktmq_protocol::pop::Store;
 use rktmq_protocol::{Queue, StoredMessage};
 use serde::Serialize;
 
 use super::members::GroupMember;
+use super::pop_retries;
 use super::servers::{Servers, stored_offset};
 use crate::admin::listing::Listing;
 use crate::admin::read::Reader;
@@ -81,7 +83,7 @@ pub(crate) async fn lag(
     Ok(listing)
 }
 
-/// The queues of `topic`, or else of all the group's topics.
+/// The queues of `topic`, or else of all the group's topics, with those that hold their popped retries.
 pub(super) async fn queues_of(
     servers: &Servers<'_>,
     topic: Option<&str>,
@@ -91,7 +93,9 @@ pub(super) async fn queues_of(
         Some(topic) => vec![topic.into()],
         None => listing.absorb(servers.topics().await?),
     };
-    for name in topics {
+    let is_found_later =
+        |name: &String| topic.is_none() && Store::retried_topic(servers.group, name).is_some();
+    for name in topics.into_iter().filter(|name| !is_found_later(name)) {
         match Reader(servers.link).readable_queues(&name).await {
             Ok(queues) => {
                 let queues = listing.absorb(queues);
@@ -103,6 +107,9 @@ pub(super) async fn queues_of(
             Err(error) => listing.fail(error),
         }
     }
+    let retries = pop_retries::beside(servers, &listing.items).await;
+    let retries = listing.absorb(retries);
+    listing.items.extend(retries);
     Ok(listing)
 }
 
@@ -123,8 +130,8 @@ async fn of_queue(
         _ => None,
     };
 
-    let owners =
-        members.iter().filter(|it| it.owned(topic, queue).is_some() || it.pops(topic, queue));
+    let pops = |member: &GroupMember| member.pops(servers, topic, queue);
+    let owners = members.iter().filter(|it| it.owned(topic, queue).is_some() || pops(it));
     let owners: Vec<String> = owners.map(|member| member.id.clone()).collect();
     let tells = |member: &GroupMember| member.report.as_ref().is_ok_and(|it| !it.hides_queues);
     let is_known = !owners.is_empty() || servers.knows_all_members() && members.iter().all(tells);
@@ -137,7 +144,7 @@ async fn of_queue(
         oldest_waiting: oldest.as_ref().and_then(store_time),
         oldest_id: oldest.map(|message| message.id().into()),
         owners: is_known.then_some(owners),
-        is_popped: members.iter().any(|member| member.pops(topic, queue)),
+        is_popped: members.iter().any(pops),
     })
 }
 

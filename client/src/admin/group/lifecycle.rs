@@ -3,6 +3,7 @@
 use rktmq_protocol::InvalidInput;
 use rktmq_protocol::consumer::{CreateGroup, DeleteGroup, GetAllGroups};
 use rktmq_protocol::name::{self, RETRY_PREFIX};
+use rktmq_protocol::pop::Store;
 use rktmq_protocol::route::BrokerData;
 
 use super::dead_letters::topic_of;
@@ -47,7 +48,10 @@ pub(super) async fn delete(
         return Err(Error::new(ErrorKind::Busy, text));
     }
     // The topics go first, so that a second try still finds the group.
-    for topic in [format!("{RETRY_PREFIX}{group}"), topic_of(group)] {
+    let mut topics = servers.topics().await?.complete()?;
+    topics.retain(|topic| Store::retried_topic(group, topic).is_some());
+    topics.extend([format!("{RETRY_PREFIX}{group}"), topic_of(group)]);
+    for topic in topics {
         match Admin(link).delete(&topic, cluster).await {
             Err(error) if error.kind() != ErrorKind::TopicNotFound => return Err(error),
             _ => {}

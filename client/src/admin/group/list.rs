@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use rktmq_protocol::consumer::{GetAllGroups, GetProgress, Progress};
-use rktmq_protocol::heartbeat::MessageModel;
+use rktmq_protocol::consumer::{GetAllGroups, GetProgress, Progress, QueueProgress, TopicQueue};
+use rktmq_protocol::heartbeat::{ConsumeType, MessageModel};
 use rktmq_protocol::name;
 use serde::Serialize;
 
 use super::dead_letters::{Pending, topic_of};
 use super::lag::beyond_end;
+use super::pop_retries;
 use super::servers::Server;
 use crate::admin::listing::Listing;
 use crate::error::Error;
@@ -82,7 +83,8 @@ async fn summary(link: &Link, servers: &[&Server], group: &str) -> Listing<Group
 
     let is_broadcasting = online.iter().any(|it| it.message_model == MessageModel::Broadcasting);
     if !is_broadcasting {
-        let questions = servers.iter().map(|server| progress(link, server, group, &topics));
+        let pops = online.iter().any(|it| it.consume_type == ConsumeType::Pop);
+        let questions = servers.iter().map(|server| progress(link, server, group, &topics, pops));
         let answers = listing.absorb(Listing::gather(questions.collect()).await);
         for (queue, offsets) in answers.into_iter().flat_map(|progress| progress.queues) {
             let topic = link.namespace().bare(&queue.topic);
@@ -109,6 +111,7 @@ async fn progress(
     server: &Server,
     group: &str,
     subscribed: &BTreeSet<String>,
+    pops: bool,
 ) -> Result<Progress, Error> {
     let mut request = GetProgress { consumer_group: group.into(), topic: None };
     let mut progress = server.call(link, &request).await?;
@@ -117,6 +120,21 @@ async fn progress(
         if progress.queues.keys().all(|queue| queue.topic != wire_name) {
             request.topic = Some(topic.clone());
             progress.queues.extend(server.call(link, &request).await?.queues);
+        }
+        let retries = if pops {
+            pop_retries::on_broker(link, server, group, topic).await?
+        } else {
+            Vec::new()
+        };
+        for (name, queue) in retries {
+            let remote = link.queue(server.replica()?, group, &name, queue.id);
+            let consumer_offset = remote.stored_offset().await?.unwrap_or(0);
+            let offsets = QueueProgress {
+                consumer_offset,
+                broker_offset: remote.end().await?,
+                ..QueueProgress::default()
+            };
+            progress.queues.insert(TopicQueue::new(&link.namespace().wrap(&name), &queue), offsets);
         }
     }
     Ok(progress)

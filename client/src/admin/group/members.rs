@@ -1,12 +1,14 @@
 //! Who is in a group, and what each member says of itself.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rktmq_protocol::consumer::{Member, TopicQueue};
 use rktmq_protocol::heartbeat::ConsumeType;
 use rktmq_protocol::operator::{GetRunningInfo, PopQueue, QueueInfo, RunningInfo};
 use rktmq_protocol::{Queue, ResponseCode, Version};
 
+use super::pop_retries::first_topic;
 use super::servers::{Server, Servers};
 use crate::admin::listing::Listing;
 use crate::error::{Error, ErrorKind};
@@ -52,6 +54,9 @@ pub struct MemberReport {
     pub can_skip: bool,
     /// The brokers of the queues that it should read and cannot. Only rktmq's members say.
     pub unread_brokers: Vec<String>,
+    /// The id of its oldest unfinished message, and the time since that was first delivered. Only
+    /// rktmq's members say, and only if they pop.
+    pub oldest_unfinished: Option<(String, Duration)>,
 }
 
 impl GroupMember {
@@ -67,16 +72,20 @@ impl GroupMember {
     /// The brokers from which it reads, or should.
     pub(crate) fn brokers(&self) -> impl Iterator<Item = &String> {
         let names = self.report.iter().flat_map(|report| {
-            report.queues.iter().map(|queue| &queue.broker_name).chain(&report.unread_brokers)
+            let owned = report.queues.iter().map(|queue| &queue.broker_name);
+            let popped = report.popped.iter().map(|queue| &queue.broker_name);
+            owned.chain(popped).chain(&report.unread_brokers)
         });
         names.filter(|name| !name.starts_with(STATIC_BROKER))
     }
 
-    pub(super) fn pops(&self, topic: &str, queue: &Queue) -> bool {
+    /// A pop of a topic also reads the group's retries of it.
+    pub(super) fn pops(&self, servers: &Servers<'_>, topic: &str, queue: &Queue) -> bool {
+        let retried = first_topic(servers.link, servers.group, topic);
         self.report.iter().flat_map(|report| &report.popped).any(|popped| {
-            popped.topic == topic
-                && *popped.broker_name == *queue.broker
-                && u32::try_from(popped.queue_id).ok().is_none_or(|id| id == queue.id)
+            let has_id = u32::try_from(popped.queue_id).ok().is_none_or(|id| id == queue.id);
+            *popped.broker_name == *queue.broker
+                && (popped.topic == topic && has_id || Some(&popped.topic) == retried.as_ref())
         })
     }
 }
@@ -153,6 +162,10 @@ impl MemberReport {
         let can_skip = info.properties.contains_key(RunningInfo::CAN_SKIP);
         let unread = info.properties.get(RunningInfo::UNREAD_BROKERS).and_then(|it| it.as_str());
         let unread_brokers = unread.unwrap_or("").split_whitespace().map(String::from).collect();
+        let text = |name: &str| info.properties.get(name)?.as_str();
+        let seconds = text(RunningInfo::OLDEST_SECONDS).and_then(|it| it.parse().ok());
+        let oldest_id = text(RunningInfo::OLDEST_ID).map(String::from);
+        let oldest_unfinished = oldest_id.zip(seconds.map(Duration::from_secs));
         let filters =
             info.subscriptions.iter().map(|it| (namespace.bare(&it.topic), Filter::of(it)));
         let queues: Vec<TopicQueue> = kept(info.queues)
@@ -170,6 +183,7 @@ impl MemberReport {
             is_ordered,
             can_skip,
             unread_brokers,
+            oldest_unfinished,
         }
     }
 }

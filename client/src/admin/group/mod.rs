@@ -6,6 +6,7 @@ mod lifecycle;
 mod list;
 mod members;
 mod overtaken;
+mod pop_retries;
 mod redrive;
 mod reset;
 mod reset_check;
@@ -79,6 +80,9 @@ impl Group {
     /// How far the group is behind in each queue of `topic`, or of all its topics if that is
     /// `None`. An offset [beyond a queue's end](QueueLag::is_beyond_end) is among the errors.
     ///
+    /// A group that pops has a retry topic for each of its topics, and those are listed too. Brokers do
+    /// not tell how many messages are with a member or are waiting out a retry's delay.
+    ///
     /// It fails for a broadcasting group, whose offsets the brokers do not have.
     pub async fn lag(&self, topic: Option<&str>) -> Result<Listing<QueueLag>, Error> {
         let servers = self.servers().await?;
@@ -145,8 +149,18 @@ impl Group {
         redrive::apply(&self.link, &self.name, plan).await
     }
 
+    /// For a group that has gone from pop back to pull, moves the retries that brokers hold for popping
+    /// members to the topic from which pulling members get theirs. Returns how many it moved from each
+    /// queue.
+    ///
+    /// A retry shows only when its delay is over, so call this again once the longest delay has passed.
+    pub async fn redrive_pop_retries(&self) -> Result<Listing<(String, Queue, u64)>, Error> {
+        pop_retries::hand_over(&self.servers().await?).await
+    }
+
     /// Finds the unfinished message with this id, and the member that has it. Nothing changes yet.
-    /// It fails if that member does not use rktmq, and through the 5.x proxy.
+    /// It fails if that member does not use rktmq, and through the 5.x proxy. In a group that pops, the
+    /// message must be the oldest that its member has.
     pub async fn plan_skip(&self, id: &str) -> Result<SkipPlan, Error> {
         skip::plan(&self.link, &self.servers().await?, id).await
     }

@@ -9,14 +9,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rktmq_protocol::consumer::{SendBack, TopicQueue};
-use rktmq_protocol::heartbeat::ConsumeType;
 use rktmq_protocol::name::RETRY_PREFIX;
+use rktmq_protocol::pop::Store;
 use rktmq_protocol::property::RETRY_TOPIC;
-use rktmq_protocol::{DelayLevel, Queue, StoredMessage};
+use rktmq_protocol::{DelayLevel, Queue, Records, StoredMessage};
 use serde::Serialize;
 
 use super::dead_letters::{Pending, log_offset, topic_of};
 use super::overtaken::{self, Overtaken};
+use super::pop_retries::first_topic;
 use super::servers::Servers;
 use crate::admin::listing::Listing;
 use crate::admin::read::{Reader, visit};
@@ -74,10 +75,11 @@ pub struct DeadLetter {
 }
 
 impl DeadLetter {
-    pub(crate) fn new(link: &Link, queue: &Queue, letter: &StoredMessage) -> Self {
+    pub(crate) fn new(link: &Link, group: &str, queue: &Queue, letter: &StoredMessage) -> Self {
+        let topic = link.namespace().bare(letter.property(RETRY_TOPIC).unwrap_or(&letter.topic));
         Self {
             id: letter.id().into(),
-            topic: link.namespace().bare(letter.property(RETRY_TOPIC).unwrap_or(&letter.topic)),
+            topic: first_topic(link, group, &topic).unwrap_or(topic),
             key: letter.main_key().map(String::from),
             reason: letter.dead_reason().map(String::from),
             overtaken: Overtaken::Unknown,
@@ -100,8 +102,9 @@ pub(super) async fn plan(
         let text = format!("group {group} is broadcasting, so its members get no retries");
         return Err(Error::new(ErrorKind::Unsupported, text));
     }
-    if uses_pop(servers).await {
-        let text = format!("group {group} uses pop, whose members never read a redriven message");
+    if is_of_grpc(servers).await {
+        let text =
+            format!("group {group} is one of gRPC clients, which never read a redriven message");
         return Err(Error::new(ErrorKind::Unsupported, text));
     }
     let topic = topic_of(group);
@@ -113,7 +116,7 @@ pub(super) async fn plan(
         is_choice: choice.is_some(),
     };
     for pending in Pending::all(link, &topic).await? {
-        let letters = letters_of(link, &topic, &pending, choice).await?;
+        let letters = letters_of(link, group, &topic, &pending, choice).await?;
         let count = if plan.is_choice { letters.len() as i64 } else { pending.count() };
         if count > 0 {
             plan.queues.push((pending.queue, pending.offsets));
@@ -127,6 +130,7 @@ pub(super) async fn plan(
 
 async fn letters_of(
     link: &Arc<Link>,
+    group: &str,
     topic: &str,
     pending: &Pending<'_>,
     choice: Option<Choice<'_>>,
@@ -139,7 +143,7 @@ async fn letters_of(
     let mut letters: Vec<DeadLetter> = Vec::new();
     let note = |letter: &StoredMessage| {
         if !given_back.contains(&letter.commit_log_offset) && choice.is_none_or(|it| it(letter)) {
-            letters.push(DeadLetter::new(link, &pending.queue, letter));
+            letters.push(DeadLetter::new(link, group, &pending.queue, letter));
         }
         letters.len() <= MAX_LETTERS
     };
@@ -151,16 +155,16 @@ async fn letters_of(
     Ok(letters)
 }
 
-/// Such a group, as every group of gRPC clients is, has a retry topic for each of its topics.
-async fn uses_pop(servers: &Servers<'_>) -> bool {
-    if servers.online().next().is_some() {
-        return servers.online().all(|list| list.consume_type == ConsumeType::Pop);
-    }
+/// Such clients pop, and unlike rktmq's and Java's members they do not read the group's own retry topic.
+async fn is_of_grpc(servers: &Servers<'_>) -> bool {
     let retry_topic = format!("{RETRY_PREFIX}{}", servers.group);
+    if servers.online().next().is_some() {
+        let wire_name = servers.link.namespace().wrap(&retry_topic);
+        return servers.pops()
+            && servers.online().all(|it| !it.subscriptions.contains_key(&*wire_name));
+    }
     let topics: Vec<String> = servers.topics().await.map(|found| found.items).unwrap_or_default();
-    let is_for_pop = |topic: &String| {
-        topic.strip_prefix(&retry_topic).is_some_and(|it| it.starts_with(['_', '+']))
-    };
+    let is_for_pop = |topic: &String| Store::retried_topic(servers.group, topic).is_some();
     topics.iter().any(is_for_pop) && !topics.contains(&retry_topic)
 }
 
@@ -215,11 +219,7 @@ impl Run<'_> {
             offset = next;
             let page = if self.chosen.is_some() { 1 } else { PAGE };
             let count = page.min((end - offset).try_into().unwrap_or(PAGE));
-            let (header, records) = Reader(link).records(topic, queue, offset, count).await?;
-            if header.next_offset <= offset {
-                let text = format!("the broker hands out nothing at offset {offset}");
-                return Err(Error::new(ErrorKind::BrokenResponse, text));
-            }
+            let (next_offset, records) = page_at(link, topic, queue, offset, count).await?;
             for (record, offset) in records.zip(offset..) {
                 let at = log_offset(record).inspect_err(|damaged| {
                     let text = format!("cannot give back {queue}@{offset}: {damaged}");
@@ -228,7 +228,8 @@ impl Run<'_> {
                 let at = at.ok();
                 let new = at.filter(|at| !given_back.contains(at));
                 if let Some(at) = new {
-                    self.send_back(master, at).await?;
+                    send_back(link, master, self.group, topic, at).await?;
+                    self.count += 1;
                 }
                 match new {
                     _ if self.chosen.is_none() => pending.pass(master, offset, at).await?,
@@ -236,7 +237,7 @@ impl Run<'_> {
                     None => {}
                 }
             }
-            offset = header.next_offset;
+            offset = next_offset;
             self.lock(master).await?;
         }
         Ok(())
@@ -254,21 +255,42 @@ impl Run<'_> {
         }
         Ok(())
     }
+}
 
-    async fn send_back(&mut self, master: &Replica, commit_log_offset: i64) -> Result<(), Error> {
-        let request = SendBack {
-            commit_log_offset,
-            consumer_group: self.group.into(),
-            // The shortest. With 0, the broker would pick one by the count of failures.
-            delay_level: DelayLevel::SECONDS_1.0 as i32,
-            message_id: None,
-            topic: Some(self.topic.into()),
-            unit_mode: false,
-            max_retries: Some(i32::MAX),
-            broker_name: Some(self.queue.broker.to_string()),
-        };
-        self.link.call(&master.address, &self.link.renamed(&request)).await?;
-        self.count += 1;
-        Ok(())
+/// Some records from `offset` on, with the offset that follows them.
+pub(super) async fn page_at(
+    link: &Link,
+    topic: &str,
+    queue: &Queue,
+    offset: i64,
+    count: u32,
+) -> Result<(i64, Records), Error> {
+    let (header, records) = Reader(link).records(topic, queue, offset, count).await?;
+    if header.next_offset <= offset {
+        let text = format!("the broker hands out nothing at offset {offset}");
+        return Err(Error::new(ErrorKind::BrokenResponse, text));
     }
+    Ok((header.next_offset, records))
+}
+
+/// Has the broker copy a message of `topic` to the group's retry topic.
+pub(super) async fn send_back(
+    link: &Link,
+    master: &Replica,
+    group: &str,
+    topic: &str,
+    commit_log_offset: i64,
+) -> Result<(), Error> {
+    let request = SendBack {
+        commit_log_offset,
+        consumer_group: group.into(),
+        // The shortest. With 0, the broker would pick one by the count of failures.
+        delay_level: DelayLevel::SECONDS_1.0 as i32,
+        message_id: None,
+        topic: Some(topic.into()),
+        unit_mode: false,
+        max_retries: Some(i32::MAX),
+        broker_name: Some(master.broker.to_string()),
+    };
+    link.call(&master.address, &link.renamed(&request)).await
 }

@@ -62,7 +62,7 @@ pub(super) async fn plan(
     servers.check_group_exists().await?;
     servers.refuse_broadcasting()?;
     let mut queues = queues_of(servers, topic).await?.complete()?;
-    queues.retain(|(name, _)| topic.is_some() || !name.starts_with(RETRY_PREFIX));
+    queues.retain(|(name, _)| topic == Some(name) || !name.starts_with(RETRY_PREFIX));
     if queues.is_empty() {
         let text = format!("group {group} has not read any topic yet; name one");
         return Err(Error::new(ErrorKind::Invalid, text));

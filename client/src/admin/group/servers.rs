@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rktmq_protocol::consumer::{
     Connections, GetAllGroups, GetConnections, GetProgress, GroupConfig,
 };
-use rktmq_protocol::heartbeat::MessageModel;
+use rktmq_protocol::heartbeat::{ConsumeType, MessageModel};
 use rktmq_protocol::route::BrokerData;
 use rktmq_protocol::{Frame, Queue, Request, ResponseCode, Version};
 use rktmq_remoting::Address;
@@ -135,6 +135,12 @@ impl<'a> Servers<'a> {
 
     pub(crate) fn is_broadcasting(&self) -> bool {
         self.online().any(|list| list.message_model == MessageModel::Broadcasting)
+    }
+
+    /// Whether the last member that was heard from is one of rktmq's or of gRPC's that pops. Java's do
+    /// not say.
+    pub(crate) fn pops(&self) -> bool {
+        self.online().any(|list| list.consume_type == ConsumeType::Pop)
     }
 
     /// For work on the offsets that brokers store.

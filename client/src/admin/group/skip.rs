@@ -54,7 +54,9 @@ pub(super) async fn plan(
             let Some(queue) = of_topic.iter().find(|it| it.queue == message.queue) else {
                 continue;
             };
-            if queue.offset.is_some_and(|offset| message.queue_offset < offset) {
+            if queue.is_popped {
+                return plan_for_pop(topic, message, &members);
+            } else if queue.offset.is_some_and(|offset| message.queue_offset < offset) {
                 is_finished = true;
                 continue;
             }
@@ -83,6 +85,20 @@ fn plan_for(topic: &str, message: Found, members: &[GroupMember]) -> Result<Skip
         );
         return Err(Error::new(ErrorKind::Unsupported, text));
     }
+    Ok(SkipPlan { topic: topic.into(), message, member: member.id.clone(), owned })
+}
+
+/// No broker knows which member has a popped message, and a member names only its oldest.
+fn plan_for_pop(topic: &str, message: Found, members: &[GroupMember]) -> Result<SkipPlan, Error> {
+    let has_it = |member: &&GroupMember| {
+        let oldest = member.report.iter().flat_map(|report| &report.oldest_unfinished).next();
+        oldest.is_some_and(|(id, _)| id == message.id())
+    };
+    let Some(member) = members.iter().find(has_it) else {
+        let problem = "no member has it as its oldest unfinished message; doctor names those";
+        return Err(InvalidInput::new("id", problem).into());
+    };
+    let owned = TopicQueue::new(topic, &message.queue);
     Ok(SkipPlan { topic: topic.into(), message, member: member.id.clone(), owned })
 }
 

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use rktmq_protocol::header::PullResponse;
+use rktmq_protocol::name::RETRY_PREFIX;
 use rktmq_protocol::route::{QueueData, perm};
 use rktmq_protocol::{PulledRecords, Queue, Records, StoredMessage};
 
@@ -147,11 +148,23 @@ impl<'a> Reader<'a> {
     pub(crate) async fn replica(self, topic: &str, queue: &Queue) -> Result<Replica, Error> {
         let watch = self.0.watch_route(&self.0.namespace().topic(topic)?);
         let find = |route: &Route| Replica::of_queue(route, &queue.broker, queue.id);
-        let replica = match find(&*watch.get().await?) {
-            Some(replica) => Some(replica),
-            None => find(&*watch.refresh().await?),
+        let listed = async {
+            match find(&*watch.get().await?) {
+                Some(replica) => Ok::<_, Error>(Some(replica)),
+                None => Ok(find(&*watch.refresh().await?)),
+            }
         };
-        replica.ok_or_else(|| {
+        let listed = listed.await;
+        // A broker makes the retry topic of a group that pops without telling the name servers.
+        if !matches!(listed, Ok(Some(_)))
+            && topic.starts_with(RETRY_PREFIX)
+            && let Ok(info) = self.0.name_servers.cluster_info().await
+            && let Some(broker) = info.brokers.get(&*queue.broker)
+        {
+            let address = self.0.master_of(broker)?;
+            return Ok(Replica { broker: queue.broker.clone(), is_slave: false, address });
+        }
+        listed?.ok_or_else(|| {
             let text = format!("the route of topic {topic} has no broker {:?}", queue.broker);
             Error::new(ErrorKind::NoMaster, text)
         })

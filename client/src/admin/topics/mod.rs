@@ -85,7 +85,11 @@ impl Admin<'_> {
                 let text = "the queues of a static topic change only by mqadmin updateStaticTopic";
                 return Err(Error::new(ErrorKind::Unsupported, text));
             }
-            self.call(&self.0.master_of(broker)?, &topic.request(old.as_ref(), &new)).await?;
+            let master = self.0.master_of(broker)?;
+            if topic.has_priorities() {
+                self.check_priorities(&master, &topic.name).await?;
+            }
+            self.call(&master, &topic.request(old.as_ref(), &new)).await?;
             self.wait_for_route(&topic.name, broker, &new).await
         };
         let results = join_all(brokers.iter().map(create)).await;
@@ -99,6 +103,17 @@ impl Admin<'_> {
         let is_partly_created = for_new_brokers.is_some() && results.iter().any(Result::is_ok);
         let remedy = if is_partly_created { "; extend the topic to finish the work" } else { "" };
         TopicReport::of(&brokers, results).into_result(&action, remedy)
+    }
+
+    /// A 4.x broker would make a plain topic without a word.
+    async fn check_priorities(&self, master: &Address, topic: &str) -> Result<(), Error> {
+        let any = GetMaxOffset { topic: topic.into(), queue_id: 0, broker_name: None };
+        let version = self.version_of(master, &any).await?;
+        if version < Version::V5_4_0 {
+            let text = format!("priorities need RocketMQ 5.4, and {master} runs {version}");
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        Ok(())
     }
 
     pub(crate) async fn delete_topic(&self, topic: &str) -> Result<TopicReport, Error> {

@@ -20,6 +20,8 @@ pub enum MessageType {
     Delay,
     /// Transactional messages.
     Transaction,
+    /// Messages with a priority, from 5.4.
+    Priority,
     /// Messages of all these kinds. Brokers need the setting `enableMixedMessageType`.
     Mixed,
 }
@@ -31,6 +33,7 @@ impl MessageType {
             Self::Fifo => "FIFO",
             Self::Delay => "DELAY",
             Self::Transaction => "TRANSACTION",
+            Self::Priority => "PRIORITY",
             Self::Mixed => "MIXED",
         }
     }
@@ -123,6 +126,12 @@ impl NewTopic {
         Self { message_type: Some(message_type), ..self }
     }
 
+    /// Gives the topic the priorities from 0 to `count - 1`, with a queue for each on every broker. A
+    /// group that pops gets the highest first. This needs 5.4 or later.
+    pub fn priorities(self, count: u32) -> Self {
+        self.queues(count).message_type(MessageType::Priority)
+    }
+
     /// What clients may do with it. Default: read and write, or what the topic has.
     pub fn permission(self, permission: Permission) -> Self {
         Self { permission: Some(permission), ..self }
@@ -142,6 +151,10 @@ impl NewTopic {
     /// settings. This adds queues, so order keys move.
     pub fn extend(self) -> Self {
         Self { extend: true, ..self }
+    }
+
+    pub(super) fn has_priorities(&self) -> bool {
+        self.message_type == Some(MessageType::Priority)
     }
 
     pub(super) fn check(&self) -> Result<(), InvalidInput> {

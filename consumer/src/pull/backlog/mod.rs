@@ -5,7 +5,6 @@
 //! woken for them one by one.
 
 mod feed;
-mod keys;
 mod queue;
 mod strays;
 mod window;

@@ -12,12 +12,13 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::keys::Keys;
 use super::strays::{Stray, Strays};
 use super::window::{Place, Slot, State, Window};
 use crate::batch::{Batch, Record};
-use crate::outcome::{OVERDUE, Outcome, Reason};
-use crate::retry::{Rules, Step, Target};
+use crate::keys::Keys;
+use crate::outcome::{OVERDUE, Outcome, Reason, SKIPPED};
+use crate::retry::{Failure, Rules, Step, Target};
+use crate::source;
 
 /// Proves which delivery of which message is being settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,43 +27,28 @@ pub(crate) struct Ticket {
     pub(crate) attempt: u32,
 }
 
-/// A message on its way to the application.
-pub(crate) struct Taken {
-    pub(crate) batch: Arc<Batch>,
-    pub(crate) index: usize,
-    pub(crate) ticket: Ticket,
-}
+pub(crate) type Taken = source::Taken<Ticket>;
 
-/// A message that is finished only once a broker has stored its copy.
+/// A failed message of the window.
 pub(crate) struct SendBack {
-    pub(crate) batch: Arc<Batch>,
-    index: usize,
+    pub(crate) failure: Failure,
     /// `None` if the message was finished, and its copy is in doubt.
     place: Option<Place>,
-    pub(crate) target: Target,
-    pub(crate) reason: Reason,
-    /// How often the message has been delivered.
-    pub(crate) attempts: u32,
-    /// If no broker has taken a retry by the time that it is due, it is made in place.
-    pub(crate) gives_up_at: Option<Instant>,
 }
 
 impl SendBack {
     pub(crate) fn record(&self) -> &Record {
-        &self.batch.records[self.index]
-    }
-
-    pub(crate) fn is_repeat(&self) -> bool {
-        self.place.is_none()
+        self.failure.record()
     }
 
     /// The same, to be kept for a while and perhaps sent again.
     pub(crate) fn into_repeat(self) -> Self {
-        let repeat = Self { place: None, gives_up_at: None, ..self };
-        match repeat.batch.copy_of(&[repeat.index]) {
-            Some(copy) => Self { batch: Arc::new(copy), index: 0, ..repeat },
-            None => repeat,
+        let mut failure = Failure { gives_up_at: None, is_repeat: true, ..self.failure };
+        if let Some(copy) = failure.batch.copy_of(&[failure.index]) {
+            failure.batch = Arc::new(copy);
+            failure.index = 0;
         }
+        Self { failure, place: None }
     }
 }
 
@@ -90,7 +76,7 @@ pub(crate) struct Backlog {
     rules: Rules,
     phase: Phase,
     window: Window,
-    keys: Keys,
+    keys: Keys<Place>,
     /// Messages whose turn has come: behind a finished one of their key, or after a pause.
     ready: VecDeque<Place>,
     /// Failed messages, by the end of their pause.
@@ -204,7 +190,7 @@ impl Backlog {
             entry.attempts = entry.attempts.saturating_add(1);
             self.unsettled += 1;
             let ticket = Ticket { place, attempt: entry.attempts };
-            return Some(Taken { batch: batch.clone(), index, ticket });
+            return Some(Taken { batch: batch.clone(), index, attempt: ticket.attempt, ticket });
         }
     }
 
@@ -279,7 +265,7 @@ impl Backlog {
             State::Waiting => return Err("it has not delivered the message yet"),
             State::SendingBack | State::Finished => return Err("it is giving the message back"),
         }
-        self.send_back(place, Target::DeadLetters, Some("an operator skipped it".into()), None);
+        self.send_back(place, Target::DeadLetters, Some(SKIPPED.into()), None);
         Ok(place)
     }
 
@@ -299,16 +285,10 @@ impl Backlog {
         if let Some(Slot { batch, index, entry }) = self.window.get(place) {
             entry.state = State::SendingBack;
             self.sending_back += 1;
-            let batch = batch.clone();
-            self.send_backs.push_back(SendBack {
-                batch,
-                index,
-                place: Some(place),
-                target,
-                reason,
-                attempts: entry.attempts,
-                gives_up_at,
-            });
+            let (batch, attempts) = (batch.clone(), entry.attempts);
+            let failure =
+                Failure { batch, index, target, reason, attempts, gives_up_at, is_repeat: false };
+            self.send_backs.push_back(SendBack { failure, place: Some(place) });
         }
     }
 

@@ -38,7 +38,7 @@ fn a_failed_message_holds_the_offset_until_its_copy_is_stored() {
     settle(&mut backlog, &taken[0], Outcome::Retry);
     settle(&mut backlog, &taken[1], Outcome::Ack);
     let send_back = backlog.next_send_back().unwrap();
-    assert_eq!((backlog.offset(), send_back.target), (0, Target::Retry(None)));
+    assert_eq!((backlog.offset(), send_back.failure.target), (0, Target::Retry(None)));
     assert!(!backlog.is_idle());
     backlog.stored(&send_back);
     assert_eq!(backlog.offset(), 2);
@@ -68,7 +68,7 @@ fn an_ordered_message_is_retried_in_place_and_then_keeps_its_key_until_it_is_a_d
     assert_eq!((offsets(&second), second[0].ticket.attempt), (vec![0], 2));
     settle(&mut backlog, &second[0], Outcome::Retry);
     let send_back = backlog.next_send_back().unwrap();
-    assert_eq!(send_back.target, Target::DeadLetters);
+    assert_eq!(send_back.failure.target, Target::DeadLetters);
     assert!(backlog.take().is_none());
     backlog.stored(&send_back);
     assert_eq!(offsets(&take_all(&mut backlog)), [1]);
@@ -128,7 +128,7 @@ fn a_damaged_record_becomes_a_dead_letter_between_its_neighbours() {
     settle(&mut backlog, &taken[0], Outcome::Ack);
     settle(&mut backlog, &taken[1], Outcome::Ack);
     assert_eq!(backlog.offset(), 1);
-    assert_eq!(backlog.next_send_back().unwrap().target, Target::DeadLetters);
+    assert_eq!(backlog.next_send_back().unwrap().failure.target, Target::DeadLetters);
 }
 
 #[test]

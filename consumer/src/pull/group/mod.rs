@@ -8,7 +8,6 @@ mod operator;
 mod owner;
 mod queue_lock;
 mod reading;
-mod send_back;
 mod share;
 
 use std::collections::BTreeMap;
@@ -19,7 +18,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rktmq_client::link::{GroupEvent, Registration, epoch_ms};
-use rktmq_client::{Error, ErrorKind, Start};
+use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::operator::NewOffsets;
 use tokio::sync::{mpsc, watch};
@@ -29,20 +28,17 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use self::membership::{Hints, Membership};
 use self::owner::{Owner, Parting};
 use self::share::Share;
-use crate::crashed;
 use crate::event::ResetCause;
 use crate::join::{check_subscriptions, register};
+use crate::operator::MAX_REQUESTS;
 use crate::pull::backlog::Command;
 use crate::pull::context::Context;
 use crate::pull::fetch::{Change, Fetcher};
 use crate::pull::progress::{Bookmark, start};
+use crate::{CLOSING_TIME, crashed};
 
-/// What a close allows, beyond the drain, for the last commits and unlocks.
-const CLOSING_TIME: Duration = Duration::from_secs(10);
 /// A close stops waiting when a message has been ready for this long, and nobody has received it.
 const ABANDONED_AFTER: Duration = Duration::from_secs(1);
-/// More of the brokers' requests than this are dropped. Operators send few.
-const MAX_REQUESTS: usize = 256;
 
 pub(crate) struct Group {
     context: Arc<Context>,
@@ -72,11 +68,7 @@ pub(crate) struct Joined {
 pub(crate) async fn join(context: &Context) -> Result<Joined, Error> {
     check_subscriptions(context).await?;
     check_offset_store(context).await?;
-    if context.settings.start != Start::Earliest {
-        for (topic, _) in context.settings.subscriptions() {
-            start::begin(context, topic).await?;
-        }
-    }
+    start::begin_all(context).await?;
 
     let hints = Arc::<Hints>::default();
     let heard = hints.clone();

@@ -31,15 +31,13 @@ use crate::pull::context::Context;
 use crate::pull::fetch::Change;
 use crate::pull::progress::{Bookmark, Commits, offset_after_loss};
 use crate::retry::Rules;
-use crate::{MAX_WAIT, backoff, earliest};
+use crate::{CANCELLING_TIME, MAX_WAIT, backoff, earliest};
 
 /// The pause after a failure to find out where a truncated queue goes on, and between two looks at
 /// a hand-over that was put off.
 const PAUSE: Duration = Duration::from_secs(1);
 /// After so many times the drain timeout, a hand-over that was put off stops waiting for calm.
 const PUT_OFF_DRAINS: u32 = 6;
-/// How long `run` gets to drop the handlers of a feed that has ended.
-const CANCELLING_TIME: Duration = Duration::from_secs(1);
 /// One reset can reach us twice: as the stored offset, and in the answer to a pull.
 const ECHO_TIME: Duration = Duration::from_secs(2);
 

@@ -11,12 +11,11 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::copies::RecentCopies;
-use super::send_back::{Sent, send_back};
 use crate::earliest;
 use crate::event::Event;
 use crate::health::Stage;
 use crate::meters::Figures;
-use crate::pull::backlog::Feed;
+use crate::pull::backlog::{Feed, SendBack};
 use crate::pull::context::Context;
 use crate::pull::fetch::Change;
 
@@ -27,6 +26,18 @@ const QUICK_SWEEP_INTERVAL: Duration = Duration::from_millis(50);
 /// While messages are stuck nothing is pulled, so the lag gauge must ask for the queue's end.
 const LAG_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_SEND_BACKS_OF_QUEUE: usize = 32;
+
+/// What became of a send-back.
+enum Sent {
+    Stored(SendBack),
+    /// No broker took it before the retry was due.
+    GivenUp(SendBack),
+}
+
+async fn send_back(context: Arc<Context>, item: SendBack) -> Sent {
+    let is_stored = item.failure.store(&context, &item.failure.batch.queue).await;
+    if is_stored { Sent::Stored(item) } else { Sent::GivenUp(item) }
+}
 
 pub(super) struct Reading {
     context: Arc<Context>,

@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
 use futures_util::stream::{self, StreamExt};
-use rktmq_client::Error;
+use rktmq_client::{Error, Start};
 use rktmq_protocol::consumer::TopicQueue;
 
 use crate::pull::context::Context;
@@ -32,8 +32,17 @@ pub(crate) fn offset_of(stored: i64) -> i64 {
     stored % PROVISIONAL
 }
 
-/// Applies the start rule, if the group has never read the topic.
-pub(crate) async fn begin(context: &Context, topic: &str) -> Result<(), Error> {
+/// Applies the start rule to each topic that the group has never read.
+pub(crate) async fn begin_all(context: &Context) -> Result<(), Error> {
+    if context.settings.start != Start::Earliest {
+        for (topic, _) in context.settings.subscriptions() {
+            begin(context, topic).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn begin(context: &Context, topic: &str) -> Result<(), Error> {
     let queues = context.brokers.queues(topic).unwrap_or_default();
     let mut stored = Stored::read(context, &queues).await?;
     if !stored.has_begun {

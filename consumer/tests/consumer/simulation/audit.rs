@@ -52,6 +52,10 @@ pub(crate) enum Entry {
     Abandons {
         member: u32,
     },
+    /// The member has lost a lock or a lease.
+    Lost {
+        member: u32,
+    },
     LocksForgotten {
         broker: String,
     },
@@ -62,6 +66,7 @@ pub(crate) enum Entry {
 }
 
 pub(crate) struct Rules {
+    pub(crate) pops: bool,
     /// There were no crashes, resets or lost answers.
     pub(crate) is_planned: bool,
     pub(crate) max_attempts: u32,
@@ -80,6 +85,8 @@ struct History {
     follows: Option<u32>,
     is_damaged: bool,
     deliveries: u32,
+    /// The highest that a member was told.
+    attempt: u32,
     acks: u32,
     failures: u32,
     was_given_up: bool,
@@ -111,6 +118,9 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
     let mut abandoning: BTreeSet<u32> = BTreeSet::new();
     let mut forgotten_at: BTreeMap<String, Duration> = BTreeMap::new();
     let mut is_topic_new = false;
+    // A broker counts each lease that runs out as an attempt, whether or not a handler has seen it.
+    let counts_lapses = rules.pops && !rules.is_planned;
+    let mut reset_queues: BTreeSet<TopicQueue> = BTreeSet::new();
 
     for (time, entry) in journal {
         let require = |holds: bool, rule: &str| match holds {
@@ -133,9 +143,15 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
             }
             Entry::Delivered { member, number, spot, attempt } => {
                 require(messages.contains_key(&number), "the filter let a message through")?;
+                if rules.pops && is_behind_a_failure(&messages, number) {
+                    messages.get_mut(&number).unwrap().may_repeat = true;
+                }
                 let message = &messages[&number];
                 require(!message.is_damaged, "a damaged record was delivered")?;
-                require(attempt <= rules.max_attempts, "there were too many attempts")?;
+                require(
+                    attempt <= rules.max_attempts || counts_lapses,
+                    "there were too many attempts",
+                )?;
                 require(
                     !rules.is_planned || !message.is_finished() || message.may_repeat,
                     "a planned run repeated a message",
@@ -152,6 +168,7 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                         forgotten_at.get(&spot.0.broker_name).map(|at| *at + RENEWAL_TIME);
                     let is_guarded = |other: &u32, began: &Duration| {
                         !abandoning.contains(other)
+                            && !reset_queues.contains(&spot.0)
                             && unlocked_until.is_none_or(|until| until < *began)
                     };
                     let is_busy = running.iter().any(|(other, its_message, began)| {
@@ -160,7 +177,9 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                     });
                     require(!is_busy, "two messages of one key ran at once")?;
                 }
-                messages.get_mut(&number).unwrap().deliveries += 1;
+                let message = messages.get_mut(&number).unwrap();
+                message.deliveries += 1;
+                message.attempt = message.attempt.max(attempt);
                 running.push((member, number, *time));
             }
             Entry::Settled { member, number, spot, outcome } => {
@@ -192,6 +211,9 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                 }
             }
             Entry::Abandons { member } => drop(abandoning.insert(member)),
+            // Brokers keep leases through a restart, and those are shorter than some handlers.
+            Entry::Lost { member } => abandoning.extend(rules.pops.then_some(member)),
+            Entry::LocksForgotten { .. } if rules.pops => {}
             Entry::LocksForgotten { broker } => drop(forgotten_at.insert(broker, *time)),
             Entry::TopicDeleted => {
                 contents.retain(|spot, _| rules.retry_queues.contains_key(spot));
@@ -205,7 +227,8 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                 let message = messages.get_mut(&number).unwrap();
                 let deserves_death = message.is_damaged
                     || message.was_given_up
-                    || message.failures >= rules.max_attempts;
+                    || message.failures >= rules.max_attempts
+                    || counts_lapses && message.attempt >= rules.max_attempts;
                 require(!is_dead || deserves_death, "a message became a dead letter too early")?;
                 message.copies += 1;
                 let has_multiplied = message.copies
@@ -216,11 +239,15 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                 message.is_dead |= is_dead;
             }
             Entry::Reset((queue, offset)) => {
+                // The broker frees the queue for the next pop, and tells nobody.
+                reset_queues.extend(rules.pops.then(|| queue.clone()));
                 for (_, (number, _)) in contents.range((queue.clone(), 0)..(queue, offset)) {
                     messages.get_mut(number).unwrap().is_skipped = true;
                 }
             }
             Entry::Committed(_) if is_topic_new => {}
+            // An unordered pop moves the offset at once.
+            Entry::Committed(_) if rules.pops && last_in_lane.is_empty() => {}
             Entry::Committed((queue, offset)) => {
                 for (spot, (number, failures)) in
                     contents.range((queue.clone(), 0)..(queue, offset))
@@ -244,6 +271,15 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
         }
     }
     Ok(())
+}
+
+/// Whether an ordered message may have been popped with an earlier one that has failed. A member that
+/// closes does not wait for that one's next attempt, and the broker then delivers the rest again.
+fn is_behind_a_failure(messages: &BTreeMap<u32, History>, number: u32) -> bool {
+    let (queue, offset) = &messages[&number].spot;
+    let is_before =
+        |it: &&History| it.spot.0 == *queue && (offset - 64..*offset).contains(&it.spot.1);
+    messages.values().filter(is_before).any(|it| it.lane.is_some() && it.failures > 0)
 }
 
 #[test]
@@ -271,8 +307,13 @@ fn the_audit_catches_planted_faults() {
         (vec![got(0, 0), ack(0), Entry::GaveUp(spot(0)), got(1, 0)], Some("repeated")),
         (vec![got(0, 0), settle(0, Outcome::Retry), dead], Some("too early")),
     ];
-    let rules =
-        Rules { is_planned: true, max_attempts: 3, max_wait: None, retry_queues: BTreeMap::new() };
+    let rules = Rules {
+        pops: false,
+        is_planned: true,
+        max_attempts: 3,
+        max_wait: None,
+        retry_queues: BTreeMap::new(),
+    };
     for (entries, broken) in cases {
         let all = [sent(0), sent(1)].into_iter().chain(entries);
         let result = audit(&Vec::from_iter(all.map(|entry| (Duration::ZERO, entry))), &rules);

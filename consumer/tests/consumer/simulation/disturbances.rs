@@ -73,7 +73,7 @@ impl Simulation {
                 self.journal.write(Entry::Reset((queue.name().clone(), offset)));
                 self.rig.group.reset_queue(queue.name(), offset);
             }
-            Disturbance::Seek => return self.seek(member).await,
+            Disturbance::Seek => return !self.pops && self.seek(member).await,
             Disturbance::Disconnect => self.any_broker().disconnect(),
             Disturbance::Restart => {
                 let broker = self.any_broker();
@@ -150,10 +150,11 @@ impl Simulation {
 
 pub(super) fn choose_fault(random: &mut Rng, request: &Frame, is_planned: bool) -> Option<Fault> {
     let is_pull = request.request_code() == RequestCode::PULL_MESSAGE;
+    let is_pop = request.request_code() == RequestCode::POP_MESSAGE;
     let is_send_back = request.request_code() == RequestCode::CONSUMER_SEND_MSG_BACK;
     match random.u32(..100) {
         0..15 if is_pull => Some(Fault::short(random.usize(1..3))),
-        15..20 if is_pull || is_send_back => Some(Fault::busy()),
+        15..20 if is_pull || is_pop || is_send_back => Some(Fault::busy()),
         20..25 => Some(Fault::delay(ms(random.u64(..800)))),
         25..30 => Some(Fault::reorder(ms(random.u64(..800)))),
         30..60 if is_send_back => Some(Fault::reorder(ms(random.u64(..2000)))),

@@ -31,7 +31,9 @@ impl Simulation {
         let id = format!("{}-{number}", self.random.alphabetic());
         let tags = if is_canary { vec!["paid", "refunded"] } else { vec!["paid"] };
         let (ack_timeout, drain_timeout) = if self.is_planned { (2, 40) } else { (45, 3) };
+        let pops = self.pops;
         let joined = self.rig.join(&id, |consumer| {
+            let consumer = if pops { consumer.pop() } else { consumer };
             consumer
                 .subscribe(TOPIC, Filter::tags(tags))
                 .replace_subscriptions(is_canary)
@@ -70,7 +72,8 @@ impl Simulation {
         self.leaving.spawn(async move {
             let closed = member.close().await;
             if let Some(error) = closed.err().filter(|_| is_planned) {
-                assert!(error.to_string().ends_with("waits for its next attempt"), "{error}");
+                let is_for_a_retry = error.to_string().ends_with("waits for its next attempt");
+                assert!(is_for_a_retry, "{error}");
             }
             receiver.await.unwrap();
         });
@@ -87,7 +90,10 @@ fn note_event(journal: &Journal, member: u32, event: &Event) {
         Event::Revoked { queue, offset, .. } => {
             journal.write(Entry::GaveUp((queue.clone(), *offset)))
         }
-        Event::Lost { .. } => journal.note("a lost lock"),
+        Event::Lost { .. } => {
+            journal.note("a lost lock");
+            journal.write(Entry::Lost { member });
+        }
         Event::Reset { cause: ResetCause::Truncated, .. } => journal.note("a new topic"),
         Event::Reset { cause: ResetCause::Operator, .. } => journal.note("a reset"),
         Event::Overdue { .. } => journal.note("an overdue message"),

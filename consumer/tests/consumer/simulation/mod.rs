@@ -3,6 +3,7 @@
 //! Even seeds are planned, and may repeat nothing: members join and leave, filters change, name
 //! servers restart, and answers are late, short or refused. Odd seeds add all that
 //! [`Disturbance`] lists, lost answers, and handlers that outlast their queues.
+//! Each seed runs once with members that pull, and once with members that pop.
 //! `RKTMQ_SEEDS=100..200` chooses other seeds.
 
 mod audit;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use rktmq_consumer::{Order, TopicQueue};
-use rktmq_testkit::Queue;
+use rktmq_testkit::{Queue, Version};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
@@ -42,10 +43,14 @@ const EFFECTS: [&str; 7] = [
     "a feed that ended under a handler",
 ];
 
+/// A member that pops has no position of its own.
+const ONLY_WITH_PULL: [&str; 3] = ["Seek", "a new topic", "a reset"];
+
 struct Simulation {
     rig: Rig,
     random: Rng,
     order: Order,
+    pops: bool,
     is_planned: bool,
     /// Some messages have a tag that no member wants.
     has_noise: bool,
@@ -59,13 +64,22 @@ struct Simulation {
 
 #[test]
 fn every_guarantee_holds_in_every_run() {
+    simulate(false);
+}
+
+#[test]
+fn every_guarantee_holds_in_every_run_that_pops() {
+    simulate(true);
+}
+
+fn simulate(pops: bool) {
     let seeds = seeds("RKTMQ_SEEDS", 0..ALL_KINDS);
     let mut happened = BTreeSet::new();
     for seed in seeds.clone() {
         println!("seed {seed}");
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_time().start_paused(true).build().unwrap();
-        match runtime.block_on(async { Simulation::new(seed).await.run().await }) {
+        match runtime.block_on(async { Simulation::new(seed, pops).await.run().await }) {
             Ok(notes) => happened.extend(notes),
             Err(broken) => panic!("seed {seed}: {broken}"),
         }
@@ -73,14 +87,17 @@ fn every_guarantee_holds_in_every_run() {
     if seeds.count() as u64 >= ALL_KINDS {
         let disturbances = Disturbance::ALL.map(|one| format!("{one:?}"));
         let wanted = disturbances.into_iter().chain(EFFECTS.map(String::from));
-        let missing = Vec::from_iter(wanted.filter(|one| !happened.contains(one)));
+        let is_possible = |one: &String| !pops || !ONLY_WITH_PULL.contains(&one.as_str());
+        let missing =
+            Vec::from_iter(wanted.filter(is_possible).filter(|one| !happened.contains(one)));
         assert!(missing.is_empty(), "no run had {missing:?}");
     }
 }
 
 impl Simulation {
-    async fn new(seed: u64) -> Self {
+    async fn new(seed: u64, pops: bool) -> Self {
         let cluster = match seed / 6 % 3 {
+            _ if pops => masters(2, 2).version(Version::V5_5_0),
             2 => masters(2, 2).proxy(),
             version => masters(2, 2).version(VERSIONS[version as usize]),
         };
@@ -92,6 +109,7 @@ impl Simulation {
             has_noise: random.bool(),
             random,
             order: [Order::None, Order::Queue, Order::Key][seed as usize / 2 % 3].clone(),
+            pops,
             is_planned: seed.is_multiple_of(2),
             members: BTreeMap::new(),
             leaving: JoinSet::new(),
@@ -128,7 +146,9 @@ impl Simulation {
         self.pass(20_000).await;
         sleep(secs(if self.is_planned { 200 } else { 600 })).await;
         self.audit()?;
-        self.check_division().await?;
+        if !self.pops {
+            self.check_division().await?;
+        }
         while let Some(left) = self.leaving.join_next().await {
             left.map_err(|error| error.to_string())?;
         }
@@ -229,6 +249,7 @@ impl Simulation {
         // A new queue waits for the next look at the route, and then perhaps for a hand-over.
         let max_wait = (self.is_planned && matches!(self.order, Order::None)).then_some(secs(40));
         let rules = Rules {
+            pops: self.pops,
             is_planned: self.is_planned,
             max_attempts: MAX_ATTEMPTS,
             max_wait,

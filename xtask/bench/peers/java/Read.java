@@ -66,7 +66,7 @@ public final class Read {
         messages = Long.parseLong(job[4]);
         millis = Long.parseLong(job[5]);
         traces = Boolean.parseBoolean(job[6]);
-        hasLatencies = mode.equals("tail");
+        hasLatencies = mode.equals("tail") || mode.equals("pop-lone");
     }
 
     private AutoCloseable push(boolean tuned) throws Exception {
@@ -88,6 +88,12 @@ public final class Read {
             consumer.setPullThresholdForQueue(65_535);
             consumer.setPullThresholdSizeForQueue(1024);
             consumer.setConsumeConcurrentlyMaxSpan(65_535);
+        }
+        if (mode.startsWith("pop")) {
+            consumer.getClass().getMethod("setClientRebalance", boolean.class).invoke(consumer, false);
+            if (tuned) {
+                consumer.getClass().getMethod("setPopThresholdForQueue", int.class).invoke(consumer, 65_535);
+            }
         }
         if (mode.equals("drain-by-key")) {
             consumer.registerMessageListener((MessageListenerOrderly) (batch, context) -> {

@@ -67,6 +67,7 @@ mod operator_faults;
 mod order;
 mod outages;
 mod pacing;
+mod pop;
 mod proxy;
 mod replies;
 mod sends;

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use rktmq_consumer::{Allocation, Consumer, Filter, Order, TopicQueue};
+use rktmq_consumer::protocol::pop::{RequestMode, SetRequestMode};
+use rktmq_consumer::{Allocation, Client, Consumer, Filter, Order, TopicQueue};
 use rktmq_producer::Message;
 use rktmq_transaction::Inbox;
 use rktmq_transaction::sqlx::SqlitePool;
@@ -22,6 +23,8 @@ real_only!(Open [v4 v5]
     a_consumer_answers_javas_request,
     the_inbox_knows_javas_retries_of_javas_batch,
 );
+
+real_only!(Open [v5] both_kinds_pop_in_one_group, javas_consumer_pops_from_the_testkit);
 
 /// A Java member whose calls run off the test's thread.
 struct JavaMember(Arc<Mutex<Option<Member>>>);
@@ -246,6 +249,73 @@ async fn javas_consumer_reads_from_the_testkit(site: Site) -> Result<()> {
         assert_eq!(group.retries().len(), usize::from(!ordered));
         until("its commits", async || Ok(group.lag("orders")), |&lag| lag <= 1).await?;
     }
+    Ok(())
+}
+
+/// A Java member that pops, and fails the first attempt of the messages with the tag `fail`.
+async fn java_popper(
+    site: &Site,
+    name_server: &str,
+    group: &str,
+    topic: &str,
+) -> Result<JavaMember> {
+    let client = Client::builder(name_server).request_timeout(PATIENCE).connect().await?;
+    let route = client.fetch_route(topic).await?;
+    let request = SetRequestMode {
+        consumer_group: group.into(),
+        topic: topic.into(),
+        mode: RequestMode::Pop,
+    };
+    for broker in &route.data().brokers {
+        client.call(route.master(&broker.broker_name).context("no master")?, &request).await?;
+    }
+    let joining =
+        Joining { pop: true, fail_tag: Some("fail".into()), ..Joining::new(group, topic) };
+    JavaMember::join(site, name_server, joining).await
+}
+
+async fn both_kinds_pop_in_one_group(site: Site) -> Result<()> {
+    let (topic, group) = (site.topic().await?, site.name("group"));
+    let java = java_popper(&site, &site.name_server, &group, &topic).await?;
+    site.send(&topic, &numbers(0..8)).await?;
+    until("Java's first messages", async || java.handled().await, |all| all.len() == 8).await?;
+    let error = site.consumer(&group, &topic).await?.build().await.unwrap_err();
+    assert!(error.to_string().contains("pops, and this one would pull"), "{error}");
+
+    let ours = Reader::start(site.consumer(&group, &topic).await?.pop()).await?;
+    let mut sent = 8;
+    while sent < 20_000 && (ours.seen().len() < 50 || java.handled().await?.len() < 58) {
+        site.send(&topic, &numbers(sent..sent + 400)).await?;
+        sent += 400;
+    }
+    let bodies = async || {
+        let mut all: Vec<String> = java.handled().await?.iter().map(body).collect();
+        all.extend(ours.seen().iter().map(|seen| seen.body().to_owned()));
+        all.sort();
+        Ok(all)
+    };
+    assert_eq!(until("all messages", bodies, |all| all.len() >= sent).await?, numbers(0..sent));
+    assert!(sent < 20_000, "one kind got nearly all");
+    java.leave().await?;
+    Ok(ours.consumer.close().await?)
+}
+
+async fn javas_consumer_pops_from_the_testkit(site: Site) -> Result<()> {
+    let cluster =
+        rktmq_testkit::Cluster::builder().topic("orders", 2).retention(1 << 20).start().await?;
+    for body in numbers(0..100) {
+        let tag = if body == "00007" { "fail" } else { "paid" };
+        cluster.put(Message::new("orders", body).tag(tag));
+    }
+    let java = java_popper(&site, cluster.name_server(), "shipping", "orders").await?;
+    until("all and one retry", async || java.handled().await, |all| all.len() >= 101).await?;
+    until("its acks", async || Ok(cluster.group("shipping").lag("orders")), |&lag| lag == 0)
+        .await?;
+    let mut bodies: Vec<String> =
+        java.leave().await?.iter().filter(|h| !h.failed).map(body).collect();
+    bodies.sort();
+    assert_eq!(bodies, numbers(0..100));
+    assert_eq!(cluster.messages("%RETRY%shipping_orders").len(), 1);
     Ok(())
 }
 

@@ -78,7 +78,7 @@ struct Bench {
     /// Bodies, in bytes [default: 128,1024,65536; 300 for the outbox]
     #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     sizes: Option<Vec<u32>>,
-    /// [default: all but wide and outbox; only the table if clients, modes, sizes or the network are chosen]
+    /// [default: all but pop, wide and outbox; only the table if clients, modes, sizes or the network are chosen]
     #[arg(long, value_delimiter = ',')]
     scenarios: Option<Vec<Scenario>>,
     /// Only the wide scenario's cases whose names hold one of these, such as acl or command
@@ -97,7 +97,7 @@ struct Bench {
     #[arg(long, default_value = "2", value_parser = millis)]
     warm_up: u64,
     /// The messages in a backlog [default: 2,000,000, or 600,000 with --quick; a quarter of that
-    /// for the outbox]
+    /// for the outbox, and a fifth for pop]
     #[arg(long, value_parser = clap::value_parser!(u64).range(1000..=20_000_000))]
     backlog: Option<u64>,
     /// rktmq's tokio runtime; a second one joins the table as a further client
@@ -131,6 +131,8 @@ enum Scenario {
     Scale,
     /// Every consumer, in the modes drain, drain-one-queue, drain-by-key and tail
     Consume,
+    /// Consumers that pop, in the modes pop, pop-far, pop-by-key and pop-lone; runs only when named
+    Pop,
     /// Every feature beside Java, and the command; runs only when named
     Wide,
     /// The outbox, the inbox and the transaction log; needs a database, and runs only when named
@@ -175,23 +177,36 @@ impl Bench {
         all.iter().copied().filter(is_chosen).collect()
     }
 
-    fn consume(&self, plan: &Plan, table: &mut Table) -> Result<()> {
+    fn read_modes(&self, pops: bool) -> Vec<ReadMode> {
+        let mut modes = self.modes_among(ReadMode::value_variants());
+        modes.retain(|mode| mode.pops() == pops);
+        modes
+    }
+
+    fn consume(&self, pops: bool, plan: &Plan, table: &mut Table) -> Result<()> {
         let is_plain = !self.tls && !self.sink && self.round_trip.is_none();
         ensure!(is_plain, "consumers are measured without --tls, --sink and --round-trip");
         let plan = ConsumePlan {
-            modes: self.modes_among(ReadMode::value_variants()),
+            modes: self.read_modes(pops),
             sizes: plan.sizes.clone(),
-            backlog: self.backlog.unwrap_or(self.usual_backlog()),
+            backlog: self.backlog.unwrap_or(self.usual_backlog() / if pops { 5 } else { 1 }),
             rounds: plan.rounds,
             millis: plan.millis,
-            max_warm_ups: if self.quick { 2 } else { 4 },
+            max_warm_ups: if self.quick { 2 } else { 8 },
         };
         ensure!(!plan.modes.is_empty(), "--modes names no mode of consumers");
         let mut usual = vec![Kind::Rktmq, Kind::Java, Kind::JavaTuned, Kind::Go, Kind::Replay];
-        usual.retain(|&kind| !(self.quick && kind == Kind::Go));
+        usual.retain(|&kind| {
+            !(self.quick && kind == Kind::Go) && !(pops && matches!(kind, Kind::Go | Kind::Java))
+        });
         let mut programs = Vec::new();
         for &kind in self.clients.as_ref().unwrap_or(&usual) {
-            programs.extend(Program::consumers(kind, self.on.server, self.runtime[0], self.quick)?);
+            programs.extend(Program::consumers(
+                kind,
+                self.on.server,
+                self.runtime[0],
+                self.quick || pops,
+            )?);
         }
         consume::measure(self.on.server, &programs, &plan, table)
     }
@@ -250,12 +265,12 @@ impl Bench {
             || self.modes.is_some()
             || self.sizes.is_some();
         let (plan, runtime) = (self.plan()?, self.runtime[0]);
-        let names_read_mode =
-            self.modes.is_some() && !self.modes_among(ReadMode::value_variants()).is_empty();
+        let names_mode = |pops: bool| self.modes.is_some() && !self.read_modes(pops).is_empty();
         let wants = |scenario| match (&self.scenarios, scenario) {
             (Some(chosen), _) => chosen.contains(&scenario),
             (None, Scenario::Table) => !plan.modes.is_empty(),
-            (None, Scenario::Consume) => names_read_mode || !is_narrowed,
+            (None, Scenario::Consume) => names_mode(false) || !is_narrowed,
+            (None, Scenario::Pop) => names_mode(true),
             (None, Scenario::Wide | Scenario::Outbox) => false,
             (None, _) => !is_narrowed,
         };
@@ -290,9 +305,14 @@ impl Bench {
             take(Scenario::Scale, &mut || scenarios::scale(&stage, &ours, &plan));
         }
         let mut consumers = Table::default();
-        take(Scenario::Consume, &mut || {
-            self.consume(&plan, &mut consumers).map(|()| consume::checks(&consumers))
-        });
+        for (scenario, pops) in [(Scenario::Consume, false), (Scenario::Pop, true)] {
+            take(scenario, &mut || {
+                let mut own = Table::default();
+                let result = self.consume(pops, &plan, &mut own).map(|()| consume::checks(&own));
+                consumers.rows.extend(own.rows);
+                result
+            });
+        }
         let (mut features, mut failed_cases) = (Table::default(), Vec::new());
         take(Scenario::Wide, &mut || {
             ensure!(
@@ -315,9 +335,15 @@ impl Bench {
         failures.extend(failed_cases);
 
         let on_brokers = compares
-            || [Scenario::Wide, Scenario::Scale, Scenario::Consume, Scenario::Outbox]
-                .into_iter()
-                .any(wants);
+            || [
+                Scenario::Wide,
+                Scenario::Scale,
+                Scenario::Consume,
+                Scenario::Pop,
+                Scenario::Outbox,
+            ]
+            .into_iter()
+            .any(wants);
         let servers = if on_brokers && !self.sink {
             format!("Two RocketMQ {} brokers", self.on.server.version())
         } else {

@@ -49,12 +49,17 @@ impl Kind {
         !(self == Self::JavaAutobatch && mode == Mode::Unbatched)
     }
 
-    /// Java's and Go's order is one message at a time for each queue, which no setting changes.
+    /// Java's and Go's order is one message at a time for each queue, which no setting changes. Java
+    /// does not pop in order, and Go does not pop.
     pub(crate) fn reads(self, mode: ReadMode) -> bool {
         match self {
-            Self::JavaTuned => mode != ReadMode::DrainByKey,
-            Self::Replay => matches!(mode, ReadMode::Drain | ReadMode::DrainOneQueue),
-            _ => true,
+            Self::Rktmq => true,
+            Self::Replay => {
+                matches!(mode, ReadMode::Drain | ReadMode::DrainOneQueue | ReadMode::Pop)
+            }
+            Self::JavaTuned => !mode.is_by_key(),
+            Self::Java => mode != ReadMode::PopByKey,
+            _ => !mode.pops(),
         }
     }
 

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use bench::load::Flavor;
 use bench::{Job, Mode, QUEUES};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use rktmq_producer::protocol::pop::{RequestMode, SetRequestMode};
 use rktmq_producer::{Address, Client, Compression, Credentials, NewTopic, Producer, Tls};
 use tempfile::TempDir;
 use tokio::runtime::{Handle, Runtime};
@@ -181,6 +182,23 @@ impl Stage {
         let create = |topic| self.client.create_topic(NewTopic::new(topic).queues(queues));
         let all = stream::iter(topics).map(create).buffer_unordered(8);
         Ok(self.runtime.block_on(all.try_for_each(async |_| Ok(())))?)
+    }
+
+    pub(crate) fn tell_java_to_pop(&self, group: &str, topic: &str) -> Result<()> {
+        let request = SetRequestMode {
+            consumer_group: group.into(),
+            topic: topic.into(),
+            mode: RequestMode::Pop,
+        };
+        self.runtime.block_on(async {
+            let route = self.client.route(topic).await?;
+            for broker in ["broker-a", "broker-b"] {
+                self.client
+                    .call(route.master(broker).context("a broker has no master")?, &request)
+                    .await?;
+            }
+            Ok(())
+        })
     }
 
     pub(crate) fn start(&self, program: &Program) -> Result<Process> {

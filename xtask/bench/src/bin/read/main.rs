@@ -2,6 +2,7 @@
 
 mod ours;
 mod replay;
+mod replay_pop;
 
 use anyhow::Result;
 use bench::load::Flavor;
@@ -14,7 +15,7 @@ use crate::ours::Ours;
 /// Does the consumers' jobs on standard input; `cargo xtask bench` starts it.
 #[derive(Parser)]
 struct Args {
-    /// Pull over plain sockets, without a consumer
+    /// Pull or pop over plain sockets, without a consumer
     #[arg(long)]
     replay: bool,
     /// The tokio runtime
@@ -39,7 +40,9 @@ fn main() -> Result<()> {
             continue;
         }
         let job: ReadJob = line.parse()?;
-        let outcome = if args.replay {
+        let outcome = if args.replay && job.mode.pops() {
+            replay_pop::drain(&runtime.block_on(replay_pop::masters(&job))?, &job)?
+        } else if args.replay {
             replay::drain(runtime.block_on(replay::brokers(&job))?)?
         } else {
             runtime.block_on(ours.run(&job))?

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use bench::load::config;
-use bench::read_job::{HANDLER_WAIT, ORDER_KEYS, ReadJob, ReadMode, counted};
+use bench::read_job::{HANDLER_WAIT, ORDER_KEYS, ReadJob, counted};
 use bench::{Outcome, Tally};
 use rktmq_consumer::{Client, ClientBuilder, Consumer, Filter, Order};
 use tokio::sync::Notify;
@@ -24,17 +24,18 @@ impl Ours {
             None => {
                 let client =
                     ClientBuilder::from_config(&config(&job.name_server)?).connect().await?;
-                let order = if job.mode == ReadMode::DrainByKey { Order::Key } else { Order::None };
+                let order = if job.mode.is_by_key() { Order::Key } else { Order::None };
                 let builder = Consumer::builder(&client, &job.group).order(order);
                 let builder = if job.traces { builder.trace() } else { builder };
+                let builder = if job.mode.pops() { builder.pop() } else { builder };
                 let consumer = builder.subscribe(&job.topic, Filter::all()).build().await?;
                 self.open.insert((client, consumer)).1.clone()
             }
         };
         match job.mode {
-            ReadMode::Drain | ReadMode::DrainOneQueue => drain(&consumer, job).await,
-            ReadMode::DrainByKey => drain_by_key(consumer, job).await,
-            ReadMode::Tail => tail(&consumer, job).await,
+            mode if mode.is_by_key() => drain_by_key(consumer, job).await,
+            mode if mode.is_live() => tail(&consumer, job).await,
+            _ => drain(&consumer, job).await,
         }
     }
 

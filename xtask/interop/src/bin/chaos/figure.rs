@@ -1,6 +1,7 @@
 //! One line of the report.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub(crate) struct Figure {
@@ -34,6 +35,11 @@ impl Figure {
 
     pub(crate) fn at_most(name: &'static str, count: usize, most: usize) -> Self {
         Self { limit: Some((format!("at most {most}"), count <= most)), ..Self::shown(name, count) }
+    }
+
+    pub(crate) fn between(name: &'static str, value: u64, range: RangeInclusive<u64>) -> Self {
+        let limit = format!("{} to {}", range.start(), range.end());
+        Self { limit: Some((limit, range.contains(&value))), ..Self::shown(name, value) }
     }
 
     /// For a figure that is shown only for comparison.

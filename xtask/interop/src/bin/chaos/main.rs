@@ -6,6 +6,7 @@ mod consumers;
 mod faults;
 mod figure;
 mod load;
+mod pop;
 mod workers;
 
 use std::fs::{self, File};
@@ -33,6 +34,7 @@ const DEPLOYMENTS: [Deployment; 5] = [
 /// Kills a master, freezes one and restarts the name server under load, then reads everything
 /// back with the Java client. Then restarts, kills and freezes the members of a consumer group.
 /// Then measures how long healthy keys wait for sick neighbours, and whether monitoring says why.
+/// Then does the like to groups that pop.
 /// Exits with 1 if a figure misses its limit.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask chaos")]
@@ -46,7 +48,7 @@ struct Args {
     /// Keep the producer's and the servers' logs in this folder
     #[arg(long, value_name = "FOLDER")]
     logs: Option<PathBuf>,
-    /// Run only this part. The consumers' runs on 4.9, 5 and the proxy, and the workers' on 4.9 and 5
+    /// Run only this part. The consumers' runs on 4.9, 5 and the proxy, the workers' on 4.9 and 5, and pop on 5
     #[arg(long)]
     only: Option<Part>,
     #[command(flatten)]
@@ -57,6 +59,9 @@ struct Args {
     /// The same, for the workers' part
     #[arg(long, hide = true)]
     worker: Option<String>,
+    /// Be a member that pops, with handlers of so many milliseconds
+    #[arg(long, hide = true)]
+    popper: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -64,6 +69,7 @@ enum Part {
     Producer,
     Consumers,
     Workers,
+    Pop,
 }
 
 fn main() -> Result<ExitCode> {
@@ -73,6 +79,9 @@ fn main() -> Result<ExitCode> {
     }
     if let Some(topic) = &args.worker {
         return workers::member::run(topic).map(|()| ExitCode::SUCCESS);
+    }
+    if let Some(millis) = args.popper {
+        return pop::be_member(millis).map(|()| ExitCode::SUCCESS);
     }
     if let Some(folder) = &args.logs {
         fs::create_dir_all(folder)?;
@@ -86,7 +95,8 @@ fn main() -> Result<ExitCode> {
         let has_consumers =
             is_wanted(Part::Consumers) && consumers::DEPLOYMENTS.contains(&deployment);
         let has_workers = is_wanted(Part::Workers) && workers::DEPLOYMENTS.contains(&deployment);
-        if has_producer || has_consumers || has_workers {
+        let has_pop = is_wanted(Part::Pop) && pop::DEPLOYMENTS.contains(&deployment);
+        if has_producer || has_consumers || has_workers || has_pop {
             println!("RocketMQ {} (--server {deployment})", deployment.version());
             ran_any = true;
         }
@@ -98,6 +108,9 @@ fn main() -> Result<ExitCode> {
         }
         if has_workers {
             all_met &= workers::run(deployment)?;
+        }
+        if has_pop {
+            all_met &= pop::run(deployment)?;
         }
     }
     ensure!(ran_any, "that part does not run on these servers; see --help");

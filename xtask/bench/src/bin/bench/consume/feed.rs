@@ -12,8 +12,6 @@ use rktmq_producer::{Compression, Message, Queue};
 
 use crate::stage::Stage;
 
-/// 5,000 messages a second.
-const TAIL_INTERVAL: Duration = Duration::from_micros(200);
 const READABLE_LIMIT: Duration = Duration::from_secs(120);
 
 /// Bodies are random, so that they stay uncompressed.
@@ -36,7 +34,7 @@ pub(super) fn backlog(
     store(stage, &Job::new(Mode::Enqueue, topic, messages), |number| {
         let message = message(topic, number, size, &[]);
         match mode {
-            ReadMode::DrainByKey => message.order_key((number % ORDER_KEYS) as i32),
+            _ if mode.is_by_key() => message.order_key((number % ORDER_KEYS) as i32),
             ReadMode::DrainOneQueue => message.queue(Queue::new("broker-a", 0)),
             _ => message.queue(in_turn(number)),
         }
@@ -80,7 +78,7 @@ pub(super) struct Steady {
 }
 
 impl Steady {
-    pub(super) fn start(stage: &Stage, topic: &str, size: u32) -> Result<Self> {
+    pub(super) fn start(stage: &Stage, topic: &str, size: u32, interval: Duration) -> Result<Self> {
         let (producer, runtime) = (stage.producer(Compression::Zlib)?, stage.runtime().clone());
         let (stopped, topic) = (Arc::<AtomicBool>::default(), topic.to_owned());
         let is_stopped = stopped.clone();
@@ -91,7 +89,8 @@ impl Steady {
                 std::thread::sleep(due.saturating_duration_since(Instant::now()));
                 let now = (UNIX_EPOCH.elapsed()?.as_nanos() as u64).to_be_bytes();
                 drop(runtime.block_on(producer.enqueue(message(&topic, number, size, &now)))?);
-                (due, number) = (due + TAIL_INTERVAL, number + 1);
+                due += interval;
+                number += 1;
             }
             Ok(runtime.block_on(producer.close())?)
         });

@@ -19,11 +19,12 @@ use crate::table::{Row, Table, is_cold, number};
 const SMALL: u32 = 128;
 /// Of their send path. Storing a backlog and the first reads do the rest.
 const BROKER_WARM_UP_MILLIS: u64 = 200;
-const ADDED_ROUND_TRIP: Duration = Duration::from_millis(1);
 /// Large bodies make a backlog shorter, so that it stays within this.
 const MAX_BACKLOG_BYTES: u64 = 512 << 20;
 /// One queue is read at about a tenth of the speed of sixteen, so its backlog is that much shorter.
 const ONE_QUEUE_SHARE: u64 = 10;
+/// Java pops about 2,000 messages a second from distant brokers.
+const FAR_SHARE: u64 = 20;
 /// A backlog is read to its end, so that nothing that a client has fetched goes uncounted.
 pub(crate) const NO_TIME_LIMIT: u64 = 200_000;
 /// In `tail`, a consumer reads for this long before it is measured.
@@ -31,7 +32,7 @@ const TAIL_LEAD_IN_MILLIS: u64 = 1000;
 
 pub(crate) struct ConsumePlan {
     pub(crate) modes: Vec<ReadMode>,
-    /// For `drain`. The other modes use 128 B.
+    /// For `drain` and `pop`. The other modes use 128 B.
     pub(crate) sizes: Vec<u32>,
     /// The messages in a backlog of small bodies.
     pub(crate) backlog: u64,
@@ -55,7 +56,11 @@ pub(crate) fn measure(
 ) -> Result<()> {
     let mut cells: Vec<(ReadMode, u32)> = Vec::new();
     for &mode in &plan.modes {
-        let sizes = if mode == ReadMode::Drain { &plan.sizes[..] } else { &[SMALL] };
+        let sizes = if matches!(mode, ReadMode::Drain | ReadMode::Pop) {
+            &plan.sizes[..]
+        } else {
+            &[SMALL]
+        };
         cells.extend(sizes.iter().map(|&size| (mode, size)));
     }
     // Processes keep the memory that large bodies took.
@@ -63,9 +68,14 @@ pub(crate) fn measure(
     let stage = Stage::cluster(server, Network::default(), BROKER_WARM_UP_MILLIS)?;
     let mut consumers = Consumers::start(&stage, programs, plan)?;
     for (mode, size) in cells {
-        let rows = if mode == ReadMode::DrainOneQueue {
+        let round_trip = match mode {
+            ReadMode::DrainOneQueue => Some(Duration::from_millis(1)),
+            ReadMode::PopFar => Some(Duration::from_millis(30)),
+            _ => None,
+        };
+        let rows = if round_trip.is_some() {
             // Brokers advertise the relay from their start, so this takes a second cluster.
-            let network = Network { round_trip: Some(ADDED_ROUND_TRIP), ..Network::default() };
+            let network = Network { round_trip, ..Network::default() };
             let far = Stage::cluster(server, network, BROKER_WARM_UP_MILLIS)?;
             consumers.measure_cell(&far, mode, size)
         } else {
@@ -134,13 +144,14 @@ impl<'a> Consumers<'a> {
     fn prepare(&self, stage: &Stage, mode: ReadMode, size: u32) -> Result<ReadJob> {
         let backlog = self.plan.backlog.min(MAX_BACKLOG_BYTES / u64::from(size));
         let (messages, millis) = match mode {
-            ReadMode::Drain => (backlog, NO_TIME_LIMIT),
+            ReadMode::Drain | ReadMode::Pop => (backlog, NO_TIME_LIMIT),
             ReadMode::DrainOneQueue => (backlog.div_ceil(ONE_QUEUE_SHARE), NO_TIME_LIMIT),
-            ReadMode::DrainByKey => (backlog.div_ceil(2), self.plan.millis),
-            ReadMode::Tail => (1 << 40, self.plan.millis),
+            ReadMode::PopFar => (backlog.div_ceil(FAR_SHARE), NO_TIME_LIMIT),
+            ReadMode::DrainByKey | ReadMode::PopByKey => (backlog.div_ceil(2), self.plan.millis),
+            ReadMode::Tail | ReadMode::PopLone => (1 << 40, self.plan.millis),
         };
         let (name_server, topic) = (stage.name_server.clone(), format!("{mode}-{size}"));
-        if mode != ReadMode::Tail {
+        if !mode.is_live() {
             eprintln!("Storing {} messages for {mode}", number(messages as f64));
             feed::backlog(stage, &topic, mode, size, messages)?;
         }
@@ -161,13 +172,19 @@ impl<'a> Consumers<'a> {
         let name = format!("read-{}", self.jobs_done);
         let (process, mut job) = (&mut self.readers[at].process, job.clone());
         job.group = name.clone();
-        if job.mode != ReadMode::Tail {
+        if job.mode.is_live() {
+            // A new group reads a young topic from its start, so each job has its own.
+            job.topic = name;
+            stage.create(&[job.topic.clone()], QUEUES)?;
+        }
+        if job.mode.pops() {
+            stage.tell_java_to_pop(&job.group, &job.topic)?;
+        }
+        if !job.mode.is_live() {
             return drain(process, &job);
         }
-        // A new group reads a young topic from its start, so each job has its own.
-        job.topic = name;
-        stage.create(&[job.topic.clone()], QUEUES)?;
-        let feed = feed::Steady::start(stage, &job.topic, SMALL)?;
+        let interval = Duration::from_micros(if job.mode == ReadMode::Tail { 200 } else { 20_000 });
+        let feed = feed::Steady::start(stage, &job.topic, SMALL, interval)?;
         process.run(&ReadJob { millis: TAIL_LEAD_IN_MILLIS, ..job.clone() })?;
         let sample = process.run(&job)?;
         feed.stop()?;
@@ -194,7 +211,7 @@ fn close(process: &mut Process) -> Result<()> {
 
 fn is_better(row: &Row, other: &Row, mode: ReadMode) -> bool {
     match mode {
-        ReadMode::Tail => row.p99.median < other.p99.median,
+        _ if mode.is_live() => row.p99.median < other.p99.median,
         _ => row.rate.median > other.rate.median,
     }
 }

@@ -40,11 +40,21 @@ struct Shared {
 impl Load {
     /// Creates the topic and starts sending.
     pub(crate) fn start(cluster: &Cluster, topic: &str, interval: Duration) -> Result<Self> {
+        Self::start_on(cluster, topic, QUEUES_ON_EACH_BROKER, interval)
+    }
+
+    /// The same, with so many queues on each broker.
+    pub(crate) fn start_on(
+        cluster: &Cluster,
+        topic: &str,
+        queues: u32,
+        interval: Duration,
+    ) -> Result<Self> {
         let runtime = Runtime::new()?;
         let producer = runtime.block_on(async {
             let admin = Client::builder(cluster.admin_name_server());
             let admin = admin.request_timeout(Duration::from_secs(30)).connect().await?;
-            admin.create_topic(NewTopic::new(topic).queues(QUEUES_ON_EACH_BROKER)).await?;
+            admin.create_topic(NewTopic::new(topic).queues(queues)).await?;
             let client = Client::connect(cluster.name_server()).await?;
             Producer::builder(&client, "chaos").build().await
         })?;

@@ -3,14 +3,13 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::collections::{BTreeSet, VecDeque};
 
-use super::window::Place;
-
 /// How many messages may wait for their keys before the search for a free key stops. A hand-over
 /// must first finish all messages that later ones have overtaken, so this bounds its length.
 const MAX_WAITING: usize = 1024;
 
+/// A `Place` names a message.
 #[derive(Default)]
-pub(crate) struct Keys {
+pub(crate) struct Keys<Place> {
     /// Each key that has an unfinished message, with the messages that wait behind it.
     busy: HashMap<u64, VecDeque<Place>>,
     /// The keys that are busy with a message of an earlier feed.
@@ -20,7 +19,7 @@ pub(crate) struct Keys {
     is_stuck: bool,
 }
 
-impl Keys {
+impl<Place> Keys<Place> {
     /// Whether to look at more messages.
     pub(crate) fn has_room(&self) -> bool {
         self.waiting < MAX_WAITING || self.is_stuck

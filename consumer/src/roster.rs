@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use rktmq_client::link::Replica;
+use rktmq_client::link::{Registration, Replica};
 use rktmq_client::{Error, ErrorKind, Filter};
 use rktmq_protocol::ResponseCode;
 use rktmq_protocol::consumer::{Connections, GetConnections};
 use rktmq_protocol::heartbeat::{ConsumeType, MessageModel, Subscription};
 use rktmq_protocol::name::RETRY_PREFIX;
 use rktmq_protocol::operator::GetRunningInfo;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use crate::context::Context;
 
@@ -18,6 +18,7 @@ use crate::context::Context;
 /// filter of another member by accident.
 pub(crate) const LOWEST_VERSION: i64 = 1;
 
+const RESTATING_PAUSE: Duration = Duration::from_secs(1);
 /// A member that is frozen must not hold up another's start for long.
 const REPORT_TIME: Duration = Duration::from_secs(1);
 
@@ -68,11 +69,13 @@ impl Roster {
         Ok(Some(Self { group, foreign }))
     }
 
+    pub(crate) fn ids(&self) -> BTreeSet<String> {
+        self.group.members.iter().map(|member| member.client_id.clone()).collect()
+    }
+
     /// Whether only the holder of a queue's lock commits its offset.
     pub(crate) fn respects_locks(&self) -> bool {
-        let members = &self.group.members;
-        let ids: BTreeSet<&String> = members.iter().map(|member| &member.client_id).collect();
-        self.foreign.is_empty() && ids.len() == members.len()
+        self.foreign.is_empty() && self.ids().len() == self.group.members.len()
     }
 
     /// Whether the last heartbeat came from one of Java's pull consumers.
@@ -81,7 +84,7 @@ impl Roster {
     }
 
     /// The version with which a heartbeat replaces the broker's filters.
-    pub(crate) fn next_version(&self) -> i64 {
+    fn next_version(&self) -> i64 {
         let versions = self.group.subscriptions.values().map(|one| one.version);
         versions.max().unwrap_or(0).saturating_add(1)
     }
@@ -157,6 +160,36 @@ impl Roster {
         let theirs = &theirs[topic].expression;
         let ours = filter.subscription(topic, 0).expression;
         Some(format!("filter topic {topic} by {theirs:?}, and this one by {ours:?}"))
+    }
+}
+
+/// Brokers keep one filter for each topic, which may be that of a member who has left. New members
+/// would then be refused for ever. So each member puts its own back when it sees another, and what
+/// brokers have is soon the filter of some running member.
+#[derive(Default)]
+pub(crate) struct Restating {
+    last: Option<Instant>,
+}
+
+impl Restating {
+    pub(crate) fn compare(
+        &mut self,
+        context: &Context,
+        registration: &Registration,
+        roster: &Roster,
+        has_one_left: bool,
+    ) {
+        let Err(difference) = roster.check_agreement(context) else { return };
+        if !has_one_left {
+            context.events.error(difference);
+        }
+        // Other clients pull by the brokers' filter, and would miss messages under ours. And a
+        // heartbeat with other topics makes the brokers notify everyone, so it must not answer that.
+        let is_due = has_one_left || self.last.is_none_or(|last| last.elapsed() >= RESTATING_PAUSE);
+        if roster.foreign.is_empty() && is_due {
+            self.last = Some(Instant::now());
+            registration.set_subscriptions(subscriptions(context, roster.next_version()));
+        }
     }
 }
 

@@ -13,6 +13,7 @@ mod leases;
 mod member;
 mod operator;
 mod pace;
+mod peers;
 mod requests;
 mod status;
 mod stock;
@@ -25,7 +26,7 @@ use std::time::Duration;
 
 use rktmq_client::link::{DataPool, GroupEvent};
 use rktmq_client::{Error, ErrorKind};
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep};
 use tokio_util::task::TaskTracker;
 
@@ -111,15 +112,21 @@ impl Pop {
         // Both modes go by the same stored offsets.
         Pull::new(context.shared.clone(), None).store_start().await?;
         let (sender, questions) = mpsc::channel(MAX_REQUESTS);
-        let on_event = move |event: GroupEvent| {
-            if let GroupEvent::Question(question) = event {
-                let _ = sender.try_send(*question);
-            }
+        let changes = Arc::new(Notify::new());
+        let notices = changes.clone();
+        let on_event = move |event: GroupEvent| match event {
+            GroupEvent::Question(question) => drop(sender.try_send(*question)),
+            GroupEvent::MembersChanged => notices.notify_one(),
+            _ => {}
         };
         let registration = register(&context, on_event).await?;
-        let member = Member::new(context);
+        let member = Member::new(context.clone());
         Ok(async move {
-            let result = member.run(questions, deadlines).await;
+            let result = tokio::select! {
+                biased;
+                result = member.run(questions, deadlines) => result,
+                never = peers::follow(&context, &registration, &changes) => match never {},
+            };
             registration.unregister().await;
             result
         })

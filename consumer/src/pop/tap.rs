@@ -63,6 +63,7 @@ pub(super) struct Tap {
     /// The size of a recent message. Until one has come, a pop asks for one.
     message_bytes: usize,
     misses: usize,
+    missed_at: Instant,
     /// Which queue is next, while some are paused.
     turn: usize,
     is_watching: bool,
@@ -97,6 +98,7 @@ impl Tap {
             last_pop: now,
             message_bytes: usize::MAX,
             misses: 0,
+            missed_at: now,
             turn: 0,
             is_watching: false,
             failures: 0,
@@ -274,7 +276,7 @@ impl Tap {
                 self.pops.remove(index.unwrap_or(0));
                 let Some(haul) = self.note_result(result, now) else { return };
                 self.pace.note_round_trip(now - sent_at);
-                self.on_haul(&haul, now);
+                self.on_haul(&haul, sent_at, now);
                 stock.update(dispatcher, |leases| {
                     haul.lots.into_iter().for_each(|lot| leases.add(lot))
                 });
@@ -294,15 +296,18 @@ impl Tap {
         }
     }
 
-    fn on_haul(&mut self, haul: &Haul, now: Instant) {
+    fn on_haul(&mut self, haul: &Haul, sent_at: Instant, now: Instant) {
         let has_passed_some = haul.rest < self.rest - 1;
         self.rest = haul.rest;
         if let Some(size) = haul.bytes.checked_div(haul.messages) {
             // It follows larger messages at once, and smaller ones step by step.
             self.message_bytes = size.max(self.message_bytes.min(4 * size) / 2).max(1);
             self.misses = 0;
-        } else if !has_passed_some && self.pops.is_empty() {
-            // Another member was first, or is reading those queues at this moment.
+            self.pauses_until = now;
+        } else if !has_passed_some && sent_at >= self.missed_at {
+            // Another member was first, or is reading those queues at this moment. Pops that were under
+            // way together count as one miss.
+            self.missed_at = now;
             let pause = MISS_PAUSES[self.misses.min(MISS_PAUSES.len() - 1)];
             self.pauses_until = now + Duration::from_millis(pause);
             self.misses += 1;

@@ -18,7 +18,7 @@ use super::share::{Members, Share};
 use crate::health::Stage;
 use crate::lock;
 use crate::pull::context::Context;
-use crate::roster::{Roster, subscriptions};
+use crate::roster::{Restating, Roster};
 
 /// Brokers give notice of a change, but only as a best effort.
 const POLL_INTERVAL: Duration = Duration::from_secs(5);
@@ -65,8 +65,7 @@ pub(super) struct Membership<'a> {
     failed_at: BTreeMap<Replica, Instant>,
     failures: u32,
     retry_route_due: Instant,
-    /// When this member may next put its filters back, unless another has just left.
-    restating_due: Instant,
+    filters: Restating,
 }
 
 impl<'a> Membership<'a> {
@@ -86,7 +85,7 @@ impl<'a> Membership<'a> {
             failed_at: BTreeMap::new(),
             failures: 0,
             retry_route_due: Instant::now(),
-            restating_due: Instant::now(),
+            filters: Restating::default(),
         }
     }
 
@@ -116,7 +115,7 @@ impl<'a> Membership<'a> {
                     timeout(PATIENCE, Roster::ask(context, server))
                 );
                 if let Ok(Ok(Some(roster))) = roster {
-                    self.compare(&roster, !gone.is_empty());
+                    self.filters.compare(context, self.registration, &roster, !gone.is_empty());
                     self.note_clients(&roster, shares);
                 }
             }
@@ -258,23 +257,6 @@ impl<'a> Membership<'a> {
                  retries wait; if this lasts, give each client its own id"
             );
             self.context.events.error(Error::new(ErrorKind::Invalid, text));
-        }
-    }
-
-    /// Brokers keep one filter for each topic, which may be that of a member who has left. New
-    /// members would then be refused for ever. So each member puts its own back when it sees
-    /// another, and what brokers have is soon the filter of some running member.
-    fn compare(&mut self, roster: &Roster, has_one_left: bool) {
-        let Err(difference) = roster.check_agreement(self.context) else { return };
-        if !has_one_left {
-            self.context.events.error(difference);
-        }
-        // Other clients pull by the brokers' filter, and would miss messages under ours. And a
-        // heartbeat with other topics makes the brokers notify everyone, so it must not answer that.
-        let now = Instant::now();
-        if roster.foreign.is_empty() && (has_one_left || self.restating_due <= now) {
-            self.restating_due = now + QUICK_POLL_INTERVAL;
-            self.registration.set_subscriptions(subscriptions(self.context, roster.next_version()));
         }
     }
 

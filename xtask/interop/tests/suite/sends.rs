@@ -123,8 +123,9 @@ async fn batches_shrink_to_a_brokers_limit(site: Site) -> Result<()> {
     let warm_ups = warm_up(&producer, &topic).await?;
     // Batches start no larger than this broker's limit, and grow as large messages get through.
     producer.send(message(60_000)).await?;
-    let receipts = pipeline(&producer, vec![message(20_000); 5]).await?;
-    assert!(site.tap.batched(&receipts[0]));
+    // A burst is spread over the queues, so each gets enough only from a large one.
+    let burst = 6 * Site::QUEUES as usize;
+    pipeline(&producer, vec![message(20_000); burst]).await?;
     let was_too_large = |batch: &Vec<String>| batch.len() > 3;
     assert!(site.tap.batches().iter().any(was_too_large));
 
@@ -135,7 +136,7 @@ async fn batches_shrink_to_a_brokers_limit(site: Site) -> Result<()> {
         (ErrorKind::Illegal, Outcome::NotStored),
         "{error}"
     );
-    site.read(&topic, warm_ups + 6).await.map(drop)
+    site.read(&topic, warm_ups + 1 + burst).await.map(drop)
 }
 
 async fn a_broker_without_timers_refuses_them(site: Site) -> Result<()> {

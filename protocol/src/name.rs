@@ -59,8 +59,14 @@ pub fn check_topic(topic: &str) -> Result<(), InvalidInput> {
     check("topic", topic, 127)
 }
 
-/// As [`check_topic`], but a retry or dead letter topic may be as long as its group makes it.
+/// As [`check_topic`], but a retry or dead letter topic may be as long as its group makes it, and
+/// the retry topic of a group that pops may have a `+`.
 pub fn check_readable_topic(topic: &str) -> Result<(), InvalidInput> {
+    if let Some((retries, popped)) =
+        topic.split_once('+').filter(|_| topic.starts_with(RETRY_PREFIX))
+    {
+        return check_readable_topic(retries).and_then(|()| check_topic(popped));
+    }
     let prefix = [RETRY_PREFIX, DLQ_PREFIX].into_iter().find(|prefix| topic.starts_with(prefix));
     check("topic", topic, prefix.map_or(127, |prefix| prefix.len() + 255))
 }

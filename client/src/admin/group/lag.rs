@@ -1,8 +1,10 @@
 //! How far a group is behind.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
+use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::pop::Store;
 use rktmq_protocol::{Queue, StoredMessage};
 use serde::Serialize;
@@ -78,9 +80,27 @@ pub(crate) async fn lag(
     servers.refuse_broadcasting()?;
     let mut listing: Listing<QueueLag> = Listing::default();
     let queues = listing.absorb(queues_of(servers, topic).await?);
-    let questions = queues.iter().map(|(topic, queue)| of_queue(servers, topic, queue, members));
+    let popped = popped_offsets(servers, members).await;
+    let questions = queues.iter().map(|(topic, queue)| {
+        let popped = popped.get(&TopicQueue::new(&servers.link.namespace().wrap(topic), queue));
+        of_queue(servers, topic, queue, members, popped.copied())
+    });
     listing.items = listing.absorb(Listing::gather(questions.collect()).await);
     Ok(listing)
+}
+
+/// How far each queue has been popped without an order. A broker that keeps its leases in RocksDB
+/// stores the offset of the last pop's first message.
+async fn popped_offsets(
+    servers: &Servers<'_>,
+    members: &[GroupMember],
+) -> BTreeMap<TopicQueue, i64> {
+    let mut reports = members.iter().flat_map(|member| &member.report);
+    if !reports.any(|report| !report.popped.is_empty() && !report.is_ordered) {
+        return BTreeMap::new();
+    }
+    let queues = servers.progress().await.items.into_iter().flat_map(|progress| progress.queues);
+    queues.map(|(queue, offsets)| (queue, offsets.pull_offset)).collect()
 }
 
 /// The queues of `topic`, or else of all the group's topics, with those that hold their popped retries.
@@ -118,11 +138,13 @@ async fn of_queue(
     topic: &str,
     queue: &Queue,
     members: &[GroupMember],
+    popped: Option<i64>,
 ) -> Result<QueueLag, Error> {
     let reader = Reader(servers.link);
     let context = |error: Error| error.context(format_args!("cannot ask {}", queue.broker));
     // In this order, so that a busy group's offset is never past the end.
     let offset = stored_offset(servers.link, servers.group, topic, queue).await.map_err(context)?;
+    let offset = offset.map(|stored| stored.max(popped.unwrap_or(0)));
     let held = reader.bounds(topic, queue).await.map_err(context)?;
     let next = offset.filter(|offset| *offset <= held.end).unwrap_or(held.start);
     let oldest = match next.max(held.start) {

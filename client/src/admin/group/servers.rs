@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rktmq_protocol::consumer::{
-    Connections, GetAllGroups, GetConnections, GetProgress, GroupConfig,
+    Connections, GetAllGroups, GetConnections, GetProgress, GroupConfig, Progress,
 };
 use rktmq_protocol::heartbeat::{ConsumeType, MessageModel};
 use rktmq_protocol::route::BrokerData;
@@ -193,15 +193,20 @@ impl<'a> Servers<'a> {
         Ok(())
     }
 
+    /// What each broker has stored for the group.
+    pub(super) async fn progress(&self) -> Listing<Progress> {
+        let request = GetProgress { consumer_group: self.group.into(), topic: None };
+        let questions = self.all.iter().map(|server| server.call(self.link, &request));
+        Listing::gather(questions.collect()).await
+    }
+
     /// The topics to which members subscribe, or in which the group has an offset.
     pub(super) async fn topics(&self) -> Result<Listing<String>, Error> {
         let mut listing: Listing<String> = Listing::default();
         let mut names: BTreeSet<String> =
             self.online().flat_map(|list| list.subscriptions.keys()).cloned().collect();
         if self.capabilities.shows_brokers() {
-            let request = GetProgress { consumer_group: self.group.into(), topic: None };
-            let questions = self.all.iter().map(|server| server.call(self.link, &request));
-            for progress in listing.absorb(Listing::gather(questions.collect()).await) {
+            for progress in listing.absorb(self.progress().await) {
                 names.extend(progress.queues.into_keys().map(|queue| queue.topic));
             }
         } else if names.is_empty() {

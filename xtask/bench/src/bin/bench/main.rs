@@ -196,9 +196,8 @@ impl Bench {
         };
         ensure!(!plan.modes.is_empty(), "--modes names no mode of consumers");
         let mut usual = vec![Kind::Rktmq, Kind::Java, Kind::JavaTuned, Kind::Go, Kind::Replay];
-        usual.retain(|&kind| {
-            !(self.quick && kind == Kind::Go) && !(pops && matches!(kind, Kind::Go | Kind::Java))
-        });
+        usual.retain(|&kind| !(self.quick && kind == Kind::Go));
+        usual.retain(|&kind| !(pops && matches!(kind, Kind::Go | Kind::Java)));
         let mut programs = Vec::new();
         for &kind in self.clients.as_ref().unwrap_or(&usual) {
             programs.extend(Program::consumers(

@@ -12,6 +12,8 @@ mod pages {
     struct Guarantees;
     #[doc = include_str!("../../docs/outbox.md")]
     struct Outbox;
+    #[doc = include_str!("../../docs/pop.md")]
+    struct Pop;
     #[doc = include_str!("../../docs/sending.md")]
     struct Sending;
     #[doc = include_str!("../../docs/services.md")]

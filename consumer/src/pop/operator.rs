@@ -2,7 +2,7 @@
 
 use rktmq_client::link::Question;
 use rktmq_protocol::operator::{MemberOffsets, PopQueue, QueueInfo, RunningInfo};
-use rktmq_protocol::pop::ANY_QUEUE;
+use rktmq_protocol::pop::{ANY_QUEUE, Store};
 
 use super::Context;
 use super::leases::Lot;
@@ -27,6 +27,13 @@ fn running_info(context: &Context, started_ms: i64) -> RunningInfo {
     for stock in context.stocks() {
         let topic = context.brokers.wire_name(&stock.topic);
         let queue = PopQueue { topic, broker_name: stock.broker.clone(), queue_id: ANY_QUEUE };
+        // The report has one flag for order. Under it, this shows whose retries are read all the same.
+        if context.settings.has_order() && !context.settings.is_ordered(&stock.topic) {
+            let group = context.brokers.wire_name(&context.settings.group);
+            for topic in Store::RETRIES.map(|store| store.topic(&group, &queue.topic)) {
+                info.popped.insert(PopQueue { topic, ..queue.clone() }, QueueInfo::default());
+            }
+        }
         info.popped.insert(queue, QueueInfo::default());
         let leases = stock.leases();
         oldest.extend(

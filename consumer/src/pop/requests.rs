@@ -60,7 +60,11 @@ impl Outlet {
             topic: topic.into(),
             home,
             account: context.budget.account(),
-            is_ordered: context.settings.is_ordered(topic),
+            // An unordered pop of the group's retry topic would leave a note whose topic the broker fails
+            // to parse. From then on it would deliver no message of any group again whose note lies
+            // behind that one. An ordered pop leaves no note.
+            is_ordered: context.settings.is_ordered(topic)
+                || context.settings.is_retry_topic(topic),
             filter: context.settings.filters[topic].clone(),
             wire_group: context.brokers.wire_name(&context.settings.group),
             wire_topic: context.brokers.wire_name(topic),
@@ -253,7 +257,7 @@ impl Outlet {
         })
     }
 
-    pub(super) async fn bury(&self, failure: &Failure) {
+    pub(super) async fn copy(&self, failure: &Failure) {
         failure.store(&self.context, &self.home).await;
     }
 }

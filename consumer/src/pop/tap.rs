@@ -42,7 +42,7 @@ pub(super) enum Answer {
     Popped { sent_at: Instant, count: usize, result: Result<Haul, Error> },
     Acked(AckBatch, Result<(), Error>),
     Changed { change: Change, sent_at: Instant, result: Result<Hidden, Error> },
-    Buried(Spot),
+    Copied(Spot),
 }
 
 pub(super) struct Tap {
@@ -81,15 +81,17 @@ pub(super) struct Tap {
 impl Tap {
     pub(super) fn new(number: u64, context: &Arc<Context>, topic: &str, home: TopicQueue) -> Self {
         let (settings, now) = (&context.settings, Instant::now());
-        let ordered = settings.is_ordered(topic);
-        let rules = Rules { ordered, retry_in_place: ordered, ack_timeout: settings.ack_timeout };
+        let outlet = Outlet::new(context.clone(), topic, home.clone());
+        let retry_in_place = settings.is_ordered(topic);
+        let rules =
+            Rules { ordered: outlet.is_ordered, retry_in_place, ack_timeout: settings.ack_timeout };
         let leases = Leases::new(rules, settings.invisible_for);
         let (handlers, changed) = (context.handlers.clone(), context.dispatcher.demand.clone());
         Self {
             number,
             topic: topic.into(),
             stock: Arc::new(Stock::new(topic, &home.broker_name, leases, handlers, changed)),
-            outlet: Arc::new(Outlet::new(context.clone(), topic, home)),
+            outlet: Arc::new(outlet),
             queues: Vec::new(),
             is_retired: false,
             pace: Pace::new(now),
@@ -170,16 +172,19 @@ impl Tap {
         while self.changes < MAX_CHANGES
             && let Some(change) = self.waiting_changes.pop_front()
         {
+            if !self.stock.leases().still_needs(&change) {
+                continue;
+            }
             self.changes += 1;
             self.start(requests, async move |outlet| {
                 let result = outlet.change(&change).await;
                 Answer::Changed { change, sent_at: now, result }
             });
         }
-        for (spot, failure) in chores.dead_letters {
+        for (spot, failure) in chores.copies {
             self.start(requests, async move |outlet| {
-                outlet.bury(&failure).await;
-                Answer::Buried(spot)
+                outlet.copy(&failure).await;
+                Answer::Copied(spot)
             });
         }
         let events = &self.context().events;
@@ -263,18 +268,26 @@ impl Tap {
         match answer {
             Answer::Watched(result) => {
                 self.is_watching = false;
-                let Some(watched) = self.note_result(result, now) else { return };
-                if watched.has_messages
-                    || watched.is_full
-                    || now - self.last_pop >= IDLE_POP_INTERVAL
-                {
+                let watched = match result {
+                    Ok(watched) => watched,
+                    Err(error) => return self.on_failure(error, now),
+                };
+                // Only a pop shows that a failure is over.
+                let is_due = self.failures > 0 || now - self.last_pop >= IDLE_POP_INTERVAL;
+                if watched.has_messages || watched.is_full || is_due {
                     self.rest = self.rest.max(1);
                 }
             }
             Answer::Popped { sent_at, count, result } => {
                 let index = self.pops.iter().position(|pop| *pop == (sent_at, count));
                 self.pops.remove(index.unwrap_or(0));
-                let Some(haul) = self.note_result(result, now) else { return };
+                let haul = match result {
+                    Ok(haul) => haul,
+                    Err(error) => return self.on_failure(error, now),
+                };
+                if std::mem::take(&mut self.failures) > 0 {
+                    self.set_trouble(Stage::Pull, None);
+                }
                 self.pace.note_round_trip(now - sent_at);
                 self.on_haul(&haul, sent_at, now);
                 stock.update(dispatcher, |leases| {
@@ -292,7 +305,7 @@ impl Tap {
                     result.map_err(|error| self.report("keep or give back a message of", error));
                 stock.leases().on_changed(change, hidden.ok(), sent_at, now);
             }
-            Answer::Buried(spot) => stock.update(dispatcher, |leases| leases.on_buried(spot)),
+            Answer::Copied(spot) => stock.update(dispatcher, |leases| leases.on_copied(spot)),
         }
     }
 
@@ -314,17 +327,8 @@ impl Tap {
         }
     }
 
-    /// Notes how a pop or a watch has ended.
-    fn note_result<T>(&mut self, result: Result<T, Error>, now: Instant) -> Option<T> {
-        let error = match result {
-            Ok(answer) => {
-                if std::mem::take(&mut self.failures) > 0 {
-                    self.set_trouble(Stage::Pull, None);
-                }
-                return Some(answer);
-            }
-            Err(error) => error,
-        };
+    /// Of a pop or a watch.
+    fn on_failure(&mut self, error: Error, now: Instant) {
         // The next request is a watch, which takes nothing that a sick broker could lose.
         self.rest = 0;
         self.failures = self.failures.saturating_add(1);
@@ -340,7 +344,6 @@ impl Tap {
             self.report("pop from", error);
         }
         self.is_retired |= is_missing && !self.context().brokers.is_listed(&self.outlet.home);
-        None
     }
 
     fn note_ack(&mut self, result: Result<(), Error>, now: Instant) {

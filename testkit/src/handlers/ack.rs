@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rktmq_protocol::name::RETRY_PREFIX;
 use rktmq_protocol::pop::{Ack, AckAll, Handle, Hidden, Hide, Lot, ORDERED, Store};
 use rktmq_protocol::{Frame, ResponseCode, Version};
 
@@ -65,6 +66,13 @@ impl World {
     /// Copies those of the messages that have had no ack to their retry topic.
     pub(crate) fn revive(&mut self, node: usize, ids: Vec<LeaseId>) {
         for id in ids {
+            // A real broker fails to parse the name of a group's own retry topic here, acked or not,
+            // and never gets past that lease.
+            let leases = &mut self.nodes[node].leases;
+            leases.is_jammed |= id.place.topic.strip_prefix(RETRY_PREFIX) == Some(&id.place.group);
+            if leases.is_jammed {
+                return;
+            }
             let Some(lease) = self.nodes[node].leases.unordered.remove(&id) else { continue };
             let GroupQueue { group, topic, queue_id } = &id.place;
             let found = self.log.read(node, topic, *queue_id, id.offset).next();

@@ -61,6 +61,8 @@ pub(crate) struct Leases {
     pub(crate) ordered: BTreeMap<GroupQueue, OrderedLot>,
     /// Each group and topic whose Java members are told to pop.
     pub(crate) popping: BTreeSet<(String, String)>,
+    /// No lease that runs out is revived any more.
+    pub(crate) is_jammed: bool,
     pops: u64,
 }
 

@@ -192,7 +192,7 @@ kinds! {
     /// A member that pops has not finished a message in a minute.
     StuckMessage = "stuck_message": Warning => "look in that member's log: a handler may hang or keep \
         failing on this message, which a skip makes a dead letter",
-    /// Retries from the time when the group popped are due, and its members now pull.
+    /// Retries from the time when the group popped without an order are due, and no member reads them.
     StrandedRetries = "stranded_retries": Fault => "hand them over, with group redrive --pop-retries",
     /// The group has given up messages in the last 5 minutes, and they wait for a redrive.
     DeadLetters = "dead_letters": Warning => "read them with their reasons, remove the cause, and \

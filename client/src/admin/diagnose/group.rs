@@ -201,25 +201,19 @@ fn of_queues(subject: &str, first: &Look, second: &[&QueueLag], pops: bool) -> V
     let earlier: BTreeMap<_, &QueueLag> =
         first.queues.iter().map(|it| ((&it.topic, &it.queue), it)).collect();
     let is_ordered = first.members.iter().flat_map(|it| &it.report).any(|report| report.is_ordered);
-    // An unordered pop may leave a queue for later, as it does those of low priority.
-    let is_put_off = |queue: &QueueLag| {
-        let mut others = second
-            .iter()
-            .filter(|it| it.topic == queue.topic && it.queue.broker == queue.queue.broker);
-        !is_ordered
-            && others.any(|it| {
-                earlier
-                    .get(&(&it.topic, &it.queue))
-                    .is_some_and(|old| position(old) != position(it))
-            })
+    let is_shared = !is_ordered && (pops || second.iter().any(|queue| queue.is_popped));
+    // An unordered pop may leave any queue for later, as it does those of low priority.
+    let has_moved = |now: &&QueueLag| {
+        earlier.get(&(&now.topic, &now.queue)).is_some_and(|it| position(it) != position(now))
     };
+    let is_put_off = is_shared && second.iter().any(has_moved);
     let (mut unowned, mut shared, mut stuck) = (Vec::new(), Vec::new(), Vec::new());
     for &now in second {
         let Some(before) = earlier.get(&(&now.topic, &now.queue)) else { continue };
         let is_still =
             before.waiting() > 0 && now.waiting() > 0 && position(before) == position(now);
         if pops || now.is_popped {
-            stuck.extend((is_still && !is_put_off(now)).then_some(now));
+            stuck.extend((is_still && !is_put_off).then_some(now));
         } else if owners(before) == Some(0) && owners(now) == Some(0) {
             unowned.push(now);
         } else if owners(before) > Some(1) && owners(now) > Some(1) {
@@ -245,7 +239,9 @@ fn of_queues(subject: &str, first: &Look, second: &[&QueueLag], pops: bool) -> V
         let waited = age.map_or("for an unknown time".into(), |age| format!("{} s", age.as_secs()));
         let owner = worst.owners.iter().flatten().next().filter(|_| !worst.is_popped);
         let owner = owner.map(|id| format!(" on member {id}")).unwrap_or_default();
-        let id = worst.oldest_id.iter().map(|id| format!("; its id is {id}")).collect::<String>();
+        // No member has that message, and their handlers may only be slow.
+        let id = worst.oldest_id.as_ref().filter(|_| !is_shared);
+        let id = id.map(|id| format!("; its id is {id}")).unwrap_or_default();
         let detail = format!(
             "its offset has not moved for {WATCH_TIME:?} in {}; the message {} {}@{} has \
              waited {waited}{owner}{id}",
@@ -255,7 +251,7 @@ fn of_queues(subject: &str, first: &Look, second: &[&QueueLag], pops: bool) -> V
             position(worst),
         );
         let mut finding = Kind::StuckOffset.about(subject, detail);
-        if age.is_none_or(|age| age < STUCK_FOR_CERTAIN) {
+        if is_shared || age.is_none_or(|age| age < STUCK_FOR_CERTAIN) {
             finding.severity = Severity::Warning;
         }
         findings.push(finding);

@@ -30,9 +30,9 @@ pub(super) fn findings(
             && queue.owners.as_ref().is_some_and(Vec::is_empty)
     };
     let stranded: Vec<&QueueLag> = queues.iter().filter(is_stranded).collect();
-    if !stranded.is_empty() && !servers.pops() {
+    if !stranded.is_empty() {
         let count: i64 = stranded.iter().map(|queue| queue.waiting()).sum();
-        let detail = format!("no member pops, and {count} retries wait in {}", names(&stranded));
+        let detail = format!("{count} retries wait in {}, which no member reads", names(&stranded));
         findings.push(Kind::StrandedRetries.about(subject, detail));
     }
     findings

@@ -95,8 +95,7 @@ async fn popped_offsets(
     servers: &Servers<'_>,
     members: &[GroupMember],
 ) -> BTreeMap<TopicQueue, i64> {
-    let mut reports = members.iter().flat_map(|member| &member.report);
-    if !reports.any(|report| !report.popped.is_empty() && !report.is_ordered) {
+    if !members.iter().any(GroupMember::pops_unordered) {
         return BTreeMap::new();
     }
     let queues = servers.progress().await.items.into_iter().flat_map(|progress| progress.queues);

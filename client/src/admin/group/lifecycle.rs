@@ -48,9 +48,13 @@ pub(super) async fn delete(
         return Err(Error::new(ErrorKind::Busy, text));
     }
     // The topics go first, so that a second try still finds the group.
-    let mut topics = servers.topics().await?.complete()?;
-    topics.retain(|topic| Store::retried_topic(group, topic).is_some());
-    topics.extend([format!("{RETRY_PREFIX}{group}"), topic_of(group)]);
+    let mut topics = vec![format!("{RETRY_PREFIX}{group}"), topic_of(group)];
+    for topic in servers.topics().await?.complete()? {
+        if Store::retried_topic(group, &topic).is_some() && !is_of_another_group(link, &topic).await
+        {
+            topics.push(topic);
+        }
+    }
     for topic in topics {
         match Admin(link).delete(&topic, cluster).await {
             Err(error) if error.kind() != ErrorKind::TopicNotFound => return Err(error),
@@ -62,6 +66,14 @@ pub(super) async fn delete(
     let delete = async |broker: &BrokerData| Server::new(link, broker).call(link, &request).await;
     let results = concurrently(brokers.iter().map(delete).collect()).await;
     TopicReport::of(&brokers, results).into_result(&action, "")
+}
+
+/// The retries that group `a` has of topic `b` share a topic with those of a group `a_b`.
+async fn is_of_another_group(link: &Link, retry_topic: &str) -> bool {
+    let found = async {
+        Servers::find(link, &retry_topic[RETRY_PREFIX.len()..]).await?.check_group_exists().await
+    };
+    !found.await.is_err_and(|it| matches!(it.kind(), ErrorKind::GroupNotFound | ErrorKind::Invalid))
 }
 
 async fn brokers_for(

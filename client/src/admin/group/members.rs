@@ -69,6 +69,10 @@ impl GroupMember {
         })
     }
 
+    pub(super) fn pops_unordered(&self) -> bool {
+        self.report.as_ref().is_ok_and(|report| !report.popped.is_empty() && !report.is_ordered)
+    }
+
     /// The brokers from which it reads, or should.
     pub(crate) fn brokers(&self) -> impl Iterator<Item = &String> {
         let names = self.report.iter().flat_map(|report| {
@@ -79,9 +83,10 @@ impl GroupMember {
         names.filter(|name| !name.starts_with(STATIC_BROKER))
     }
 
-    /// A pop of a topic also reads the group's retries of it.
+    /// An unordered pop of a topic also reads the group's retries of it.
     pub(super) fn pops(&self, servers: &Servers<'_>, topic: &str, queue: &Queue) -> bool {
         let retried = first_topic(servers.link, servers.group, topic);
+        let retried = retried.filter(|_| self.report.as_ref().is_ok_and(|it| !it.is_ordered));
         self.report.iter().flat_map(|report| &report.popped).any(|popped| {
             let has_id = u32::try_from(popped.queue_id).ok().is_none_or(|id| id == queue.id);
             *popped.broker_name == *queue.broker

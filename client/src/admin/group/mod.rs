@@ -149,7 +149,7 @@ impl Group {
         redrive::apply(&self.link, &self.name, plan).await
     }
 
-    /// For a group that has gone from pop back to pull, moves the retries that brokers hold for popping
+    /// For a group that has gone from pop to pull or to an order, moves the retries that brokers hold for popping
     /// members to the topic from which pulling members get theirs. Returns how many it moved from each
     /// queue.
     ///

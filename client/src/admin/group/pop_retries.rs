@@ -6,6 +6,7 @@ use rktmq_protocol::{Queue, Version};
 
 use super::dead_letters::log_offset;
 use super::lag::queues_of;
+use super::members::{GroupMember, members};
 use super::redrive::{page_at, send_back};
 use super::servers::{Server, Servers, stored_offset};
 use crate::admin::listing::Listing;
@@ -78,15 +79,16 @@ pub(super) async fn hand_over(
 ) -> Result<Listing<(String, Queue, u64)>, Error> {
     let (link, group) = (servers.link, servers.group);
     link.refuse_proxy("reach the retries of a group that has popped").await?;
-    servers.check_group_exists().await?;
-    if servers.pops() {
+    let members = members(servers).await?.complete()?;
+    if members.iter().any(GroupMember::pops_unordered) {
         let text =
             format!("the members of group {group} pop, and so get these retries by themselves");
         return Err(Error::new(ErrorKind::Busy, text));
     }
     let mut listing: Listing<(String, Queue, u64)> = Listing::default();
     for (topic, queue) in listing.absorb(queues_of(servers, None).await?) {
-        if Store::retried_topic(group, &topic).is_some() {
+        let is_read = members.iter().any(|member| member.pops(servers, &topic, &queue));
+        if Store::retried_topic(group, &topic).is_some() && !is_read {
             let mut count = 0;
             if let Err(error) = hand_over_queue(link, group, &topic, &queue, &mut count).await {
                 listing.fail(error.context(format_args!("stopped in {topic} {queue}")));

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::lot::{CHANGE_GAP, Stage, expiry};
 use super::{Leases, Spot, Ticket};
 use crate::outcome::{OVERDUE, Outcome};
-use crate::retry::{Failure, Target};
+use crate::retry::Failure;
 
 /// A message that no receiver has taken for this long is given back, for the other members.
 const STALE_AFTER: Duration = Duration::from_secs(2);
@@ -41,7 +41,7 @@ pub(in crate::pop) struct AckBatch {
 pub(in crate::pop) struct Chores {
     pub(in crate::pop) acks: AckBatch,
     pub(in crate::pop) changes: Vec<Change>,
-    pub(in crate::pop) dead_letters: Vec<(Spot, Failure)>,
+    pub(in crate::pop) copies: Vec<(Spot, Failure)>,
     /// The messages that were taken back from the application.
     pub(in crate::pop) overdue: Vec<(Arc<TopicQueue>, i64)>,
     /// The queues in which leases have run out.
@@ -127,7 +127,7 @@ impl Leases {
                 .any(|it| !it.is_unfinished() && it.first_delivery.is_some());
             let is_in_a_pause = matches!(oldest.stage, Stage::Delayed(_));
             let is_hopeless = match is_stopping {
-                true => !lot.is_gap(first) || is_stale || is_in_a_pause,
+                true => !lot.is_gap(first) || is_in_a_pause || is_stale && self.is_paused_lot(lot),
                 // Another member would do no better with a failing message, and would repeat the gaps.
                 false => !is_gap && unfinished.clone().all(|(_, it)| it.first_delivery.is_none()),
             };
@@ -172,18 +172,18 @@ impl Leases {
                     is_to_be_seen_again = true;
                     continue;
                 }
-                Stage::Dead => {
-                    lease.stage = Stage::Burying;
+                Stage::ToCopy(target) => {
+                    lease.stage = Stage::Copying;
                     let failure = Failure {
                         batch: lot.batch.clone(),
                         index,
-                        target: Target::DeadLetters,
+                        target,
                         reason: lease.reason.take(),
                         attempts: lease.attempts,
                         gives_up_at: None,
                         is_repeat: false,
                     };
-                    chores.dead_letters.push((spot, failure));
+                    chores.copies.push((spot, failure));
                     continue;
                 }
                 Stage::Failed(delay) => (delay, true),
@@ -239,6 +239,12 @@ impl Leases {
         }
     }
 
+    /// A change of a lease that has run out would make the broker deliver the message twice.
+    pub(in crate::pop) fn still_needs(&mut self, change: &Change) -> bool {
+        self.lease(change.spot)
+            .is_some_and(|lease| !lease.is_lost && lease.stage != Stage::Finished)
+    }
+
     /// `answer` is `None` if the change has failed.
     pub(in crate::pop) fn on_changed(
         &mut self,
@@ -260,9 +266,9 @@ impl Leases {
         self.touched.push(change.spot.lot);
     }
 
-    /// A broker has stored the message's dead letter.
-    pub(in crate::pop) fn on_buried(&mut self, spot: Spot) {
-        if let Some(lease) = self.lease(spot).filter(|lease| lease.stage == Stage::Burying) {
+    /// A broker has stored the message's copy.
+    pub(in crate::pop) fn on_copied(&mut self, spot: Spot) {
+        if let Some(lease) = self.lease(spot).filter(|lease| lease.stage == Stage::Copying) {
             lease.stage = Stage::Acked;
             self.pass_key_on(spot);
             self.touched.push(spot.lot);

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use crate::batch::{Batch, Record};
 use crate::outcome::Reason;
+use crate::retry::Target;
 use crate::status::QueueStatus;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,9 +23,9 @@ pub(super) enum Stage {
     Failed(Duration),
     /// It is to come back at once, as if it had not been popped.
     Released,
-    /// Its dead letter is to be stored, and then is being stored.
-    Dead,
-    Burying,
+    /// Its copy is to be stored, and then is being stored.
+    ToCopy(Target),
+    Copying,
     /// Its ack is to be sent, and then is under way.
     Acked,
     Acking,
@@ -66,7 +67,7 @@ impl Lease {
     pub(super) fn awaits_broker(&self) -> bool {
         matches!(
             self.stage,
-            Stage::Failed(_) | Stage::Dead | Stage::Burying | Stage::Acked | Stage::Acking
+            Stage::Failed(_) | Stage::ToCopy(_) | Stage::Copying | Stage::Acked | Stage::Acking
         )
     }
 }

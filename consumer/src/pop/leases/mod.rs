@@ -1,7 +1,7 @@
 //! What happens to each popped message of one tap. There is no I/O here, and the caller supplies the
 //! time.
 //!
-//! - A message is acked only after the application's ack or its stored dead letter. Whatever else
+//! - A message is acked only after the application's ack or its stored copy. Whatever else
 //!   goes wrong, its lease runs out and a broker delivers it again.
 //! - A message has one request under way at a time, since a change voids the handle that an ack needs.
 //! - A lease counts from when its request was sent, so it ends here no later than on the broker.
@@ -155,7 +155,7 @@ impl Leases {
             lot.last_delivery = now;
             lot.delivered_to = lot.delivered_to.max(spot.index);
             if lot.batch.records[spot.index].damage.is_some() {
-                lease.stage = Stage::Dead;
+                lease.stage = Stage::ToCopy(Target::DeadLetters);
                 self.is_urgent = true;
                 continue;
             }
@@ -225,12 +225,13 @@ impl Leases {
                 Stage::Delayed(now)
             }
             Step::InPlace(pause) => Stage::Delayed(now + pause),
-            Step::SendBack(Target::Retry(_), delay) => {
+            // Hiding an ordered message would hold up its whole queue.
+            Step::SendBack(Target::Retry(_), delay) if !self.rules.ordered => {
                 Stage::Failed(delay.unwrap_or_default().min(MAX_DELAY))
             }
-            Step::SendBack(Target::DeadLetters, _) => {
+            Step::SendBack(target, _) => {
                 lease.reason = reason;
-                Stage::Dead
+                Stage::ToCopy(target)
             }
         };
         let is_acked = lease.stage == Stage::Acked;
@@ -276,7 +277,7 @@ impl Leases {
         {
             return Some(Err("it is giving the message back"));
         }
-        lease.stage = Stage::Dead;
+        lease.stage = Stage::ToCopy(Target::DeadLetters);
         lease.reason = Some(SKIPPED.into());
         self.has_recalled = true;
         self.touched.push(spot.lot);
@@ -284,7 +285,8 @@ impl Leases {
     }
 
     pub(super) fn is_dying(&mut self, spot: Spot) -> bool {
-        self.lease(spot).is_some_and(|lease| matches!(lease.stage, Stage::Dead | Stage::Burying))
+        self.lease(spot)
+            .is_some_and(|lease| matches!(lease.stage, Stage::ToCopy(_) | Stage::Copying))
     }
 
     /// Has the waiting acks sent now. Returns how many verdicts there have been.

@@ -192,3 +192,59 @@ async fn retries_and_dead_letters_keep_to_a_namespace() {
     group.redrive(&plan).await.complete().unwrap();
     assert_eq!(next().await.topic, "mail");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_from_the_time_of_pulling_may_fail_again_and_harms_no_other() {
+    let rig = rig(1, 1).await;
+    let puller = rig.member("a").await;
+    rig.put(0..2);
+    puller.next().await.retry();
+    puller.next().await.retry_after(secs(30));
+    puller.close().await.unwrap();
+
+    let member = popper(&rig, "b").await;
+    member.next().await.retry_after(secs(120));
+    assert_eq!(member.drain_for(secs(60)).await, [1]);
+    rig.put(2..3);
+    member.next().await.retry();
+    assert_eq!(member.drain_for(secs(60)).await, [2, 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn pops_that_keep_failing_are_reported_and_slowed_down() {
+    let rig = rig(1, 1).await;
+    let member = popper(&rig, "a").await;
+    let broker = rig.cluster.broker(0);
+    broker.script(|request| (request.request_code() == RequestCode::POP_MESSAGE).then(Fault::busy));
+    rig.put(0..1);
+    assert!(member.drain_for(secs(30)).await.is_empty());
+    member.assert_reported("cannot pop from topic orders");
+    assert!(member.check_health().await.is_err());
+    assert!(requests(&rig, RequestCode::POP_MESSAGE) < 60);
+    broker.clear_faults();
+    assert_eq!(member.drain_for(secs(10)).await, [0]);
+    member.check_health().await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_ordered_close_waits_for_a_slow_key_that_others_have_passed() {
+    let rig = rig(1, 1).await;
+    let member = rig.member_with("a", |it| it.pop().order(Order::Key)).await;
+    rig.queues[0].put(numbered(0).order_key("warm-up"));
+    assert_eq!(member.drain().await, [0]);
+    for (number, key) in (1..).zip(["slow", "slow", "quick"]) {
+        rig.queues[0].put(numbered(number).order_key(key));
+    }
+    let mut messages = Vec::new();
+    member.recv_many(&mut messages, 32).await;
+    assert_eq!(numbers(&messages), [1, 3]);
+    messages.pop().unwrap().ack();
+    let finishing = async {
+        sleep(secs(3)).await;
+        ack_all(messages);
+        sleep(secs(1)).await;
+        member.drain().await
+    };
+    let (closed, rest) = tokio::join!(member.close(), finishing);
+    assert_eq!((closed.is_ok(), rest, rig.offset()), (true, vec![2], Some(4)));
+}

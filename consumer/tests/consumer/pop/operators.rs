@@ -127,3 +127,46 @@ async fn the_retry_topic_of_a_group_with_a_like_name_is_left_alone() {
         assert!(member.client.topics().await.unwrap().contains(&RETRIES.into()));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_topic_that_is_also_another_groups_outlasts_a_delete() {
+    let rig = rig(1, 1).await;
+    rig.cluster.group("shipping_orders").create();
+    let member = popper(&rig, "a").await;
+    rig.put(0..1);
+    member.next().await.retry();
+    member.close().await.unwrap();
+    sleep(secs(15)).await;
+    member.client.group(GROUP).delete(None).await.unwrap();
+    assert_eq!(rig.cluster.messages(RETRIES).len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn retries_that_an_ordered_pop_never_reads_are_reported_and_handed_over() {
+    let rig = rig(1, 1).await;
+    let member = popper(&rig, "a").await;
+    rig.put(0..1);
+    member.next().await.retry();
+    member.close().await.unwrap();
+
+    let ordered = rig.member_with("b", |it| it.pop().order(rktmq_consumer::Order::Key)).await;
+    assert!(ordered.drain_for(secs(20)).await.is_empty());
+    assert_eq!(findings(&ordered).await, [FindingKind::StrandedRetries]);
+    ordered.client.group(GROUP).redrive_pop_retries().await.unwrap().complete().unwrap();
+    assert_eq!(ordered.drain_for(secs(10)).await, [0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_group_is_not_called_stuck() {
+    let rig = rig(2, 1).await;
+    let member = popper(&rig, "a").await;
+    rig.put(0..100);
+    let consumer = member.consumer.clone();
+    let handler = async |_| {
+        sleep(secs(5)).await;
+        Ok(())
+    };
+    tokio::spawn(async move { consumer.run(1, handler).await });
+    sleep(ms(71_000)).await;
+    assert_eq!(findings(&member).await, [FindingKind::Healthy]);
+}

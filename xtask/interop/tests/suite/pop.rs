@@ -135,6 +135,22 @@ async fn live_through(client: &Client, topic: &str, group: &str, separator: char
     back.ack();
     let stray = timeout(2 * LEASE, consumer.recv()).await;
     assert!(stray.is_err(), "{stray:?}");
+
+    // A broker spreads its leases over eight queues. The redrive must have jammed none of them.
+    let (mut sent, mut returned) = (0, 0);
+    while returned < 24 {
+        if sent < 24 {
+            producer.send(Message::new(topic, "later")).await?;
+            sent += 1;
+        }
+        let message = next(&consumer).await?;
+        if message.attempt() == 1 {
+            message.retry_after(Duration::from_secs(1));
+        } else {
+            message.ack();
+            returned += 1;
+        }
+    }
     Ok(consumer.close().await?)
 }
 

@@ -204,7 +204,8 @@ impl Bench {
                 kind,
                 self.on.server,
                 self.runtime[0],
-                self.quick || pops,
+                self.quick,
+                pops,
             )?);
         }
         consume::measure(self.on.server, &programs, &plan, table)

@@ -16,13 +16,14 @@ use xtask::{Certificates, Server};
 
 const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers");
 
+const BINARY_HEADERS: &str = "-Drocketmq.serialize.type=ROCKETMQ";
 /// The throughput collector with room to spare, binary headers, and no log of routine events.
 const JAVA_FLAGS: [&str; 7] = [
     "-XX:+UseParallelGC",
     "-Xmn256m",
     "-Xmx2g",
     "-XX:-UsePerfData",
-    "-Drocketmq.serialize.type=ROCKETMQ",
+    BINARY_HEADERS,
     "-Drocketmq.client.logLevel=ERROR",
     "-Drocketmq.log.level=ERROR",
 ];
@@ -102,15 +103,20 @@ impl Program {
         Ok(Self { name, kind, words })
     }
 
-    /// A client's consumers. `java-tuned` has two, unless `quick` leaves out the one that pulls.
+    /// A client's consumers. `java-tuned` has two, unless `quick` or `pops` leaves out the one that pulls.
     pub(crate) fn consumers(
         kind: Kind,
         server: Server,
         runtime: Flavor,
         quick: bool,
+        pops: bool,
     ) -> Result<Vec<Self>> {
         let of_java = |form: &str| -> Result<Self> {
-            let words = java(server, "Read", &["Read", form])?;
+            let mut words = java(server, "Read", &["Read", form])?;
+            // A pop's code does not fit a binary header.
+            for flag in words.iter_mut().filter(|word| pops && *word == BINARY_HEADERS) {
+                *flag = "-Drocketmq.serialize.type=JSON".into();
+            }
             Ok(Self { name: format!("java-{form}"), kind, words })
         };
         let words = match kind {
@@ -118,7 +124,7 @@ impl Program {
             Kind::Replay => vec![sibling("read")?.into(), "--replay".into()],
             Kind::Go => vec![go("./read", "go-read")?.into()],
             Kind::Java => return Ok(vec![of_java("push")?]),
-            Kind::JavaTuned if quick => return Ok(vec![of_java("tuned-push")?]),
+            Kind::JavaTuned if quick || pops => return Ok(vec![of_java("tuned-push")?]),
             Kind::JavaTuned => return Ok(vec![of_java("tuned-push")?, of_java("tuned-pull")?]),
             Kind::JavaAutobatch | Kind::RocketmqClientRust => {
                 bail!("{} is measured only as a producer", kind.name())

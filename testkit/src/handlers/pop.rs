@@ -214,16 +214,14 @@ impl World {
         let broker = &self.nodes[node];
         let mut members = broker.membership.group(&group).map(|it| it.ids()).unwrap_or_default();
         members.sort();
-        let Some(index) = members.iter().position(|id| *id == client_id) else {
-            return success(request, &Assignments::default());
-        };
+        let index = members.iter().position(|id| *id == client_id).unwrap_or(usize::MAX);
         let all = self.read_queues(&topic).into_iter().map(PopQueue::from);
         let queues = if broker.leases.popping.contains(&(group, topic)) {
             let firsts = all.filter(|queue| queue.queue_id == 0);
             let any = firsts.map(|queue| PopQueue { queue_id: ANY_QUEUE, ..queue });
             any.map(|queue| Assignment { queue, mode: RequestMode::Pop }).collect()
         } else {
-            let own = all.skip(index).step_by(members.len());
+            let own = all.skip(index).step_by(members.len().max(1));
             own.map(|queue| Assignment { queue, mode: RequestMode::Pull }).collect()
         };
         success(request, &Assignments { queues })

@@ -13,7 +13,7 @@ use rktmq_producer::protocol::bytes::BytesMut;
 use rktmq_producer::protocol::pop::{ANY_QUEUE, AckAll, Acks, MAX_MESSAGES, Pop, Popped};
 use rktmq_producer::{Address, Client, ResponseCode};
 
-/// To each broker. More of either were no faster.
+/// To each broker.
 const CONNECTIONS: usize = 2;
 const POPS_IN_FLIGHT: usize = 4;
 const POP: i32 = 1;

@@ -60,9 +60,9 @@ impl Outlet {
             topic: topic.into(),
             home,
             account: context.budget.account(),
-            // An unordered pop of the group's retry topic would leave a note whose topic the broker fails
-            // to parse. From then on it would deliver no message of any group again whose note lies
-            // behind that one. An ordered pop leaves no note.
+            // An unordered pop of the group's retry topic would leave a note whose topic the broker
+            // fails to parse. It would then never again retry a message, of any group, whose note
+            // lies behind that one. An ordered pop leaves no note.
             is_ordered: context.settings.is_ordered(topic)
                 || context.settings.is_retry_topic(topic),
             filter: context.settings.filters[topic].clone(),
@@ -161,7 +161,7 @@ impl Outlet {
                 are_wanted: Vec::with_capacity(capacity),
             };
             let mut has_hole = false;
-            // The count of earlier pops is no count of attempts: a message may only have waited for its key.
+            // Earlier pops are no attempts: a message may only have waited for its key.
             for (offset, _) in messages {
                 let is_there = |found: &Result<_, _>| {
                     found.as_ref().map_or(true, |it: &StoredMessage| {

@@ -40,8 +40,8 @@
 //! | `metrics` | Counters, gauges and histograms through the `metrics` facade |
 //! | `opentelemetry` | Each message's span at info level, with the sender's span as its parent |
 
-// `pull` brings messages from the brokers, `prepare` makes them ready, `dispatcher` hands them to the
-// application, and `retry` decides what an outcome leads to. Only `pull` knows of offsets and locks.
+// `pull` or `pop` brings messages from the brokers, `prepare` makes them ready, `dispatcher` hands them
+// to the application, and `retry` decides what an outcome leads to. Only `pull` commits and locks.
 
 mod allocation;
 mod batch;

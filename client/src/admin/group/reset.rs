@@ -150,6 +150,7 @@ struct Part<'a> {
     is_5x: bool,
     /// The client ids of the members that are connected to the master.
     members: Vec<String>,
+    pops: bool,
     planned: &'a [OffsetMove],
     to: Start,
 }
@@ -168,7 +169,8 @@ impl<'a> Part<'a> {
         let is_5x = master.version(link, group).await? >= Version::V5_0_0;
         let connections = master.connections(link, group).await?;
         let members = connections.members.into_iter().map(|member| member.client_id).collect();
-        let part = Self { link, group, topic, master, is_5x, members, planned, to };
+        let pops = connections.consume_type == ConsumeType::Pop;
+        let part = Self { link, group, topic, master, is_5x, members, pops, planned, to };
         if !part.members.is_empty()
             && let Some(cause) = part.obstacle(connections.consume_type).await?
         {
@@ -210,8 +212,11 @@ impl<'a> Part<'a> {
 
     async fn apply(&self) -> Result<Listing<OffsetMove>, Error> {
         let Self { link, group, topic, .. } = *self;
-        for OffsetMove { queue, to, .. } in self.planned {
-            link.queue(self.master.replica()?, group, topic, queue.id).commit(*to).await?;
+        // A pop follows a stored offset at once, and would go back a second time for the reset.
+        if !self.pops {
+            for OffsetMove { queue, to, .. } in self.planned {
+                link.queue(self.master.replica()?, group, topic, queue.id).commit(*to).await?;
+            }
         }
         self.tell_members(self.planned).await
     }

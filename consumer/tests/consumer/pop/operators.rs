@@ -1,6 +1,7 @@
 //! What an operator sees of a group that pops, and can do to it.
 
 use rktmq_consumer::{ErrorKind, FindingKind, Start};
+use rktmq_testkit::Fault;
 use tokio::time::sleep;
 
 use super::*;
@@ -37,15 +38,18 @@ async fn lag_counts_due_retries_and_names_every_member() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_reset_moves_running_members() {
+async fn a_reset_moves_running_members_once() {
     let rig = rig(2, 2).await;
     let member = popper(&rig, "a").await;
     rig.put(0..20);
     assert_eq!(member.drain().await.len(), 20);
     let group = member.client.group(GROUP);
     let plan = group.plan_reset(None, Start::Earliest).await.unwrap();
-    assert_eq!(group.reset(&plan).await.complete().unwrap().len(), 4);
-    assert_eq!(sorted(member.drain_for(secs(10)).await), range(0..20));
+    for broker in rig.cluster.brokers() {
+        broker.fail_requests(RequestCode::INVOKE_BROKER_TO_RESET_OFFSET, [Fault::delay(secs(2))]);
+    }
+    let (moves, again) = tokio::join!(group.reset(&plan), member.drain_for(secs(10)));
+    assert_eq!((moves.complete().unwrap().len(), sorted(again)), (4, range(0..20)));
 }
 
 #[tokio::test(start_paused = true)]

@@ -34,9 +34,11 @@ impl World {
         let mut body = Vec::new();
         let mut left = pop.max_messages as usize;
         let sources = self.sources(node, &pop);
-        for (store, place) in &sources {
+        // The answer has one time for all its queues, and an ack must match it.
+        let pop_ms = self.now_ms();
+        for source in &sources {
             if left > 0
-                && let Some((lot, messages)) = self.take(node, &pop, *store, place, &filter, left)
+                && let Some((lot, messages)) = self.take(node, &pop, pop_ms, source, &filter, left)
             {
                 left -= messages.len();
                 self.write_records(node, &pop, &lot, messages, &mut body);
@@ -117,8 +119,8 @@ impl World {
         &mut self,
         node: usize,
         pop: &Pop,
-        store: Store,
-        place: &GroupQueue,
+        pop_ms: i64,
+        &(store, ref place): &(Store, GroupQueue),
         filter: &Filter,
         most: usize,
     ) -> Option<(Lot, Vec<StoredMessage>)> {
@@ -160,7 +162,7 @@ impl World {
             store,
             queue_id: place.queue_id,
             start_offset,
-            pop_ms: self.now_ms(),
+            pop_ms,
             invisible_ms: pop.invisible_ms,
             revive_queue: if pop.ordered { ORDERED } else { 0 },
         };

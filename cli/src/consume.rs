@@ -45,8 +45,9 @@ pub(crate) struct Consume {
     /// Stop after N messages
     #[arg(short, long, value_name = "N")]
     count: Option<u64>,
-    /// Run `sh -c CMD` for each message, with the body on standard input and the rest in
-    /// RKTMQ_MESSAGE_* variables. Exit status 0 acks the message, and any other retries it
+    /// Run CMD for each message in sh, or on Windows in PowerShell, with the body on standard input
+    /// and the rest in RKTMQ_MESSAGE_* variables. Exit status 0 acks the message, and any other
+    /// retries it
     #[arg(long, value_name = "CMD", conflicts_with = "output")]
     exec: Option<String>,
     #[command(flatten)]

@@ -29,7 +29,7 @@ pub(crate) async fn run_for_each(consumer: &Consumer, command: &str, count: u64)
             Err(error) => {
                 // A drop would count as a failure of the message, which is not at fault.
                 std::mem::forget(message);
-                return Err(error).context("cannot run sh");
+                return Err(error).context("cannot run the shell");
             }
         };
         note(format_args!("the command failed on {} ({problem})", message.id()));
@@ -41,15 +41,12 @@ pub(crate) async fn run_for_each(consumer: &Consumer, command: &str, count: u64)
 }
 
 async fn run(command: &str, message: &Received) -> io::Result<ExitStatus> {
-    let mut shell = Command::new("sh");
-    shell.arg("-c").arg(command).stdin(Stdio::piped());
+    let mut shell = shell();
+    shell.arg(command).stdin(Stdio::piped());
     for (name, value) in variables(message) {
         // No variable can hold a NUL.
         shell.env(format!("RKTMQ_MESSAGE_{name}"), value.replace('\0', "\u{fffd}"));
     }
-    // Ctrl-C then reaches only us, and the command can finish its message.
-    #[cfg(unix)]
-    shell.process_group(0);
     let mut child = shell.spawn()?;
     let mut input = child.stdin.take().expect("standard input is piped");
     let feed = async move {
@@ -62,6 +59,24 @@ async fn run(command: &str, message: &Received) -> io::Result<ExitStatus> {
         status = child.wait() => status,
         never = feed => never,
     }
+}
+
+/// In a process group of its own, so that Ctrl-C reaches only us and it can finish its message.
+#[cfg(unix)]
+fn shell() -> Command {
+    let mut shell = Command::new("sh");
+    shell.arg("-c").process_group(0);
+    shell
+}
+
+/// `cmd` would not do: it parses a command after it has put in the values of the variables.
+#[cfg(windows)]
+fn shell() -> Command {
+    const CREATE_NEW_PROCESS_GROUP: u32 = 0x200;
+    let mut shell = Command::new("powershell");
+    shell.args(["-NoProfile", "-NonInteractive", "-Command"]);
+    shell.creation_flags(CREATE_NEW_PROCESS_GROUP);
+    shell
 }
 
 fn variables(message: &Received) -> [(&'static str, String); 12] {

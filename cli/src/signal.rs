@@ -2,12 +2,16 @@
 
 use std::io;
 
-/// Ctrl-C and, on Unix, SIGTERM. From its creation on they no longer end the process.
+#[cfg(windows)]
+use tokio::signal::windows;
+
+/// Ctrl-C and SIGTERM, or what stands for them on Windows. From its creation on they no longer end
+/// the process.
 pub(crate) struct Interrupts {
     #[cfg(unix)]
     signals: [tokio::signal::unix::Signal; 2],
     #[cfg(windows)]
-    ctrl_c: tokio::signal::windows::CtrlC,
+    events: (windows::CtrlC, windows::CtrlBreak, windows::CtrlClose, windows::CtrlShutdown),
 }
 
 #[cfg(unix)]
@@ -30,12 +34,18 @@ impl Interrupts {
 #[cfg(windows)]
 impl Interrupts {
     pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self { ctrl_c: tokio::signal::windows::ctrl_c()? })
+        use windows::{ctrl_break, ctrl_c, ctrl_close, ctrl_shutdown};
+        Ok(Self { events: (ctrl_c()?, ctrl_break()?, ctrl_close()?, ctrl_shutdown()?) })
     }
 
     pub(crate) async fn next(&mut self) -> u8 {
-        self.ctrl_c.recv().await;
-        130
+        let (ctrl_c, ctrl_break, window_closed, shutdown) = &mut self.events;
+        tokio::select! {
+            _ = ctrl_c.recv() => 130,
+            _ = ctrl_break.recv() => 143,
+            _ = window_closed.recv() => 143,
+            _ = shutdown.recv() => 143,
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
-use rktmq_transaction::sqlx::{MySql, Postgres, Sqlite};
+use rktmq_transaction::sqlx::{MySql, Postgres};
 use rktmq_transaction::{Dialect, Outbox, Stuck};
 use serde::Serialize;
 
@@ -89,7 +89,10 @@ impl OutboxCommand {
         match self.database().kind()? {
             Kind::Postgres => self.run_on::<Postgres>().await?,
             Kind::MySql => self.run_on::<MySql>().await?,
-            Kind::Sqlite => self.run_on::<Sqlite>().await?,
+            #[cfg(feature = "sqlite")]
+            Kind::Sqlite => self.run_on::<rktmq_transaction::sqlx::Sqlite>().await?,
+            #[cfg(not(feature = "sqlite"))]
+            Kind::Sqlite => anyhow::bail!("this command was built without its feature `sqlite`"),
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -107,7 +107,10 @@ impl OffsetStore for FileOffsets {
 
 impl OpenFile {
     fn open(path: &Path) -> io::Result<Self> {
-        let lock = File::create(path.with_added_extension("lock"))?;
+        // Windows enforces locks, so another consumer's file is not truncated before the attempt.
+        let mut options = File::options();
+        options.create(true).write(true).truncate(false);
+        let lock = options.open(path.with_added_extension("lock"))?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => {
                 io::Error::other("another consumer uses this file; give each one its own")

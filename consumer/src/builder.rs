@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rktmq_client::link::{Capabilities, TraceWriter};
 use rktmq_client::{Client, Error, Filter, Start};
-use rktmq_protocol::{InvalidInput, name};
+use rktmq_protocol::{BodyPool, InvalidInput, name};
 use tokio::sync::Semaphore;
 
 use crate::MAX_WAIT;
@@ -225,6 +225,7 @@ impl ConsumerBuilder {
             brokers: Brokers::new(&client, &settings.group, settings.filters.keys())?,
             // Sums of charges must not overflow.
             budget: Budget::new(settings.max_bytes.min(usize::MAX / 4)),
+            bodies: BodyPool::new(settings.max_bytes / 4),
             dispatcher: Dispatcher::default(),
             troubles: Troubles::new(&settings.group),
             events,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rktmq_protocol::BodyPool;
 use tokio::sync::Semaphore;
 
 use crate::brokers::Brokers;
@@ -16,6 +17,7 @@ pub(crate) struct Context {
     pub(crate) settings: Settings,
     pub(crate) brokers: Brokers,
     pub(crate) budget: Arc<Budget>,
+    pub(crate) bodies: BodyPool,
     pub(crate) dispatcher: Dispatcher,
     pub(crate) events: Arc<Events>,
     pub(crate) troubles: Troubles,

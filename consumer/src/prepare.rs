@@ -4,7 +4,7 @@ use rktmq_client::{Error, ErrorKind};
 use rktmq_protocol::consumer::TopicQueue;
 use rktmq_protocol::pop::Store;
 use rktmq_protocol::property::RETRY_TOPIC;
-use rktmq_protocol::{DamagedRecord, Decompressor, Frame, StoredMessage};
+use rktmq_protocol::{BodyPool, DamagedRecord, Decompressor, Frame, StoredMessage};
 
 use crate::batch::Record;
 use crate::context::Context;
@@ -13,8 +13,8 @@ use crate::shielded;
 
 /// Decompresses bodies until they amount to `max_bytes`. Returns how many of the records are done,
 /// and the bytes that this has added. It blocks.
-pub(crate) fn decompress(records: &mut [Record], max_bytes: usize) -> (usize, usize) {
-    let mut decompressor = Decompressor::new(Frame::MAX_BYTES, max_bytes.max(1));
+pub(crate) fn decompress(records: &mut [Record], max_bytes: usize, pool: &BodyPool) -> (usize, usize) {
+    let mut decompressor = Decompressor::new(Frame::MAX_BYTES, max_bytes.max(1)).pool(pool.clone());
     let mut added = 0;
     for (index, record) in records.iter_mut().enumerate().filter(|(_, it)| it.is_compressed()) {
         if decompressor.is_spent() {

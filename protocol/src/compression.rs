@@ -1,26 +1,48 @@
 //! Body compression, in the containers that the Java consumer reads.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io::{self, Read, Write};
 
 use bytes::Bytes;
 use flate2::write::ZlibEncoder;
+#[cfg(feature = "zstd")]
+use zstd::zstd_safe::{self, CCtx, DCtx};
 
-use crate::{DecodeError, sys_flag};
+use crate::{DecodeError, lz4, sys_flag};
 
 /// On JSON, level 1 takes 40% less time but its bodies are 40% larger. Java's level 5 gains little.
 const ZLIB_LEVEL: flate2::Compression = flate2::Compression::new(2);
 /// On JSON, the default level 3 is slower and no smaller.
 #[cfg(feature = "zstd")]
 const ZSTD_LEVEL: i32 = 1;
-/// Text seldom shrinks more than this, so most bodies are decompressed without growing a buffer.
-const LIKELY_RATIO: usize = 6;
+/// A thread keeps at most this much of its scratch space.
+const KEPT_BYTES: usize = 2 << 20;
 
 thread_local! {
     /// An encoder's tables take about 300 KiB. Allocating them for each body fragments the heap, so
     /// that a busy producer would take four times the memory.
     static ZLIB: RefCell<ZlibEncoder<Vec<u8>>> =
         RefCell::new(ZlibEncoder::new(Vec::new(), ZLIB_LEVEL));
+    /// Nobody knows the size of an output beforehand. So it grows here, and is then copied once.
+    static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+// A new context asks the processor for its features, which in a virtual machine takes as long as
+// decoding 8 KiB.
+#[cfg(feature = "zstd")]
+thread_local! {
+    static ZSTD_WRITER: RefCell<CCtx<'static>> = RefCell::new(CCtx::create());
+    static ZSTD_READER: Cell<Option<DCtx<'static>>> = const { Cell::new(None) };
+}
+
+/// Lends `work` an empty buffer.
+pub(crate) fn with_scratch<T>(work: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+    let mut scratch = SCRATCH.take();
+    let result = work(&mut scratch);
+    scratch.clear();
+    scratch.shrink_to(KEPT_BYTES);
+    SCRATCH.set(scratch);
+    result
 }
 
 /// A format for compressed bodies. Consumers need Java client 4.9.4 or newer for all but zlib.
@@ -61,14 +83,12 @@ impl Compression {
 
     /// The compressed body, if that is smaller.
     pub fn compress(self, body: &[u8]) -> Option<Bytes> {
-        let mut packed = self.pack(body).ok().filter(|packed| packed.len() < body.len())?;
-        packed.shrink_to_fit();
-        Some(packed.into())
+        self.wrap(body).filter(|packed| packed.len() < body.len())
     }
 
     /// The body in this format even if that makes it larger, so that it can join a compressed batch.
     pub fn wrap(self, body: &[u8]) -> Option<Bytes> {
-        self.pack(body).ok().map(Bytes::from)
+        with_scratch(|packed| self.pack(body, packed).ok().map(|()| Bytes::copy_from_slice(packed)))
     }
 
     /// A quick guess, from a sample, at whether `body` is already compressed or encrypted.
@@ -96,9 +116,10 @@ impl Compression {
         if sys_flag & sys_flag::COMPRESSED == 0 {
             return Ok(body.clone());
         }
-        let mut plain = Vec::new();
-        Self::decompress_into(sys_flag, body, limit, &mut plain)?;
-        Ok(plain.into())
+        with_scratch(|plain| {
+            Self::decompress_into(sys_flag, body, limit, plain)?;
+            Ok(Bytes::copy_from_slice(plain))
+        })
     }
 
     /// After a failure too, `plain` holds what was decompressed, which measures the work done.
@@ -108,7 +129,6 @@ impl Compression {
         limit: usize,
         plain: &mut Vec<u8>,
     ) -> Result<(), DecodeError> {
-        plain.reserve(body.len().saturating_mul(LIKELY_RATIO).min(limit));
         unpack(sys_flag & sys_flag::CODEC_MASK, body, limit.saturating_add(1), plain)
             .map_err(|error| DecodeError::new(format_args!("cannot decompress a body: {error}")))?;
         if plain.len() > limit {
@@ -116,28 +136,32 @@ impl Compression {
                 "a body decompresses to over {limit} bytes"
             )));
         }
-        // Readers count memory by the body's length.
-        plain.shrink_to_fit();
         Ok(())
     }
 
-    fn pack(self, body: &[u8]) -> io::Result<Vec<u8>> {
+    fn pack(self, body: &[u8], packed: &mut Vec<u8>) -> io::Result<()> {
         match self {
             Self::Zlib => ZLIB.with_borrow_mut(|encoder| {
+                std::mem::swap(encoder.get_mut(), packed);
                 encoder.write_all(body)?;
-                encoder.reset(Vec::new())
+                *packed = encoder.reset(Vec::new())?;
+                Ok(())
             }),
             #[cfg(feature = "lz4")]
             Self::Lz4 => {
                 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
-                // Both ends allocate buffers of a block's size for each body.
+                // The encoder and Java's reader allocate buffers of a block's size for each body.
                 let info = FrameInfo::new().block_size(BlockSize::Max64KB);
-                let mut out = FrameEncoder::with_frame_info(info, Vec::new());
-                out.write_all(body)?;
-                Ok(out.finish()?)
+                let mut encoder = FrameEncoder::with_frame_info(info, packed);
+                encoder.write_all(body)?;
+                Ok(encoder.try_finish()?)
             }
             #[cfg(feature = "zstd")]
-            Self::Zstd => zstd::bulk::compress(body, ZSTD_LEVEL),
+            Self::Zstd => ZSTD_WRITER.with_borrow_mut(|context| {
+                packed.reserve(zstd_safe::compress_bound(body.len()));
+                let written = context.compress(packed, body, ZSTD_LEVEL);
+                written.map(drop).map_err(|code| io::Error::other(zstd_safe::get_error_name(code)))
+            }),
         }
     }
 }
@@ -146,7 +170,7 @@ impl Compression {
 fn unpack(codec: i32, body: &[u8], most: usize, plain: &mut Vec<u8>) -> io::Result<()> {
     match codec {
         0 | 0x300 => read_up_to(flate2::bufread::ZlibDecoder::new(body), most, plain),
-        0x100 => unpack_lz4(body, most, plain),
+        0x100 => lz4::unpack(body, most, plain),
         0x200 => unpack_zstd(body, most, plain),
         _ => Err(io::Error::other(format!("its format {codec:#x} is unknown"))),
     }
@@ -156,20 +180,15 @@ fn read_up_to(decoder: impl Read, most: usize, plain: &mut Vec<u8>) -> io::Resul
     decoder.take(most as u64).read_to_end(plain).map(drop)
 }
 
-fn unpack_lz4(mut body: &[u8], most: usize, plain: &mut Vec<u8>) -> io::Result<()> {
-    // The decoder takes a cut between blocks for the end. No block starts with the filler.
-    let input = (&mut body).chain(io::repeat(0xFF));
-    read_up_to(lz4_flex::frame::FrameDecoder::new(input), most, plain)?;
-    // Clients write one frame. Each further one, however short, could cost clearing 4 MiB.
-    if plain.len() < most && !body.is_empty() {
-        return Err(io::Error::other(format!("{} bytes follow its frame", body.len())));
-    }
-    Ok(())
-}
-
 #[cfg(feature = "zstd")]
 fn unpack_zstd(body: &[u8], most: usize, plain: &mut Vec<u8>) -> io::Result<()> {
-    read_up_to(zstd::Decoder::with_buffer(body)?, most, plain)
+    let mut context = ZSTD_READER.take().unwrap_or_else(DCtx::create);
+    read_up_to(zstd::Decoder::with_context(body, &mut context), most, plain)?;
+    // It is kept only between frames, and only with a modest window.
+    if plain.len() < most && context.sizeof() <= 2 * KEPT_BYTES {
+        ZSTD_READER.set(Some(context));
+    }
+    Ok(())
 }
 
 #[cfg(not(feature = "zstd"))]

@@ -1,6 +1,9 @@
 //! Decompressing the messages of one pull with a bounded amount of work.
 
-use crate::{Compression, Damage, DamagedRecord, StoredMessage, sys_flag};
+use bytes::Bytes;
+
+use crate::compression::with_scratch;
+use crate::{BodyPool, Compression, Damage, DamagedRecord, StoredMessage, sys_flag};
 
 /// Decompresses messages, and counts the work against a budget.
 ///
@@ -22,13 +25,19 @@ use crate::{Compression, Damage, DamagedRecord, StoredMessage, sys_flag};
 pub struct Decompressor {
     body_limit: usize,
     budget: usize,
+    pool: Option<BodyPool>,
 }
 
 impl Decompressor {
     /// A body that grows past `body_limit` bytes counts as damaged. `budget` is in bytes of
     /// output, and the last message may exceed it by up to `body_limit`.
     pub fn new(body_limit: usize, budget: usize) -> Self {
-        Self { body_limit, budget }
+        Self { body_limit, budget, pool: None }
+    }
+
+    /// Takes the memory for bodies from a pool, which pays in a reader that runs for long.
+    pub fn pool(self, pool: BodyPool) -> Self {
+        Self { pool: Some(pool), ..self }
     }
 
     /// Whether the output so far, including that of failed attempts, has reached the budget.
@@ -44,16 +53,23 @@ impl Decompressor {
         if !message.is_compressed() {
             return Ok(message);
         }
-        let (flags, mut plain) = (message.sys_flag, Vec::new());
-        let result =
-            Compression::decompress_into(flags, &message.body, self.body_limit, &mut plain);
-        self.budget = self.budget.saturating_sub(plain.len());
-        if let Err(error) = result {
-            let mut raw = Vec::new();
-            message.encode(&mut raw);
-            return Err(DamagedRecord::of(message, Damage::Compression, raw.into(), error));
-        }
-        message.body = plain.into();
+        let result = with_scratch(|plain| {
+            let flags = message.sys_flag;
+            let result = Compression::decompress_into(flags, &message.body, self.body_limit, plain);
+            self.budget = self.budget.saturating_sub(plain.len());
+            result.map(|()| match &self.pool {
+                Some(pool) => pool.copy(plain),
+                None => Bytes::copy_from_slice(plain),
+            })
+        });
+        message.body = match result {
+            Ok(body) => body,
+            Err(error) => {
+                let mut raw = Vec::new();
+                message.encode(&mut raw);
+                return Err(DamagedRecord::of(message, Damage::Compression, raw.into(), error));
+            }
+        };
         message.sys_flag &= !(sys_flag::COMPRESSED | sys_flag::CODEC_MASK);
         Ok(message)
     }

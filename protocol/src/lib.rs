@@ -26,6 +26,7 @@
 
 mod as_text;
 pub mod batch;
+mod body_pool;
 mod code;
 mod compression;
 pub mod consumer;
@@ -42,6 +43,7 @@ mod id;
 #[cfg(feature = "sqlx")]
 mod in_sql;
 mod json;
+mod lz4;
 mod message;
 pub mod name;
 pub mod operator;
@@ -62,6 +64,7 @@ pub mod topic_config;
 
 pub use bytes;
 pub use bytestring::ByteString;
+pub use body_pool::BodyPool;
 pub use code::{Language, RequestCode, ResponseCode, Version};
 pub use compression::Compression;
 pub use damaged::{Damage, DamagedRecord};

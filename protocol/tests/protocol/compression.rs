@@ -104,6 +104,47 @@ fn what_follows_an_lz4_frame_is_not_dropped() {
 }
 
 #[test]
+fn lz4_frames_are_read_and_checked_with_every_option() {
+    use lz4_flex::frame::{BlockMode, BlockSize, FrameEncoder, FrameInfo};
+    let rng = &mut Rng::with_seed(4);
+    // Several blocks, of which one is stored as it is.
+    let plain = [json_rows(rng, 2000), (0..140_000).map(|_| rng.u8(..)).collect()].concat();
+    for options in 0..32 {
+        let has = |bit: u32| options & bit != 0;
+        let info = FrameInfo::new()
+            .block_mode(if has(1) { BlockMode::Linked } else { BlockMode::Independent })
+            .block_size(if has(2) { BlockSize::Max4MB } else { BlockSize::Max64KB })
+            .content_size(has(4).then_some(plain.len() as u64))
+            .block_checksums(has(8))
+            .content_checksum(has(16));
+        let mut encoder = FrameEncoder::with_frame_info(info, Vec::new());
+        encoder.write_all(&plain).unwrap();
+        let frame = encoder.finish().unwrap();
+        let flipped = |index: usize| {
+            let mut frame = frame.clone();
+            frame[index] ^= 1;
+            Compression::decompress(LZ4, &frame.into(), 1 << 20)
+        };
+        assert_refused(flipped(6), "checksum");
+        if has(8) || has(16) {
+            assert_refused(flipped(frame.len() - 1000), "checksum");
+        }
+        assert_eq!(Compression::decompress(LZ4, &frame.into(), 1 << 20).unwrap(), plain);
+    }
+}
+
+#[test]
+fn a_body_that_fails_or_is_cut_off_leaves_nothing_to_the_next() {
+    let plain = json_rows(&mut Rng::with_seed(5), 5000);
+    for (packed, flag) in in_every_format(&plain) {
+        for (bad, limit) in [(packed.slice(..packed.len() / 2), 1 << 20), (packed.clone(), 1000)] {
+            assert!(Compression::decompress(flag, &bad, limit).is_err());
+            assert_eq!(Compression::decompress(flag, &packed, 1 << 20).unwrap(), plain);
+        }
+    }
+}
+
+#[test]
 fn a_zstd_frame_must_match_its_checksum_and_its_stated_size() {
     let mut frame = zstd_frame(b"paid", 1);
     *frame.last_mut().unwrap() ^= 1;
@@ -152,7 +193,7 @@ fn the_flag_decides_the_format() {
 #[test]
 fn a_bomb_is_refused_without_being_unpacked() {
     for (bomb, flag) in in_every_format(&vec![0; 24 << 20]) {
-        // LZ4 holds two blocks of up to 4 MiB.
+        // LZ4 holds a block of up to 4 MiB, and its copy.
         assert_refused(within(9 << 20, || Compression::decompress(flag, &bomb, 4096)), "over 4096");
     }
 }

@@ -6,7 +6,7 @@
 use bytes::Bytes;
 use rktmq_client::Filter;
 use rktmq_protocol::header::PullResponse;
-use rktmq_protocol::{Compression, DamagedRecord, PulledRecords, Records, StoredMessage};
+use rktmq_protocol::{BodyPool, Compression, DamagedRecord, PulledRecords, Records, StoredMessage};
 
 use crate::batch::{BATCH_OVERHEAD, RECORD_OVERHEAD, Record};
 use crate::prepare;
@@ -92,8 +92,8 @@ impl Decoded {
     }
 
     /// Decompresses bodies until they amount to `max_bytes`, and cuts the answer there.
-    pub(crate) fn decompress(&mut self, max_bytes: usize) {
-        let (done, added) = prepare::decompress(&mut self.records, max_bytes);
+    pub(crate) fn decompress(&mut self, max_bytes: usize, pool: &BodyPool) {
+        let (done, added) = prepare::decompress(&mut self.records, max_bytes, pool);
         self.payload_bytes += added;
         if let Some(first_left) = self.records.get(done) {
             self.next = first_left.message.queue_offset;
@@ -152,7 +152,7 @@ mod tests {
         bad_checksum[88] ^= 1;
         let not_zlib = record(2, |message| message.sys_flag = Compression::Zlib.sys_flag());
         let mut decoded = split(&[plain(0), bad_checksum, not_zlib, plain(3)], 0..4);
-        decoded.decompress(1 << 20);
+        decoded.decompress(1 << 20, &BodyPool::new(0));
         assert_eq!(found(&decoded), [(0, true), (1, false), (2, false), (3, true)]);
         assert_eq!(decoded.next, 4);
     }
@@ -197,7 +197,7 @@ mod tests {
             })
         };
         let mut decoded = split(&[packed(0), packed(1), packed(2), packed(3)], 0..4);
-        decoded.decompress(150_000);
+        decoded.decompress(150_000, &BodyPool::new(0));
         assert_eq!((found(&decoded), decoded.next), (vec![(0, true), (1, true)], 2));
         assert!(decoded.bytes() > 200_000);
     }

@@ -337,8 +337,9 @@ impl Fetcher {
             {
                 // Twice the size that pulls aim at, so that an answer is seldom cut.
                 let max_bytes = 2 * self.max_answer_bytes;
+                let pool = self.context.bodies.clone();
                 let job = tokio::task::spawn_blocking(move || {
-                    answer.decoded.decompress(max_bytes);
+                    answer.decoded.decompress(max_bytes, &pool);
                     (id, answer)
                 });
                 self.decompressing.push(Box::pin(async move {

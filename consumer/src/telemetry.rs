@@ -11,6 +11,9 @@ use crate::outcome::Outcome;
 /// Lasts from delivery until the message is settled.
 #[cfg_attr(not(feature = "opentelemetry"), allow(unused_variables))]
 pub(crate) fn span(context: &Context, delivered: &Delivered<'_>) -> Span {
+    if !spans::may_be_wanted() {
+        return Span::none();
+    }
     let message = delivered.message;
     let span = tracing::span!(
         spans::LEVEL,

@@ -12,6 +12,9 @@ use crate::interceptor::Sent;
 /// Lasts from the call until the result.
 #[cfg_attr(not(feature = "opentelemetry"), allow(unused_variables))]
 pub(crate) fn open(client_id: &str, message: &Message, count: usize) -> Option<Box<Span>> {
+    if !spans::may_be_wanted() {
+        return None;
+    }
     let span = tracing::span!(
         spans::LEVEL,
         "send",

@@ -1,13 +1,14 @@
-//! The thread that turns the input into messages and hands them to the producer.
+//! The thread that turns the input into messages.
 
 use std::collections::HashSet;
 use std::io::Read;
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result};
-use rktmq_producer::{Delivery, Message, OrderKey, Producer, Queue, SendError};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use rktmq_producer::{Message, OrderKey, Queue};
+use tokio::sync::{Semaphore, mpsc};
 
+use super::admission::Event;
 use super::row::{Origin, Row};
 use super::source::{Format, Item, Source};
 
@@ -17,15 +18,10 @@ pub(super) const MAX_UNREPORTED_BYTES: usize = 16 << 20;
 /// The least that a row counts as.
 pub(super) const ROW_BYTES: usize = 1 << 10;
 
-pub(super) enum Event {
-    Row(u64, Admission, OwnedSemaphorePermit),
-    End(Result<()>),
-}
-
-pub(super) enum Admission {
-    Accepted(Delivery),
-    Refused(SendError),
-    Malformed(Error),
+pub(super) enum Parsed {
+    Message(Message),
+    /// With the order key whose later rows must not be sent.
+    Malformed(Error, Option<OrderKey>),
 }
 
 pub(super) struct Intake {
@@ -35,16 +31,15 @@ pub(super) struct Intake {
     pub(super) keeps_ids: bool,
     /// The topic's queues at the start.
     pub(super) queues: HashSet<Queue>,
-    pub(super) producer: Producer,
     /// One permit for each of [`MAX_UNREPORTED_BYTES`]. Closed to stop the intake.
     pub(super) room: Arc<Semaphore>,
-    pub(super) events: mpsc::Sender<Event>,
+    pub(super) events: mpsc::UnboundedSender<Event<Parsed>>,
 }
 
 impl Intake {
     pub(super) async fn run(self, input: impl Read + 'static) {
         if let Some(end) = self.take_in(input).await.transpose() {
-            let _ = self.events.send(Event::End(end)).await;
+            let _ = self.events.send(Event::End(end));
         }
     }
 
@@ -62,12 +57,11 @@ impl Intake {
             let queue: Option<&Queue> =
                 origin.as_ref().map(|it| &it.queue).filter(|_| !picks_queue);
             let message = error.map_or_else(|| self.message(row, origin.as_ref(), queue), Err);
-            if message.is_err()
-                && let Some(key) = own_key.or_else(|| queue.map(key_of))
-            {
-                self.producer.pause(&self.topic, key);
-            }
-            if self.admit(line, message).await.is_none() {
+            let parsed = match message {
+                Ok(message) => Parsed::Message(message),
+                Err(error) => Parsed::Malformed(error, own_key.or_else(|| queue.map(key_of))),
+            };
+            if self.pass_on(line, parsed).await.is_none() {
                 return Ok(None);
             }
         }
@@ -94,31 +88,14 @@ impl Intake {
         Ok(message)
     }
 
-    async fn admit(&self, line: u64, message: Result<Message>) -> Option<()> {
-        let size = |message: &Message| message.body().len() + message.properties().as_str().len();
-        let bytes = message.as_ref().map_or(0, size).clamp(ROW_BYTES, MAX_UNREPORTED_BYTES);
-        let room = self.room.clone().acquire_many_owned(bytes as u32).await.ok()?;
-        // A closed channel waits for its reserved slots, so no message is sent and not reported.
-        let slot = self.events.reserve().await.ok()?;
-        let admission = match message {
-            Ok(message) => self.enqueue(message).await,
-            Err(error) => Admission::Malformed(error),
+    async fn pass_on(&self, line: u64, row: Parsed) -> Option<()> {
+        let bytes: usize = match &row {
+            Parsed::Message(message) => message.body().len() + message.properties().as_str().len(),
+            Parsed::Malformed(..) => 0,
         };
-        slot.send(Event::Row(line, admission, room));
-        Some(())
-    }
-
-    async fn enqueue(&self, message: Message) -> Admission {
-        match self.producer.enqueue(message).await {
-            Ok(delivery) => Admission::Accepted(delivery),
-            Err(error) => {
-                // The producer pauses a key by itself only for a message that it has admitted.
-                if let Some(key) = error.messages().first().and_then(Message::ordered_by) {
-                    self.producer.pause(&self.topic, key.clone());
-                }
-                Admission::Refused(error)
-            }
-        }
+        let permits = bytes.clamp(ROW_BYTES, MAX_UNREPORTED_BYTES) as u32;
+        let room = self.room.clone().acquire_many_owned(permits).await.ok()?;
+        self.events.send(Event::Row(line, row, room)).ok()
     }
 }
 

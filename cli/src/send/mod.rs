@@ -1,6 +1,7 @@
-//! `rktmq send`. One thread reads lines and hands them to the producer; the main thread reports
-//! their results in the order of the input.
+//! `rktmq send`. One thread reads lines, a task hands them to the producer, and the main thread
+//! reports their results in the order of the input.
 
+mod admission;
 mod csv;
 mod intake;
 mod lines;
@@ -24,7 +25,8 @@ use rktmq_producer::Producer;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore, mpsc};
 
-use self::intake::{Admission, Event, Intake, MAX_UNREPORTED_BYTES, ROW_BYTES};
+use self::admission::{Admission, Event, admit_all};
+use self::intake::{Intake, MAX_UNREPORTED_BYTES, ROW_BYTES};
 use self::report::Report;
 use self::row::{Key, Keys, Properties, Row, Whole};
 use self::source::Format;
@@ -94,14 +96,15 @@ impl Send {
         let room = Arc::new(Semaphore::new(MAX_UNREPORTED_BYTES));
         let stop = Arc::new(Notify::new());
         let status = watch_interrupts(room.clone(), stop.clone())?;
-        let (events, results) = mpsc::channel(MAX_UNREPORTED_BYTES / ROW_BYTES);
+        let (events, rows) = mpsc::unbounded_channel();
+        let (admitted, results) = mpsc::channel(MAX_UNREPORTED_BYTES / ROW_BYTES);
+        tokio::spawn(admit_all(producer.clone(), self.topic.clone(), rows, admitted));
         let intake = Intake {
             topic: self.topic.clone(),
             format: self.input,
             defaults,
             keeps_ids: self.keep_ids,
             queues: queues.into_iter().collect(),
-            producer: producer.clone(),
             room,
             events,
         };
@@ -188,7 +191,7 @@ fn watch_interrupts(room: Arc<Semaphore>, stop: Arc<Notify>) -> Result<Arc<OnceL
 
 /// Reports every row that was taken in. Fails if that was not all of the input.
 async fn collect(
-    mut results: mpsc::Receiver<Event>,
+    mut results: mpsc::Receiver<Event<Admission>>,
     stop: &Notify,
     report: &mut Report,
 ) -> Result<()> {

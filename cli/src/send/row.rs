@@ -50,11 +50,14 @@ impl Row {
             Some('[') => bail!("the row is a JSON array, and should be an object"),
             _ => bail!("the row is not a JSON object"),
         }
-        let mut json = serde_json::Deserializer::from_str(line);
-        let row = serde_path_to_error::deserialize(&mut json)
-            .map_err(|error| bad_json(&error, error.inner().column()))?;
-        json.end().map_err(|error| bad_json(&error, error.column()))?;
-        Ok(row)
+        serde_json::from_str(line).map_err(|error| {
+            // Only a row that has failed pays for learning which of its fields is wrong.
+            let mut json = serde_json::Deserializer::from_str(line);
+            match serde_path_to_error::deserialize::<_, Self>(&mut json) {
+                Err(in_field) => bad_json(&in_field, error.column()),
+                Ok(_) => bad_json(&error, error.column()),
+            }
+        })
     }
 
     /// What decides the order of a row that is wrong in other ways.

@@ -4,12 +4,20 @@
 //! OpenTelemetry's messaging conventions go to the exporter alone.
 
 use tracing::Level;
+use tracing::level_filters::LevelFilter;
 
 #[cfg(feature = "opentelemetry")]
 pub use self::exported::{describe, follow_sender, set};
 
 /// A span costs more than a send, so only a build that exports spans has them at info level.
 pub const LEVEL: Level = if cfg!(feature = "opentelemetry") { Level::INFO } else { Level::DEBUG };
+
+/// Ask this first. Where a crate such as sqlx has turned on the feature `log` of `tracing`, `span!`
+/// works out its fields even if there is no subscriber.
+#[inline]
+pub fn may_be_wanted() -> bool {
+    LEVEL <= LevelFilter::current()
+}
 
 #[cfg(feature = "opentelemetry")]
 mod exported {

@@ -103,7 +103,9 @@ impl<'a> Reader<'a> {
         let (header, response) = remote.pull(offset, max_messages, filter).await?;
         let mut records = PulledRecords::new(response.body, offset, &header);
         // A batch that was stored whole may hold more than was asked for.
-        let found = Vec::from_iter(records.by_ref().take(pull_size(max_messages) as usize));
+        let most = pull_size(max_messages) as usize;
+        let mut found = Vec::with_capacity(most.min(32));
+        found.extend(records.by_ref().take(most));
         let next_offset = records.next_offset();
         let mut pulled = if found.iter().flatten().any(StoredMessage::is_compressed) {
             // Off the runtime's threads, since a small body may grow to megabytes.

@@ -13,7 +13,11 @@ use crate::shielded;
 
 /// Decompresses bodies until they amount to `max_bytes`. Returns how many of the records are done,
 /// and the bytes that this has added. It blocks.
-pub(crate) fn decompress(records: &mut [Record], max_bytes: usize, pool: &BodyPool) -> (usize, usize) {
+pub(crate) fn decompress(
+    records: &mut [Record],
+    max_bytes: usize,
+    pool: &BodyPool,
+) -> (usize, usize) {
     let mut decompressor = Decompressor::new(Frame::MAX_BYTES, max_bytes.max(1)).pool(pool.clone());
     let mut added = 0;
     for (index, record) in records.iter_mut().enumerate().filter(|(_, it)| it.is_compressed()) {

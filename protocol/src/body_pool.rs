@@ -105,7 +105,10 @@ mod tests {
         let address = view.as_ptr();
         drop(view);
         let next = pool.copy(&[3; 7900]);
-        assert_eq!((next.as_ptr(), &next[..], &other[..]), (address, &[3; 7900][..], &[2; 8000][..]));
+        assert_eq!(
+            (next.as_ptr(), &next[..], &other[..]),
+            (address, &[3; 7900][..], &[2; 8000][..])
+        );
     }
 
     #[test]

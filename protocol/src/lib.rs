@@ -62,9 +62,9 @@ mod shipment;
 mod stored;
 pub mod topic_config;
 
+pub use body_pool::BodyPool;
 pub use bytes;
 pub use bytestring::ByteString;
-pub use body_pool::BodyPool;
 pub use code::{Language, RequestCode, ResponseCode, Version};
 pub use compression::Compression;
 pub use damaged::{Damage, DamagedRecord};

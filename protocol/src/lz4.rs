@@ -100,7 +100,11 @@ impl Header {
         let decoded = if self.has(INDEPENDENT_BLOCKS) {
             decompress_into(block, room)
         } else {
-            decompress_into_with_dict(block, room, &plain[plain.len().saturating_sub(WINDOW_BYTES)..])
+            decompress_into_with_dict(
+                block,
+                room,
+                &plain[plain.len().saturating_sub(WINDOW_BYTES)..],
+            )
         };
         plain.extend_from_slice(&room[..decoded.map_err(io::Error::other)?]);
         Ok(())

@@ -31,7 +31,9 @@ pub(super) async fn admit_all(
         slot.send(match event {
             // An interrupt also stops the rows that have been read ahead.
             Event::Row(_, _, room) if room.semaphore().is_closed() => return,
-            Event::Row(line, row, room) => Event::Row(line, admit(&producer, &topic, row).await, room),
+            Event::Row(line, row, room) => {
+                Event::Row(line, admit(&producer, &topic, row).await, room)
+            }
             Event::End(end) => Event::End(end),
         });
     }

@@ -209,8 +209,11 @@ impl Outlet {
         let pool = self.context.bodies.clone();
         let job = tokio::task::spawn_blocking(move || {
             for raw in &mut all {
-                let (done, added) =
-                    if room > 0 { prepare::decompress(&mut raw.records, room, &pool) } else { (0, 0) };
+                let (done, added) = if room > 0 {
+                    prepare::decompress(&mut raw.records, room, &pool)
+                } else {
+                    (0, 0)
+                };
                 raw.records.truncate(done);
                 room = room.saturating_sub(added);
             }

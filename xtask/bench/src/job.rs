@@ -150,14 +150,19 @@ impl Job {
 
     /// The topics to send to.
     pub fn topic_names(&self) -> Vec<String> {
-        let further = (1..self.topics).map(|index| format!("{}-{index}", self.topic));
-        std::iter::once(self.topic.clone()).chain(further).collect()
+        topic_names(&self.topic, self.topics)
     }
 
     /// Senders, or messages in flight.
     pub fn width(&self) -> usize {
         self.outstanding.unwrap_or(self.mode.outstanding()).max(1)
     }
+}
+
+/// The names of so many topics, of which the first has this one.
+pub fn topic_names(first: &str, count: usize) -> Vec<String> {
+    let further = (1..count).map(|index| format!("{first}-{index}"));
+    std::iter::once(first.into()).chain(further).collect()
 }
 
 impl fmt::Display for Job {

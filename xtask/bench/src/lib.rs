@@ -14,7 +14,7 @@ mod replay;
 mod sink;
 pub mod sql_job;
 
-pub use job::{Extra, Job, Mode, Outcome, QUEUES, Tally};
+pub use job::{Extra, Job, Mode, Outcome, QUEUES, Tally, topic_names};
 pub use messages::{Messages, write_json};
 pub use replay::Frames;
 

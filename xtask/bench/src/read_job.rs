@@ -13,6 +13,8 @@ use crate::Outcome;
 pub const ORDER_KEYS: u64 = 1000;
 /// How long the handler of [`ReadMode::DrainByKey`] waits.
 pub const HANDLER_WAIT: Duration = Duration::from_millis(5);
+/// A backlog is read to its end, so that nothing that a client has fetched goes uncounted.
+pub const NO_TIME_LIMIT: u64 = 200_000;
 /// The line that has a client close its consumer. It answers with the same line.
 pub const CLOSE: &str = "close";
 
@@ -81,12 +83,35 @@ pub struct ReadJob {
     pub millis: u64,
     /// Whether to write RocketMQ's message trace.
     pub traces: bool,
+    /// How many topics there are, named as for a [`Job`](crate::Job). Only rktmq takes more than one.
+    pub topics: usize,
+    /// How many members read them. Only rktmq starts more than one.
+    pub members: usize,
+}
+
+impl ReadJob {
+    /// One member reads all of a backlog in one topic. The group is still to be named.
+    pub fn new(mode: ReadMode, name_server: &str, topic: &str, messages: u64) -> Self {
+        Self {
+            mode,
+            name_server: name_server.into(),
+            topic: topic.into(),
+            group: String::new(),
+            messages,
+            millis: NO_TIME_LIMIT,
+            traces: false,
+            topics: 1,
+            members: 1,
+        }
+    }
 }
 
 impl fmt::Display for ReadJob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { mode, name_server, topic, group, messages, millis, traces } = self;
-        write!(f, "{mode} {name_server} {topic} {group} {messages} {millis} {traces}")
+        let Self { mode, name_server, topic, group, messages, millis, traces, topics, members } =
+            self;
+        write!(f, "{mode} {name_server} {topic} {group} {messages} {millis} ")?;
+        write!(f, "{traces} {topics} {members}")
     }
 }
 
@@ -95,8 +120,10 @@ impl FromStr for ReadJob {
 
     fn from_str(line: &str) -> Result<Self> {
         let words: Vec<&str> = line.split(' ').collect();
-        let [mode, name_server, topic, group, messages, millis, traces] = words[..] else {
-            bail!("a consumer's job has seven words: {line:?}");
+        let [mode, name_server, topic, group, messages, millis, traces, topics, members] =
+            words[..]
+        else {
+            bail!("a consumer's job has nine words: {line:?}");
         };
         Ok(Self {
             mode: ReadMode::from_str(mode, false).map_err(Error::msg)?,
@@ -106,6 +133,8 @@ impl FromStr for ReadJob {
             messages: messages.parse()?,
             millis: millis.parse()?,
             traces: traces.parse()?,
+            topics: topics.parse()?,
+            members: members.parse()?,
         })
     }
 }

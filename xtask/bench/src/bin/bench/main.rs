@@ -127,7 +127,7 @@ enum Scenario {
     Sink,
     /// Allocations and system calls per message, against the sink; needs perf
     Counts,
-    /// 10,000 tasks, ten times the messages, and 1,000 topics
+    /// Producers and consumers with many times the usual tasks, messages, queues, topics, keys and members
     Scale,
     /// Every consumer, in the modes drain, drain-one-queue, drain-by-key and tail
     Consume,
@@ -192,7 +192,6 @@ impl Bench {
             backlog: self.backlog.unwrap_or(self.usual_backlog() / if pops { 5 } else { 1 }),
             rounds: plan.rounds,
             millis: plan.millis,
-            max_warm_ups: if self.quick { 2 } else { 8 },
         };
         ensure!(!plan.modes.is_empty(), "--modes names no mode of consumers");
         let mut usual = vec![Kind::Rktmq, Kind::Java, Kind::JavaTuned, Kind::Go, Kind::Replay];
@@ -303,6 +302,9 @@ impl Bench {
             });
             take(Scenario::Start, &mut || scenarios::start(&stage, &programs, &plan));
             take(Scenario::Scale, &mut || scenarios::scale(&stage, &ours, &plan));
+            let pops: &[bool] =
+                if self.on.server == Server::V5 { &[false, true] } else { &[false] };
+            take(Scenario::Scale, &mut || consume::growth::measure(&stage, pops, plan.rounds));
         }
         let mut consumers = Table::default();
         for (scenario, pops) in [(Scenario::Consume, false), (Scenario::Pop, true)] {

@@ -16,7 +16,7 @@ use crate::programs::{self, Kind};
 use crate::stage::{Network, Stage, TOPIC, window};
 use crate::table::{Row, Table, size_name};
 use crate::targets::{Check, Goal, RATE, ratio};
-use crate::wide::interleave;
+use crate::wide::take_rounds;
 
 /// The body for which there are targets.
 pub(crate) const SMALL: u32 = 300;
@@ -74,7 +74,7 @@ fn measure_group(
     for modes in modes.chunk_by(|_, next| *next != Logged) {
         let names: Vec<String> = modes.iter().map(SqlMode::to_string).collect();
         let names: Vec<&str> = names.iter().map(String::as_str).collect();
-        samples.extend(interleave(&label, &names, plan.rounds, 0, |at| {
+        samples.extend(take_rounds(&label, &names, plan.rounds, |at| {
             run(stage, &mut process, plan, modes[at], size).context(modes[at])
         })?);
     }

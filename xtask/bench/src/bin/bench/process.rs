@@ -32,6 +32,8 @@ pub(crate) struct Sample {
     pub(crate) rss_mib: f64,
     /// How long after the job's end the brokers' queues held all its messages. The stage sets it.
     pub(crate) catch_up: Duration,
+    /// The share of its trace records that brokers have. The stage sets it.
+    pub(crate) traced: f64,
 }
 
 impl Sample {
@@ -89,7 +91,14 @@ impl Process {
         let outcome: Outcome = serde_json::from_str(&line)
             .with_context(|| format!("{} said: {line:.500}", self.name))?;
         let cpu_us_per_msg = cpu.as_secs_f64() * 1e6 / outcome.acknowledged() as f64;
-        Ok(Sample { outcome, ended, cpu_us_per_msg, rss_mib, catch_up: Duration::ZERO })
+        Ok(Sample {
+            outcome,
+            ended,
+            cpu_us_per_msg,
+            rss_mib,
+            catch_up: Duration::ZERO,
+            traced: 0.0,
+        })
     }
 }
 

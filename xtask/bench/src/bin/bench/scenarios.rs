@@ -83,7 +83,10 @@ pub(crate) fn scale(stage: &Stage, ours: &Program, plan: &Plan) -> Result<Vec<Ch
     let tasks = Job { outstanding: Some(10_000), ..job(Mode::Concurrent, 200_000) };
     let topics = Job { topics: 1000, ..Job::new(Mode::Pipelined, "many", 100_000) };
     let names = topics.topic_names();
+    stage.create(&["wide".into()], 10 * bench::QUEUES)?;
+    let queues = Job::new(Mode::Ordered, "wide", 200_000);
     let pairs = [
+        ("160 queues in order", "16", [queues, job(Mode::Ordered, 200_000)]),
         ("10,000 tasks", "64", [tasks, job(Mode::Concurrent, 200_000)]),
         ("2,000,000 messages", "200,000", [2_000_000, 200_000].map(|n| job(Mode::Pipelined, n))),
         ("1,000 topics", "unbatched", [topics, job(Mode::Unbatched, 100_000)]),

@@ -3,14 +3,14 @@
 use std::fmt;
 use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use bench::load::Flavor;
 use bench::{Job, Mode, QUEUES};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use rktmq_producer::protocol::pop::{RequestMode, SetRequestMode};
-use rktmq_producer::{Address, Client, Compression, Credentials, NewTopic, Producer, Tls};
+use rktmq_producer::{Address, Client, Compression, Credentials, NewTopic, Producer, Start, Tls};
 use tempfile::TempDir;
 use tokio::runtime::{Handle, Runtime};
 use xtask::{ACCESS_KEY, Certificates, Cluster, Options, SECRET_KEY, Server};
@@ -29,6 +29,10 @@ const RECORD_BYTES: u64 = 200;
 const CATCH_UP_LIMIT: Duration = Duration::from_secs(60);
 /// Asking more often would take CPU time from the brokers while they catch up.
 const CATCH_UP_POLL: Duration = Duration::from_millis(15);
+const TRACE_TOPIC: &str = "RMQ_SYS_TRACE_TOPIC";
+const TRACE_RECORD_END: u8 = 2;
+/// Longer than any client holds a full batch of trace records back.
+const TRACE_QUIET_TIME: Duration = Duration::from_millis(600);
 
 /// What lies between the clients and the brokers. The default is plain loopback.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -246,6 +250,35 @@ impl Stage {
         if failed > 0 || stored != acknowledged {
             eprintln!("warning: {account}");
         }
+        Ok(sample)
+    }
+
+    /// Runs a job that writes `records` trace records for each message, and counts those that arrive.
+    /// Clients drop them under load, and so save work.
+    pub(crate) fn count_traces(
+        &self,
+        records: u64,
+        run: impl FnOnce() -> Result<Sample>,
+    ) -> Result<Sample> {
+        let started = SystemTime::now();
+        let mut sample = run()?;
+        let topic = Job::new(Mode::Enqueue, TRACE_TOPIC, 0);
+        loop {
+            let before = self.stored(&topic)?;
+            std::thread::sleep(TRACE_QUIET_TIME);
+            if self.stored(&topic)? == before {
+                break;
+            }
+        }
+        let stored = self.runtime.block_on(async {
+            let mut scan = self.client.scan(TRACE_TOPIC).since(Start::At(started)).start().await?;
+            let mut stored = 0;
+            while let Some(batch) = scan.next().await.transpose()? {
+                stored += batch.body.iter().filter(|byte| **byte == TRACE_RECORD_END).count();
+            }
+            anyhow::Ok(stored)
+        })?;
+        sample.traced = stored as f64 / (records * sample.outcome.acknowledged()) as f64;
         Ok(sample)
     }
 

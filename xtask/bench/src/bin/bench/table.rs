@@ -12,7 +12,7 @@ use crate::stage::{Stage, window};
 
 /// A short run before each window wakes the client's threads and fills its caches.
 pub(crate) const LEAD_IN_MILLIS: u64 = 150;
-const MAX_WARM_UPS: usize = 8;
+const MAX_WARM_UPS: usize = 15;
 
 pub(crate) struct Plan {
     pub(crate) modes: Vec<Mode>,
@@ -78,6 +78,9 @@ pub(crate) struct Row {
     pub(crate) p50: Figure,
     pub(crate) p99: Figure,
     pub(crate) rss: Figure,
+    pub(crate) traced: Figure,
+    /// Its JIT compiler rested in most rounds.
+    is_settled: bool,
 }
 
 impl Row {
@@ -99,7 +102,14 @@ impl Row {
             p50: Figure::of(rounds, |sample| sample.outcome.latency_us(0.5)),
             p99: Figure::of(rounds, |sample| sample.outcome.latency_us(0.99)),
             rss: Figure::of(rounds, |sample| sample.rss_mib),
+            traced: Figure::of(rounds, |sample| sample.traced),
+            is_settled: 2 * rounds.iter().filter(|sample| is_cold(sample)).count() < rounds.len(),
         }
+    }
+
+    /// The client's name, with a warning if its figures flatter the others.
+    pub(crate) fn label(&self) -> String {
+        if self.is_settled { self.client.clone() } else { format!("{}, unsettled", self.client) }
     }
 }
 
@@ -114,6 +124,7 @@ struct JsonRow<'a> {
     p50_us: u64,
     p99_us: u64,
     rss_mib: f64,
+    settled: bool,
 }
 
 #[derive(Default)]
@@ -139,11 +150,7 @@ impl Table {
             // Backwards, so that the slow modes come last and find their code compiled.
             for &cell in cells.iter().rev().filter(|(_, at)| all[*at].kind.is_java()) {
                 let millis = if size == plan.sizes[0] { plan.warm_up } else { plan.warm_up / 4 };
-                for _ in 0..MAX_WARM_UPS {
-                    if !is_cold(&run(cell, millis)?) {
-                        break;
-                    }
-                }
+                warm_up(|| run(cell, millis))?;
             }
             let mut samples: Vec<Vec<Sample>> = cells.iter().map(|_| Vec::new()).collect();
             for round in 1..=plan.rounds {
@@ -191,6 +198,7 @@ impl Table {
                 p50_us: row.p50.median.round() as u64,
                 p99_us: row.p99.median.round() as u64,
                 rss_mib: rounded(row.rss),
+                settled: row.is_settled,
             };
             Ok(serde_json::to_string(&object)? + "\n")
         };
@@ -216,7 +224,7 @@ impl Table {
                     [row.rate, row.readable, row.cpu, row.p50, row.p99].map(|f| f.to_string());
                 [
                     row.mode.clone(),
-                    row.client.clone(),
+                    row.label(),
                     rate,
                     readable,
                     cpu,
@@ -240,6 +248,19 @@ impl Table {
 /// busy machine, where a fixed warm-up would flatter us.
 pub(crate) fn is_cold(sample: &Sample) -> bool {
     sample.outcome.jit_nanos * 20 > sample.outcome.nanos
+}
+
+/// Repeats a job until a JIT compiler has rested in it twice, since it works in bursts.
+pub(crate) fn warm_up(mut run: impl FnMut() -> Result<Sample>) -> Result<()> {
+    let mut quiet_runs = 0;
+    for _ in 0..MAX_WARM_UPS {
+        let sample = run()?;
+        quiet_runs += usize::from(!is_cold(&sample));
+        if quiet_runs == 2 || sample.outcome.jit_nanos == 0 {
+            break;
+        }
+    }
+    Ok(())
 }
 
 /// A Markdown table that lines up in a terminal too. The first `left` columns are text.

@@ -23,12 +23,12 @@ const AGAINST_PEERS: [(Mode, Column, &str, Goal); 14] = [
     (Mode::Pipelined, CPU, "java", Goal::None),
     (Mode::Concurrent, RATE, "java", Goal::AtLeast(6.0)),
     (Mode::Concurrent, CPU, "java", Goal::AtMost(1.0 / 16.0)),
-    (Mode::Ordered, RATE, "java", Goal::AtLeast(12.0)),
-    (Mode::Ordered, CPU, "java", Goal::AtMost(1.0 / 20.0)),
-    (Mode::Unbatched, RATE, "java", Goal::AtLeast(1.1)),
-    (Mode::Unbatched, CPU, "java", Goal::AtMost(0.4)),
-    (Mode::Single, RATE, "java", Goal::AtLeast(1.4)),
-    (Mode::Single, CPU, "java", Goal::AtMost(0.4)),
+    (Mode::Ordered, RATE, "java", Goal::AtLeast(15.0)),
+    (Mode::Ordered, CPU, "java", Goal::AtMost(1.0 / 40.0)),
+    (Mode::Unbatched, RATE, "java", Goal::AtLeast(1.5)),
+    (Mode::Unbatched, CPU, "java", Goal::AtMost(0.25)),
+    (Mode::Single, RATE, "java", Goal::AtLeast(1.5)),
+    (Mode::Single, CPU, "java", Goal::AtMost(0.25)),
 ];
 
 /// At any size and on any network, rktmq must be no worse than an earlier build of itself.
@@ -101,7 +101,7 @@ pub(crate) fn ratio(
     goal: Goal,
 ) -> Option<Check> {
     let ours = table.get("rktmq", &theirs.mode, theirs.size)?;
-    let what = format!("{}, {}: {name} ÷ {}", ours.mode, size_name(ours.size), theirs.client);
+    let what = format!("{}, {}: {name} ÷ {}", ours.mode, size_name(ours.size), theirs.label());
     Some(Check::new(what, column(ours).median / column(theirs).median, goal))
 }
 

@@ -15,7 +15,7 @@ use crate::stage::Stage;
 const READABLE_LIMIT: Duration = Duration::from_secs(120);
 
 /// Bodies are random, so that they stay uncompressed.
-fn message(topic: &str, number: u64, size: u32, start: &[u8]) -> Message {
+pub(super) fn message(topic: &str, number: u64, size: u32, start: &[u8]) -> Message {
     let mut body = vec![0; size as usize];
     fastrand::Rng::with_seed(number).fill(&mut body);
     body[..start.len()].copy_from_slice(start);
@@ -36,7 +36,7 @@ pub(super) fn backlog(
         match mode {
             _ if mode.is_by_key() => message.order_key((number % ORDER_KEYS) as i32),
             ReadMode::DrainOneQueue => message.queue(Queue::new("broker-a", 0)),
-            _ => message.queue(in_turn(number)),
+            _ => message.queue(in_turn(number, QUEUES)),
         }
     })
 }
@@ -46,16 +46,16 @@ pub(crate) fn fill(stage: &Stage, job: &Job) -> Result<()> {
     stage.create(&job.topic_names(), QUEUES)?;
     let messages = Messages::new(job, stage.folder())?;
     // 100 is the period of mixed sizes, whose large bodies would otherwise share four queues.
-    store(stage, job, |number| messages.build(number).queue(in_turn(number + number / 100)))
+    store(stage, job, |number| messages.build(number).queue(in_turn(number + number / 100, QUEUES)))
 }
 
 /// Queues of equal length keep every client busy on all of them to the end.
-fn in_turn(number: u64) -> Queue {
+pub(super) fn in_turn(number: u64, queues: u32) -> Queue {
     let broker = if number.is_multiple_of(2) { "broker-a" } else { "broker-b" };
-    Queue::new(broker, (number / 2) as u32 % QUEUES)
+    Queue::new(broker, (number / 2) as u32 % queues)
 }
 
-fn store(stage: &Stage, job: &Job, build: impl Fn(u64) -> Message) -> Result<()> {
+pub(super) fn store(stage: &Stage, job: &Job, build: impl Fn(u64) -> Message) -> Result<()> {
     let producer = stage.producer(job.compression())?;
     stage.runtime().block_on(async {
         for number in 0..job.messages {

@@ -1,20 +1,21 @@
 //! The consumers' scenario: every client in every mode, interleaved.
 
 pub(crate) mod feed;
+pub(crate) mod growth;
 mod targets;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bench::QUEUES;
-use bench::read_job::{CLOSE, ReadJob, ReadMode};
+use bench::read_job::{CLOSE, NO_TIME_LIMIT, ReadJob, ReadMode};
 use xtask::Server;
 
 pub(crate) use self::targets::checks;
 use crate::process::{Process, Sample};
 use crate::programs::{Kind, Program};
 use crate::stage::{Network, Stage};
-use crate::table::{Row, Table, is_cold, number};
+use crate::table::{Row, Table, is_cold, number, warm_up};
 
 const SMALL: u32 = 128;
 /// Of their send path. Storing a backlog and the first reads do the rest.
@@ -25,8 +26,6 @@ const MAX_BACKLOG_BYTES: u64 = 512 << 20;
 const ONE_QUEUE_SHARE: u64 = 10;
 /// Java pops about 2,000 messages a second from distant brokers.
 const FAR_SHARE: u64 = 20;
-/// A backlog is read to its end, so that nothing that a client has fetched goes uncounted.
-pub(crate) const NO_TIME_LIMIT: u64 = 200_000;
 /// In `tail`, a consumer reads for this long before it is measured.
 const TAIL_LEAD_IN_MILLIS: u64 = 1000;
 
@@ -39,7 +38,6 @@ pub(crate) struct ConsumePlan {
     pub(crate) rounds: u8,
     /// The window of `drain-by-key` and `tail`.
     pub(crate) millis: u64,
-    pub(crate) max_warm_ups: usize,
 }
 
 struct Reader {
@@ -108,11 +106,7 @@ impl<'a> Consumers<'a> {
         order.retain(|&at| self.readers[at].kind.reads(mode));
         // The first runs also warm up the brokers.
         for &at in &order {
-            for _ in 0..self.plan.max_warm_ups {
-                if !is_cold(&self.run(stage, at, &job)?) {
-                    break;
-                }
-            }
+            warm_up(|| self.run(stage, at, &job))?;
         }
         let mut samples: Vec<Vec<Sample>> = self.readers.iter().map(|_| Vec::new()).collect();
         for round in 1..=self.plan.rounds {
@@ -150,20 +144,12 @@ impl<'a> Consumers<'a> {
             ReadMode::DrainByKey | ReadMode::PopByKey => (backlog.div_ceil(2), self.plan.millis),
             ReadMode::Tail | ReadMode::PopLone => (1 << 40, self.plan.millis),
         };
-        let (name_server, topic) = (stage.name_server.clone(), format!("{mode}-{size}"));
+        let topic = format!("{mode}-{size}");
         if !mode.is_live() {
             eprintln!("Storing {} messages for {mode}", number(messages as f64));
             feed::backlog(stage, &topic, mode, size, messages)?;
         }
-        Ok(ReadJob {
-            mode,
-            name_server,
-            topic,
-            group: String::new(),
-            messages,
-            millis,
-            traces: false,
-        })
+        Ok(ReadJob { millis, ..ReadJob::new(mode, &stage.name_server, &topic, messages) })
     }
 
     /// Has one client do the job in a new group.

@@ -46,7 +46,7 @@ pub(crate) fn checks(table: &Table) -> Vec<Check> {
     }
     for theirs in &table.rows {
         if theirs.size != SMALL && !matches!(theirs.kind, Kind::Rktmq | Kind::Replay) {
-            checks.extend(ratio(table, theirs, RATE, Goal::AtLeast(1.0)));
+            checks.extend(ratio(table, theirs, RATE, Goal::AtLeast(2.0)));
         }
     }
     checks

@@ -15,7 +15,7 @@ use nix::sys::time::TimeValLike;
 use xtask::Server;
 
 use super::{WidePlan, interleave};
-use crate::consume::{NO_TIME_LIMIT, drain, feed};
+use crate::consume::{drain, feed};
 use crate::process::{Sample, peak_rss_mib};
 use crate::programs::{self, Kind, Program};
 use crate::stage::{Stage, TOPIC};
@@ -38,14 +38,14 @@ pub(super) fn measure(stage: &Stage, plan: &WidePlan, table: &mut Table) -> Resu
     let mut checks = Vec::new();
     for (size, messages) in LOADS {
         let job = json_job(&format!("command-{size}"), size, messages);
-        table.rows.extend(rktmq.send(&job, plan)?);
-        let rows = rktmq.read(&job, plan)?;
+        let mut rows = Vec::from(rktmq.send(&job, plan)?);
+        rows.extend(rktmq.read(&job, plan)?);
         for pair in rows.chunks(2) {
             let what = format!("{}, {size} B: throughput ÷ the library's", pair[0].mode);
             checks.push(Check::new(
                 what,
                 pair[0].rate.median / pair[1].rate.median,
-                Goal::AtLeast(0.5),
+                Goal::AtLeast(0.7),
             ));
         }
         table.rows.extend(rows);
@@ -87,7 +87,7 @@ impl Rktmq<'_> {
             self.stage.start(&Program::build(Kind::Rktmq, Server::V5, Flavor::Multi)?)?;
         let words = format!("send --topic {TOPIC} --input jsonl --output json rows");
         let samples =
-            interleave("command-send", &["rktmq", "library"], plan.rounds, 1, |at| match at {
+            interleave("command-send", &["rktmq", "library"], plan.rounds, |at| match at {
                 0 => self.stage.audit(job, || self.run(&words, job.messages)),
                 _ => self.stage.measure(&mut library, job),
             })?;
@@ -101,34 +101,22 @@ impl Rktmq<'_> {
         let mut library =
             self.stage.start_consumer(&Program::wide_consumer(Kind::Rktmq, false)?)?;
         let mut runs = 0;
-        let samples =
-            interleave("command", &["read", "consume", "library"], plan.rounds, 1, |at| {
-                runs += 1;
-                let group = format!("{topic}-{runs}");
-                match at {
-                    0 => self.run(&format!("read --topic {topic} --output json"), *messages),
-                    1 => self.run(
-                        &format!("consume -t {topic} -g {group} --count {messages} -o json"),
-                        *messages,
-                    ),
-                    _ => {
-                        let (mode, name_server) = (ReadMode::Drain, self.stage.name_server.clone());
-                        let (topic, messages, millis) = (topic.clone(), *messages, NO_TIME_LIMIT);
-                        drain(
-                            &mut library,
-                            &ReadJob {
-                                mode,
-                                name_server,
-                                topic,
-                                group,
-                                messages,
-                                millis,
-                                traces: false,
-                            },
-                        )
-                    }
+        let samples = interleave("command", &["read", "consume", "library"], plan.rounds, |at| {
+            runs += 1;
+            let group = format!("{topic}-{runs}");
+            match at {
+                0 => self.run(&format!("read --topic {topic} --output json"), *messages),
+                1 => self.run(
+                    &format!("consume -t {topic} -g {group} --count {messages} -o json"),
+                    *messages,
+                ),
+                _ => {
+                    let job =
+                        ReadJob::new(ReadMode::Drain, &self.stage.name_server, topic, *messages);
+                    drain(&mut library, &ReadJob { group, ..job })
                 }
-            })?;
+            }
+        })?;
         let rows = [("command-read", 0), ("command-consume", 1)];
         Ok(rows
             .into_iter()
@@ -143,7 +131,7 @@ impl Rktmq<'_> {
         }
         let mut checks = Vec::new();
         for (words, lines) in [("read --last 10", 10), ("find --key 777", 1)] {
-            let samples = interleave(words, &["small", "large"], LOOKUP_ROUNDS, 1, |at| {
+            let samples = interleave(words, &["small", "large"], LOOKUP_ROUNDS, |at| {
                 self.run(&format!("{words} --topic lookup-{}", sizes[at]), lines)
             })?;
             let millis =
@@ -193,6 +181,7 @@ impl Rktmq<'_> {
             cpu_us_per_msg,
             rss_mib,
             catch_up: Duration::ZERO,
+            traced: 0.0,
         })
     }
 }

@@ -14,17 +14,13 @@ use xtask::Server;
 
 use self::cases::{Case, Servers, Work};
 pub(crate) use self::ranking::markdown;
-use crate::consume::{NO_TIME_LIMIT, drain, feed};
+use crate::consume::{drain, feed};
 use crate::process::{Process, Sample};
 use crate::programs::{Kind, Program};
 use crate::stage::{Network, Stage, window};
-use crate::table::{Row, Table, is_cold, number};
+use crate::table::{Row, Table, is_cold, number, warm_up};
 use crate::targets::Check;
 
-/// A JVM repeats a job until its compiler rests: at most this often in its first case, and in each
-/// later one.
-const MAX_FIRST_WARM_UPS: usize = 12;
-const MAX_WARM_UPS: usize = 3;
 const BROKER_WARM_UP_MILLIS: u64 = 1500;
 /// The most that a backlog holds, as the consumer gets it.
 const BACKLOG_BYTES: u64 = 256 << 20;
@@ -88,22 +84,27 @@ fn start(servers: Servers) -> Result<Stage> {
     Ok(stage)
 }
 
-/// Runs each contender once in every round, and turns the order round each time.
+/// Warms each contender up, and then [takes its rounds](take_rounds).
 pub(crate) fn interleave(
     label: &str,
     names: &[&str],
     rounds: u8,
-    max_warm_ups: usize,
+    mut run: impl FnMut(usize) -> Result<Sample>,
+) -> Result<Vec<Vec<Sample>>> {
+    for at in 0..names.len() {
+        warm_up(|| run(at))?;
+    }
+    take_rounds(label, names, rounds, run)
+}
+
+/// Runs each contender once in every round, and turns the order round each time.
+pub(crate) fn take_rounds(
+    label: &str,
+    names: &[&str],
+    rounds: u8,
     mut run: impl FnMut(usize) -> Result<Sample>,
 ) -> Result<Vec<Vec<Sample>>> {
     let mut order: Vec<usize> = (0..names.len()).collect();
-    for &at in &order {
-        for _ in 0..max_warm_ups {
-            if !is_cold(&run(at)?) {
-                break;
-            }
-        }
-    }
     let mut samples: Vec<Vec<Sample>> = names.iter().map(|_| Vec::new()).collect();
     for round in 1..=rounds {
         for &at in &order {
@@ -158,29 +159,30 @@ impl Clients<'_> {
         let names: Vec<String> = kinds.iter().map(|kind| kind.name()).collect();
         let names: Vec<&str> = names.iter().map(String::as_str).collect();
         let (label, rounds) = (format!("{} {}", case.name, case.size), self.plan.rounds);
-        let is_new = kinds
-            .iter()
-            .any(|&kind| kind.is_java() && !self.processes.contains_key(&Role::of(kind, case)));
-        let warm_ups = if is_new { MAX_FIRST_WARM_UPS } else { MAX_WARM_UPS };
+        let (stage, traces) = (self.stage, case.extras.contains(&Extra::Trace));
         let samples = match case.work {
             Work::Send(mode) => {
                 let jobs: Vec<Job> = kinds.iter().map(|&kind| self.job(case, mode, kind)).collect();
                 self.create_topics(&jobs)?;
-                interleave(&label, &names, rounds, warm_ups, |at| {
-                    let (stage, process) = (self.stage, self.process(kinds[at], case)?);
-                    if mode.stores() {
-                        stage.measure(process, &jobs[at])
-                    } else {
-                        process.run(&jobs[at])
+                interleave(&label, &names, rounds, |at| {
+                    let (process, job) = (self.process(kinds[at], case)?, &jobs[at]);
+                    match mode.stores() {
+                        true if traces => stage.count_traces(1, || stage.measure(process, job)),
+                        true => stage.measure(process, job),
+                        false => process.run(job),
                     }
                 })?
             }
             Work::Consume => {
                 let job = self.backlog(case)?;
-                interleave(&label, &names, rounds, warm_ups, |at| {
+                interleave(&label, &names, rounds, |at| {
                     self.jobs_done += 1;
                     let job = ReadJob { group: format!("read-{}", self.jobs_done), ..job.clone() };
-                    drain(self.process(kinds[at], case)?, &job)
+                    let process = self.process(kinds[at], case)?;
+                    match traces {
+                        true => stage.count_traces(2, || drain(process, &job)),
+                        false => drain(process, &job),
+                    }
                 })?
             }
         };
@@ -228,10 +230,12 @@ impl Clients<'_> {
         let mut filling = Job::new(Mode::Enqueue, &topic, messages);
         (filling.size, filling.extras) = (case.size as usize, case.extras.clone());
         feed::fill(self.stage, &filling)?;
-        let (name_server, traces) = (self.stage.name_server.clone(), filling.has(Extra::Trace));
-        let millis = if self.stage.network.proxy { PROXY_DRAIN_MILLIS } else { NO_TIME_LIMIT };
-        let (mode, group) = (ReadMode::Drain, String::new());
-        Ok(ReadJob { mode, name_server, topic, group, messages, millis, traces })
+        let mut job = ReadJob::new(ReadMode::Drain, &self.stage.name_server, &topic, messages);
+        job.traces = filling.has(Extra::Trace);
+        if self.stage.network.proxy {
+            job.millis = PROXY_DRAIN_MILLIS;
+        }
+        Ok(job)
     }
 
     fn process(&mut self, kind: Kind, case: &Case) -> Result<&mut Process> {

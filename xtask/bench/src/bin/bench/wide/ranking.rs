@@ -50,7 +50,7 @@ pub(crate) fn markdown(table: &Table) -> String {
         [
             gap.ours.mode.clone(),
             size_name(gap.ours.size),
-            gap.fastest.client.clone(),
+            gap.fastest.label(),
             gap.ours.rate.to_string(),
             number(gap.rate()),
             gap.ours.cpu.to_string(),
@@ -59,5 +59,13 @@ pub(crate) fn markdown(table: &Table) -> String {
             gap.margin().map_or("", |margin| if margin >= 1.0 { "met" } else { "missed" }).into(),
         ]
     });
-    format!("\n### Every feature\n\n{}", grid(head, 3, cells))
+    let traces = table.rows.iter().filter(|row| row.traced.median > 0.0).map(|row| {
+        format!(
+            "{}: {} stored {:.0}% of its trace records.\n",
+            row.mode,
+            row.client,
+            row.traced.median * 100.0
+        )
+    });
+    format!("\n### Every feature\n\n{}\n{}", grid(head, 3, cells), String::from_iter(traces))
 }

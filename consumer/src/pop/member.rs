@@ -82,7 +82,8 @@ impl Member {
             if let Some(result) = self.result_of_close(now) {
                 return result;
             }
-            let of_taps = self.taps.values().map(|tap| tap.wakes_at(now));
+            let of_taps =
+                self.taps.values().filter(|tap| !tap.is_resting).map(|tap| tap.wakes_at(now));
             let wake_at = earliest(of_taps.chain([closes_at]))
                 .map_or(self.routes_at, |it| it.min(self.routes_at));
             if timer.deadline() != wake_at {
@@ -122,7 +123,7 @@ impl Member {
         let mut unmet = demand.appetite;
         // Each topic's free places for which no message is here or on its way.
         let mut places: BTreeMap<Arc<str>, usize> = BTreeMap::new();
-        for tap in self.taps.values_mut() {
+        for tap in self.taps.values_mut().filter(|tap| !tap.is_resting) {
             tap.tend(&self.requests, now);
             let free = places
                 .entry(tap.topic.clone())
@@ -134,7 +135,12 @@ impl Member {
         let (count, first) = (self.taps.len(), self.first_served);
         for numbers in [first..u64::MAX, 0..first] {
             for (number, tap) in self.taps.range_mut(numbers) {
-                let free = places.entry(tap.topic.clone()).or_default();
+                if !tap.may_refill(demand, unmet) {
+                    continue;
+                }
+                let free = places
+                    .entry(tap.topic.clone())
+                    .or_insert_with(|| dispatcher.places_for(&tap.topic));
                 let asked = tap.refill(&self.requests, demand, unmet.min(*free), count, now);
                 if asked > 0 {
                     *free = free.saturating_sub(asked);

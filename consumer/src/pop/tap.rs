@@ -54,6 +54,9 @@ pub(super) struct Tap {
     pub(super) queues: Vec<TopicQueue>,
     /// Its broker has left the route on purpose, so it only finishes what it has.
     pub(super) is_retired: bool,
+    /// It has no message, no timer and no wish to pop ahead. Of many topics most are like that, and the
+    /// member passes them over.
+    pub(super) is_resting: bool,
     pace: Pace,
     /// About how many messages the broker has left.
     rest: i64,
@@ -94,6 +97,7 @@ impl Tap {
             outlet: Arc::new(outlet),
             queues: Vec::new(),
             is_retired: false,
+            is_resting: false,
             pace: Pace::new(now),
             rest: 1,
             pops: VecDeque::new(),
@@ -199,6 +203,15 @@ impl Tap {
         }
     }
 
+    /// Whether [`refill`](Self::refill) may have anything to do.
+    pub(super) fn may_refill(&self, demand: Demand, unmet: usize) -> bool {
+        match self.is_resting {
+            false => true,
+            true if self.rest > 0 => unmet > 0,
+            true => demand.appetite > 0 && !self.is_watching,
+        }
+    }
+
     /// Pops what the application will soon take. `unmet` is the part of its appetite that no tap covers
     /// yet, and that this topic may have. Returns how many messages it has asked for.
     pub(super) fn refill(
@@ -212,6 +225,9 @@ impl Tap {
         let mut leases = self.stock.leases();
         leases.horizon = self.pace.horizon();
         let ahead = self.pace.ahead(leases.counts, demand.has_runs, now);
+        let has_timer = now < self.pauses_until || self.looks_again_at.is_some();
+        let is_busy = !self.pops.is_empty() || self.is_acking || self.ack_failures > 0;
+        self.is_resting = ahead == 0 && leases.is_empty() && !has_timer && !is_busy;
         if leases.is_draining || leases.is_paused || self.is_retired || now < self.pauses_until {
             return 0;
         }
@@ -252,6 +268,7 @@ impl Tap {
             });
             self.pops.push_back((now, count));
             self.last_pop = now;
+            self.is_resting = false;
             asked += count;
         }
         asked
@@ -265,6 +282,7 @@ impl Tap {
     pub(super) fn on_answer(&mut self, answer: Answer, now: Instant) {
         let (outlet, stock) = (self.outlet.clone(), self.stock.clone());
         let dispatcher = &outlet.context.dispatcher;
+        self.is_resting = false;
         match answer {
             Answer::Watched(result) => {
                 self.is_watching = false;

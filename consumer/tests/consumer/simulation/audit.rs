@@ -147,7 +147,9 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                     messages.get_mut(&number).unwrap().may_repeat = true;
                 }
                 let message = &messages[&number];
-                require(!message.is_damaged, "a damaged record was delivered")?;
+                // When a lease runs out, the broker's copy gets a checksum of its own.
+                let is_copy = rules.pops && spot != message.spot;
+                require(!message.is_damaged || is_copy, "a damaged record was delivered")?;
                 require(
                     attempt <= rules.max_attempts || counts_lapses,
                     "there were too many attempts",
@@ -172,8 +174,11 @@ pub(crate) fn audit(journal: &[(Duration, Entry)], rules: &Rules) -> Result<(), 
                             && unlocked_until.is_none_or(|until| until < *began)
                     };
                     let is_busy = running.iter().any(|(other, its_message, began)| {
-                        messages[its_message].lane == message.lane
-                            && (*other == member || is_guarded(other, began))
+                        let its = &messages[its_message];
+                        // The leases of a topic are deleted with it.
+                        let is_unleased = rules.pops && its.is_skipped;
+                        its.lane == message.lane
+                            && (*other == member || is_guarded(other, began) && !is_unleased)
                     });
                     require(!is_busy, "two messages of one key ran at once")?;
                 }

@@ -70,9 +70,6 @@ impl Ours {
             _ => drop(tasks.spawn(run.clone().pipeline())),
         }
         tasks.join_all().await;
-        if job.has(Extra::Trace) {
-            eprintln!("{} trace records have been dropped so far", run.producer.dropped_traces());
-        }
         Ok(run.tally.outcome(started.elapsed()))
     }
 

@@ -33,7 +33,7 @@ pub(crate) struct Sample {
     /// How long after the job's end the brokers' queues held all its messages. The stage sets it.
     pub(crate) catch_up: Duration,
     /// The share of its trace records that brokers have. The stage sets it.
-    pub(crate) traced: f64,
+    pub(crate) traced: Option<f64>,
 }
 
 impl Sample {
@@ -97,7 +97,7 @@ impl Process {
             cpu_us_per_msg,
             rss_mib,
             catch_up: Duration::ZERO,
-            traced: 0.0,
+            traced: None,
         })
     }
 }

@@ -177,9 +177,9 @@ impl Stage {
     }
 
     /// A producer in the harness's own process, which goes round any relay.
-    pub(crate) fn producer(&self, compression: Compression) -> Result<Producer> {
+    pub(crate) fn producer(&self, compression: Compression, batches: bool) -> Result<Producer> {
         let builder = Producer::builder(&self.client, "harness").timeout(CATCH_UP_LIMIT);
-        Ok(self.runtime.block_on(builder.compression(compression).build())?)
+        Ok(self.runtime.block_on(builder.compression(compression).batching(batches).build())?)
     }
 
     pub(crate) fn create(&self, topics: &[String], queues: u32) -> Result<()> {
@@ -278,7 +278,7 @@ impl Stage {
             }
             anyhow::Ok(stored)
         })?;
-        sample.traced = stored as f64 / (records * sample.outcome.acknowledged()) as f64;
+        sample.traced = Some(stored as f64 / (records * sample.outcome.acknowledged()) as f64);
         Ok(sample)
     }
 

@@ -78,7 +78,7 @@ pub(crate) struct Row {
     pub(crate) p50: Figure,
     pub(crate) p99: Figure,
     pub(crate) rss: Figure,
-    pub(crate) traced: Figure,
+    pub(crate) traced: Option<Figure>,
     /// Its JIT compiler rested in most rounds.
     is_settled: bool,
 }
@@ -102,7 +102,9 @@ impl Row {
             p50: Figure::of(rounds, |sample| sample.outcome.latency_us(0.5)),
             p99: Figure::of(rounds, |sample| sample.outcome.latency_us(0.99)),
             rss: Figure::of(rounds, |sample| sample.rss_mib),
-            traced: Figure::of(rounds, |sample| sample.traced),
+            traced: rounds[0]
+                .traced
+                .map(|_| Figure::of(rounds, |sample| sample.traced.unwrap_or(0.0))),
             is_settled: 2 * rounds.iter().filter(|sample| is_cold(sample)).count() < rounds.len(),
         }
     }

@@ -56,7 +56,7 @@ pub(super) fn in_turn(number: u64, queues: u32) -> Queue {
 }
 
 pub(super) fn store(stage: &Stage, job: &Job, build: impl Fn(u64) -> Message) -> Result<()> {
-    let producer = stage.producer(job.compression())?;
+    let producer = stage.producer(job.compression(), job.mode != Mode::Unbatched)?;
     stage.runtime().block_on(async {
         for number in 0..job.messages {
             drop(producer.enqueue(build(number)).await?);
@@ -79,7 +79,8 @@ pub(super) struct Steady {
 
 impl Steady {
     pub(super) fn start(stage: &Stage, topic: &str, size: u32, interval: Duration) -> Result<Self> {
-        let (producer, runtime) = (stage.producer(Compression::Zlib)?, stage.runtime().clone());
+        let (producer, runtime) =
+            (stage.producer(Compression::Zlib, true)?, stage.runtime().clone());
         let (stopped, topic) = (Arc::<AtomicBool>::default(), topic.to_owned());
         let is_stopped = stopped.clone();
         // Tokio's timers have whole milliseconds, so a thread sets the pace.

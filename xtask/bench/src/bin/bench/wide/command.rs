@@ -181,7 +181,7 @@ impl Rktmq<'_> {
             cpu_us_per_msg,
             rss_mib,
             catch_up: Duration::ZERO,
-            traced: 0.0,
+            traced: None,
         })
     }
 }

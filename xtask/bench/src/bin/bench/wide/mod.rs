@@ -146,6 +146,8 @@ impl Clients<'_> {
     fn measure(&mut self, case: &Case) -> Result<Vec<Row>> {
         let kinds: &[Kind] = match case.work {
             Work::Consume => &[Kind::Rktmq, Kind::JavaTuned],
+            // With its accumulator, Java writes no trace at all.
+            Work::Send(_) if case.extras.contains(&Extra::Trace) => &[Kind::Rktmq, Kind::Java],
             // Without its accumulator, Java has so much in flight that the proxy discards answers.
             Work::Send(Mode::Pipelined) if case.size < 1024 && self.stage.network.proxy => {
                 &[Kind::Rktmq, Kind::JavaAutobatch]
@@ -227,7 +229,10 @@ impl Clients<'_> {
         let most = if round_trip > Duration::from_millis(5) { 30_000 } else { BACKLOG_MESSAGES };
         let messages = most.min(BACKLOG_BYTES / u64::from(case.size));
         let topic = format!("{}-{}", case.name, case.size);
-        let mut filling = Job::new(Mode::Enqueue, &topic, messages);
+        // Java traces only messages that name their region, which a batch's members do not.
+        let mode =
+            if case.extras.contains(&Extra::Trace) { Mode::Unbatched } else { Mode::Enqueue };
+        let mut filling = Job::new(mode, &topic, messages);
         (filling.size, filling.extras) = (case.size as usize, case.extras.clone());
         feed::fill(self.stage, &filling)?;
         let mut job = ReadJob::new(ReadMode::Drain, &self.stage.name_server, &topic, messages);

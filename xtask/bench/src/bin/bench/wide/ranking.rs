@@ -59,13 +59,9 @@ pub(crate) fn markdown(table: &Table) -> String {
             gap.margin().map_or("", |margin| if margin >= 1.0 { "met" } else { "missed" }).into(),
         ]
     });
-    let traces = table.rows.iter().filter(|row| row.traced.median > 0.0).map(|row| {
-        format!(
-            "{}: {} stored {:.0}% of its trace records.\n",
-            row.mode,
-            row.client,
-            row.traced.median * 100.0
-        )
+    let traces = table.rows.iter().filter_map(|row| {
+        let percent = row.traced?.median * 100.0;
+        Some(format!("{}: {} stored {percent:.0}% of its trace records.\n", row.mode, row.client))
     });
     format!("\n### Every feature\n\n{}\n{}", grid(head, 3, cells), String::from_iter(traces))
 }

@@ -8,12 +8,16 @@ mod pages {
     struct Configuration;
     #[doc = include_str!("../../docs/consuming.md")]
     struct Consuming;
+    #[doc = include_str!("../../docs/from-java.md")]
+    struct FromJava;
     #[doc = include_str!("../../docs/guarantees.md")]
     struct Guarantees;
     #[doc = include_str!("../../docs/outbox.md")]
     struct Outbox;
     #[doc = include_str!("../../docs/pop.md")]
     struct Pop;
+    #[doc = include_str!("../../docs/reference/testkit.md")]
+    struct Testkit;
     #[doc = include_str!("../../docs/sending.md")]
     struct Sending;
     #[doc = include_str!("../../docs/services.md")]

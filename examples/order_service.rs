@@ -26,14 +26,14 @@ use rktmq::opentelemetry::trace::TracerProvider;
 use rktmq::sqlx::{self, Decode, Encode, Executor, IntoArguments, Pool, Postgres, Sqlite, Type};
 use rktmq::transaction::Dialect;
 use rktmq::{
-    Client, ClientBuilder, Consumer, ConsumerConfig, Envelope, Filter, Inbox, Message, Order,
-    Outbox, Producer, ProducerConfig, TraceContext, testkit,
+    Client, ClientBuilder, ClientConfig, Consumer, ConsumerConfig, Envelope, ErrorKind, Filter,
+    Inbox, Message, Order, Outbox, Producer, ProducerConfig, TraceContext, testkit,
 };
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, info, instrument, warn};
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::{EnvFilter, LevelFilter};
 use tracing_subscriber::prelude::*;
 
 const TOPIC: &str = "order-events";
@@ -50,10 +50,10 @@ const SCHEMA: &str = "
 #[derive(Parser)]
 struct Settings {
     /// A postgres:// or sqlite:// URL [default: a temporary SQLite file]
-    #[arg(long, env, hide_env_values = true)]
+    #[arg(long, env, hide_env_values = true, requires = "namesrv_addr")]
     database_url: Option<String>,
     /// The name servers [default: a stand-in cluster in this process]
-    #[arg(long, env)]
+    #[arg(long, env, requires = "database_url")]
     namesrv_addr: Option<String>,
     /// Where to serve HTTP
     #[arg(long, env, default_value = "127.0.0.1:8080")]
@@ -68,35 +68,38 @@ async fn main() -> Result<()> {
     let settings = Settings::parse();
     let traces = start_tracing()?;
 
-    // Only a trial with no set-up needs the folder, the stand-in and SQLite.
-    let folder = tempfile::tempdir()?;
-    let trial_url = format!("sqlite://{}?mode=rwc", folder.path().join("shop.db").display());
-    let url = settings.database_url.as_ref().unwrap_or(&trial_url);
-    let stand_in: testkit::Cluster;
-    let client = match &settings.namesrv_addr {
-        Some(addresses) => {
-            let mut config = rktmq::ClientConfig::from_env()?;
-            config.name_servers = addresses.clone();
-            ClientBuilder::from_config(&config).connect().await?
-        }
-        None => {
-            stand_in = testkit::Cluster::start().await?;
-            Client::connect(stand_in.name_server()).await?
-        }
-    };
-
-    if url.starts_with("sqlite:") {
-        let pool: Pool<Sqlite> = Pool::connect(url).await?;
-        sqlx::query("PRAGMA journal_mode = WAL").execute(&pool).await?;
-        Shop::new(pool, &settings).run(client, &settings).await?;
+    // A real server never meets a throwaway one, which would swallow its events.
+    if let (Some(url), Some(name_servers)) = (&settings.database_url, &settings.namesrv_addr) {
+        start(url, name_servers, &settings).await?;
     } else {
-        let pool: Pool<Postgres> = Pool::connect(url).await?;
-        Shop::new(pool, &settings).run(client, &settings).await?;
+        warn!("this is a trial, which keeps nothing; set DATABASE_URL and NAMESRV_ADDR");
+        let folder = tempfile::tempdir()?;
+        let url = format!("sqlite://{}?mode=rwc", folder.path().join("shop.db").display());
+        let stand_in = testkit::Cluster::start().await?;
+        start(&url, stand_in.name_server(), &settings).await?;
     }
     if let Err(error) = traces.shutdown() {
         warn!(%error, "the last traces were not exported");
     }
     Ok(())
+}
+
+async fn start(database_url: &str, name_servers: &str, settings: &Settings) -> Result<()> {
+    let mut config = ClientConfig::from_env()?;
+    config.name_servers = name_servers.into();
+    let client = ClientBuilder::from_config(&config).connect().await?;
+    // Creating needs every broker and an operator's rights, so it is done only if it must be.
+    if client.read_queues(TOPIC).await.is_err_and(|it| it.kind() == ErrorKind::TopicNotFound) {
+        client.create_topic(TOPIC).await?;
+    }
+    if database_url.starts_with("sqlite:") {
+        let pool: Pool<Sqlite> = Pool::connect(database_url).await?;
+        sqlx::query("PRAGMA journal_mode = WAL").execute(&pool).await?;
+        Shop::new(pool, settings).run(client, settings).await
+    } else {
+        let pool: Pool<Postgres> = Pool::connect(database_url).await?;
+        Shop::new(pool, settings).run(client, settings).await
+    }
 }
 
 struct Shop<DB: Dialect> {
@@ -129,11 +132,12 @@ where
         // The recorder must be there before the producer and the consumer are built.
         let metrics = start_metrics()?;
 
-        // A deployment may prefer to make the tables and the topic in a step of its own.
-        sqlx::raw_sql(SCHEMA).execute(&self.pool).await?;
+        // On PostgreSQL, one of two processes that make a table at once fails.
+        if sqlx::raw_sql(SCHEMA).execute(&self.pool).await.is_err() {
+            sqlx::raw_sql(SCHEMA).execute(&self.pool).await?;
+        }
         self.outbox.create_table().await?;
         self.inbox.create_table().await?;
-        client.create_topic(TOPIC).await?;
 
         let producer = Producer::builder(&client, GROUP)
             .interceptor(TraceContext)
@@ -195,13 +199,18 @@ where
         Ok(StatusCode::CREATED)
     }
 
+    /// Is safe to repeat too.
     #[instrument(skip(shop))]
     async fn pay(State(shop): State<Arc<Self>>, Path(id): Path<i64>) -> Answer<StatusCode> {
         let mut sql = shop.pool.begin().await?;
         let pay =
             "UPDATE orders SET state = 'paid' WHERE id = $1 AND state = 'unpaid' RETURNING id";
         if !Self::changes(&mut sql, pay, id).await? {
-            return Ok(StatusCode::CONFLICT);
+            return Ok(match Self::state(&mut sql, id).await?.as_deref() {
+                Some("paid" | "shipped") => StatusCode::OK,
+                Some("closed") => StatusCode::CONFLICT,
+                _ => StatusCode::NOT_FOUND,
+            });
         }
         // If it is too late for this, the worker finds the order paid and leaves it alone.
         shop.outbox.cancel(&mut sql, timer_id(id)).await?;
@@ -211,8 +220,7 @@ where
     }
 
     async fn show(State(shop): State<Arc<Self>>, Path(id): Path<i64>) -> Answer<Response> {
-        let select = sqlx::query_scalar("SELECT state FROM orders WHERE id = $1").bind(id);
-        let state: Option<String> = select.fetch_optional(&shop.pool).await?;
+        let state = Self::state(&mut *shop.pool.acquire().await?, id).await?;
         Ok(state.ok_or(StatusCode::NOT_FOUND).into_response())
     }
 
@@ -246,6 +254,11 @@ where
             self.outbox.add(&mut sql, event("closed", id)).await?;
         }
         Ok(self.outbox.commit(sql).await?)
+    }
+
+    async fn state(sql: &mut DB::Connection, id: i64) -> Result<Option<String>> {
+        let select = sqlx::query_scalar("SELECT state FROM orders WHERE id = $1").bind(id);
+        Ok(select.fetch_optional(sql).await?)
     }
 
     /// Whether the statement has changed the order. That locks its row, which keeps its events in order.
@@ -289,10 +302,11 @@ fn start_tracing() -> Result<SdkTracerProvider> {
         provider = provider.with_batch_exporter(exporter);
     }
     let provider = provider.build();
+    let spans = rktmq::tracing_opentelemetry::layer().with_tracer(provider.tracer(GROUP));
+    let log_filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into());
     tracing_subscriber::registry()
-        .with(EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into()))
-        .with(tracing_subscriber::fmt::layer())
-        .with(rktmq::tracing_opentelemetry::layer().with_tracer(provider.tracer(GROUP)))
+        .with(spans.with_filter(LevelFilter::INFO))
+        .with(tracing_subscriber::fmt::layer().with_filter(log_filter))
         .try_init()?;
     Ok(provider)
 }

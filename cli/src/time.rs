@@ -73,10 +73,10 @@ pub(crate) fn parse_time(text: &str) -> Result<SystemTime> {
     // The parsers below would ignore the name of a zone.
     if text.contains('[') {
         let parser = DateTimeParser::new().disambiguation(Disambiguation::Reject);
-        return Ok(parser.parse_zoned(text)?.timestamp().into());
+        return Ok(system_time(parser.parse_zoned(text)?.timestamp()));
     }
     if let Ok(time) = text.parse::<Timestamp>() {
-        return Ok(time.into());
+        return Ok(system_time(time));
     }
     in_local_zone(text.parse().ok().context(TIME_HELP)?)
 }
@@ -89,7 +89,14 @@ fn in_local_zone(local: DateTime) -> Result<SystemTime> {
     let zone =
         TimeZone::try_system().context("the local time zone is unknown; end the time in Z")?;
     let time = zone.to_ambiguous_timestamp(local).unambiguous();
-    Ok(time.ok().context("the clocks change at that time; add its offset, such as +02:00")?.into())
+    let time =
+        time.ok().context("the clocks change at that time; add its offset, such as +02:00")?;
+    Ok(system_time(time))
+}
+
+/// Brokers know no time before 1970, and on Windows one before 1601 would panic.
+fn system_time(time: Timestamp) -> SystemTime {
+    time.max(Timestamp::UNIX_EPOCH).into()
 }
 
 /// Epoch milliseconds, shown in UTC.

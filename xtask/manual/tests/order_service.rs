@@ -21,6 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(90);
 struct Service {
     child: Child,
     url: String,
+    _folder: Option<tempfile::TempDir>,
 }
 
 impl Service {
@@ -42,7 +43,14 @@ impl Service {
                 println!("{line}");
             }
         });
-        Ok(Self { child, url })
+        Ok(Self { child, url, _folder: None })
+    }
+
+    async fn on(cluster: &testkit::Cluster, more: &[(&str, &str)]) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let url = format!("sqlite://{}/shop.db?mode=rwc", folder.path().display());
+        let servers = [("DATABASE_URL", &*url), ("NAMESRV_ADDR", cluster.name_server())];
+        Ok(Self { _folder: Some(folder), ..Self::start(&[&servers, more].concat()).await? })
     }
 
     async fn get(&self, path: &str) -> Result<String> {
@@ -87,6 +95,8 @@ async fn with_no_set_up_it_ships_a_paid_order_and_closes_an_unpaid_one() -> Resu
     until("the timer", async || Ok(service.get("/orders/2").await? == "closed")).await?;
     until("the shipment", async || Ok(service.get("/orders/1").await? == "shipped")).await?;
     assert_eq!(service.status(Method::POST, "/orders/2/payment").await?, StatusCode::CONFLICT);
+    assert_eq!(service.status(Method::POST, "/orders/1/payment").await?, StatusCode::OK);
+    assert_eq!(service.status(Method::POST, "/orders/3/payment").await?, StatusCode::NOT_FOUND);
     assert_eq!(service.status(Method::GET, "/orders/3").await?, StatusCode::NOT_FOUND);
     assert_eq!(service.status(Method::PUT, "/orders/x").await?, StatusCode::BAD_REQUEST);
     assert_eq!(service.get("/ready").await?, "ready");
@@ -105,7 +115,7 @@ async fn with_no_set_up_it_ships_a_paid_order_and_closes_an_unpaid_one() -> Resu
 #[tokio::test]
 async fn it_takes_orders_while_brokers_are_down_and_says_so() -> Result<()> {
     let cluster = testkit::Cluster::builder().brokers(1).start().await?;
-    let service = Service::start(&[("NAMESRV_ADDR", &cluster.name_server().to_string())]).await?;
+    let service = Service::on(&cluster, &[]).await?;
     cluster.broker(0).stop();
     until("the complaint", async || Ok(service.get("/ready").await?.contains("worker"))).await?;
     assert_eq!(service.status(Method::GET, "/ready").await?, StatusCode::OK);
@@ -115,6 +125,25 @@ async fn it_takes_orders_while_brokers_are_down_and_says_so() -> Result<()> {
     cluster.broker(0).restart()?;
     until("the shipment", async || Ok(service.get("/orders/1").await? == "shipped")).await?;
     service.stop().await
+}
+
+#[tokio::test]
+async fn it_starts_beside_a_broker_that_hangs() -> Result<()> {
+    let cluster = testkit::Cluster::builder().topic("order-events", 4).start().await?;
+    cluster.broker(1).freeze();
+    let service = Service::on(&cluster, &[]).await?;
+    assert_eq!(service.status(Method::PUT, "/orders/1").await?, StatusCode::CREATED);
+    until("the complaint", async || Ok(service.get("/ready").await?.contains("worker"))).await
+}
+
+#[tokio::test]
+async fn it_joins_no_real_server_to_a_throwaway_one() -> Result<()> {
+    let cluster = testkit::Cluster::start().await?;
+    for variable in [("NAMESRV_ADDR", cluster.name_server()), ("DATABASE_URL", "sqlite::memory:")] {
+        let error = Service::start(&[variable]).await.err().context("it started")?;
+        assert_eq!(error.to_string(), "the service ended");
+    }
+    Ok(())
 }
 
 #[tokio::test]
@@ -128,9 +157,8 @@ async fn one_trace_runs_from_the_payment_to_the_shipment_and_is_exported() -> Re
     tokio::spawn(axum::serve(listener, collector).into_future());
 
     let cluster = testkit::Cluster::start().await?;
-    let name_server = cluster.name_server().to_string();
-    let variables = [("NAMESRV_ADDR", &*name_server), ("OTEL_EXPORTER_OTLP_ENDPOINT", &endpoint)];
-    let service = Service::start(&variables).await?;
+    let variables = [("OTEL_EXPORTER_OTLP_ENDPOINT", &*endpoint), ("RUST_LOG", "order_service")];
+    let service = Service::on(&cluster, &variables).await?;
     service.status(Method::PUT, "/orders/1").await?;
     service.status(Method::POST, "/orders/1/payment").await?;
     until("three events", async || Ok(cluster.messages("order-events").len() == 3)).await?;
@@ -168,7 +196,8 @@ async fn each_effect_happens_once_through_a_rolling_restart_on_real_servers() ->
     let name_server = cluster.name_server();
     let variables =
         [("NAMESRV_ADDR", &*name_server), ("DATABASE_URL", &database.url), ("TIME_TO_PAY", "3s")];
-    let mut services = vec![Service::start(&variables).await?, Service::start(&variables).await?];
+    let (first, second) = tokio::try_join!(Service::start(&variables), Service::start(&variables))?;
+    let mut services = vec![first, second];
     let urls = Mutex::new(Vec::from_iter(services.iter().map(|it| it.url.clone())));
     let count = async |query: &'static str| -> Result<i64> {
         Ok(sqlx::query_scalar(query).fetch_one(&pool).await?)

@@ -17,6 +17,7 @@ pub(crate) struct Context {
     pub(crate) settings: Settings,
     pub(crate) brokers: Brokers,
     pub(crate) budget: Arc<Budget>,
+    /// What it keeps idle is outside the budget.
     pub(crate) bodies: BodyPool,
     pub(crate) dispatcher: Dispatcher,
     pub(crate) events: Arc<Events>,

@@ -1,11 +1,11 @@
-//! Memory for decompressed bodies, which comes back when they are dropped.
+//! Memory for the bodies of answers and of decompressed messages, which comes back when they are dropped.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use bytes::Bytes;
 
-/// Lets a [`Decompressor`](crate::Decompressor) use the memory of bodies that have been dropped.
+/// Lets a reader or a [`Decompressor`](crate::Decompressor) use the memory of bodies that have been dropped.
 ///
 /// A reader frees bodies in bursts. An allocator then gives their pages back to the system, and getting
 /// them again for the next burst costs more than LZ4 does.
@@ -26,7 +26,8 @@ impl BodyPool {
         Self(Arc::new(Mutex::new(Idle { by_capacity: BTreeMap::new(), room: max_idle_bytes })))
     }
 
-    pub(crate) fn copy(&self, body: &[u8]) -> Bytes {
+    /// A copy of `body`, whose memory comes back when every view of it has been dropped.
+    pub fn copy(&self, body: &[u8]) -> Bytes {
         // Bodies of about one size share buffers, of which less than an eighth is unused.
         let capacity = body.len().next_multiple_of((body.len().next_power_of_two() / 16).max(1));
         let idle: Option<Vec<u8>> = lock(&self.0).take(capacity);

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use bytes::Bytes;
 use rktmq_client::{Error, ErrorKind, Filter};
 use rktmq_protocol::{Records, ResponseCode};
 use tokio::time::Instant;
@@ -187,7 +186,7 @@ impl Reader {
 
     fn decode(&self, pull: &Pull, reply: &Reply) -> Result<Decoded, Error> {
         // A slice of the connection's buffer would keep memory alive that the budget cannot see.
-        let body = Bytes::copy_from_slice(&reply.body);
+        let body = self.context.bodies.copy(&reply.body);
         let mut decoded =
             Decoded::split(body, pull.offset, &reply.header, self.source(reply), &self.filter);
         if decoded.next == pull.offset {
